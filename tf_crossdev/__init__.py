@@ -1,0 +1,64 @@
+"""Fast, exact multi-worker training for TensorFlow and Keras 3."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tf_crossdev.errors import (
+    ClusterConfigError,
+    CrossDevError,
+    MismatchError,
+    WorkerLostError,
+    WorkerTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from tf_crossdev import testing
+    from tf_crossdev.cross_device.collective import CollectiveAllReduce
+    from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
+    from tf_crossdev.cross_device.in_process import (
+        AllReduce,
+        HierarchicalAllReduce,
+        ReductionToOneDevice,
+        choose_the_best,
+    )
+    from tf_crossdev.multi_worker import MultiWorkerStrategy
+
+__all__ = [
+    "AllReduce",
+    "ClusterConfigError",
+    "CollectiveAllReduce",
+    "CrossDevError",
+    "HierarchicalAllReduce",
+    "MismatchError",
+    "MultiWorkerAllReduce",
+    "MultiWorkerStrategy",
+    "ReductionToOneDevice",
+    "WorkerLostError",
+    "WorkerTimeoutError",
+    "choose_the_best",
+    "testing",
+]
+
+# These load on first use, so that the launcher starts without TensorFlow.
+_SUBMODULES = ("testing",)
+_HOMES = {
+    "AllReduce": "cross_device.in_process",
+    "CollectiveAllReduce": "cross_device.collective",
+    "HierarchicalAllReduce": "cross_device.in_process",
+    "MultiWorkerAllReduce": "cross_device.in_graph",
+    "MultiWorkerStrategy": "multi_worker",
+    "ReductionToOneDevice": "cross_device.in_process",
+    "choose_the_best": "cross_device.in_process",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

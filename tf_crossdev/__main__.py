@@ -1,0 +1,5 @@
+import sys
+
+from tf_crossdev.cli import main
+
+sys.exit(main())

@@ -1,0 +1,248 @@
+#include "lockstep.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstdio>
+#include <cstring>
+#include <sstream>
+
+#include "interrupt.h"
+
+namespace crossdev {
+namespace {
+
+// A wait has three phases. Pausing catches a peer that runs in step on another core. Yielding
+// hands our core to a peer that shares it, and spares the cost of waking up. Sleeping is free.
+constexpr int kPauses = 64;
+constexpr auto kYieldFor = std::chrono::microseconds(500);
+constexpr timespec kNap = {0, 50'000'000};  // Between looks at whether the peers still live.
+constexpr double kWarnEverySeconds = 30;
+
+constexpr uint64_t kDeskBytes = 4096;
+
+enum class State : uint32_t { kRunning, kLeft, kFailed };
+
+void pause_core() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout) {
+  syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+template <size_t N>
+void store_text(char (&field)[N], std::string_view text) {
+  field[text.copy(field, N - 1)] = '\0';
+}
+
+// Bounded, because the writer may have died half way.
+template <size_t N>
+std::string load_text(const char (&field)[N]) {
+  return std::string(field, strnlen(field, N));
+}
+
+}  // namespace
+
+// A worker's public state. Only `sleepers` is written by others.
+struct Lockstep::Desk {
+  std::atomic<uint32_t> step;
+  std::atomic<uint32_t> sleepers;
+  Opening openings[2];
+
+  alignas(128) std::atomic<State> state;
+  std::atomic<uint64_t> round;
+  std::atomic<Operation> operation;
+  std::atomic<char> label[96];
+  Fault fault;        // Both are written before `state` turns kFailed, and read after.
+  char reason[3072];
+};
+
+uint64_t Lockstep::memory_bytes(int workers) {
+  static_assert(sizeof(Desk) <= kDeskBytes);
+  return static_cast<uint64_t>(workers) * (kDeskBytes + 2 * kOutboxBytes);
+}
+
+Lockstep::Lockstep(char* memory, int rank, std::vector<std::string> names,
+                   std::function<bool(int)> alive)
+    : memory_(memory), rank_(rank), names_(std::move(names)), alive_(std::move(alive)) {}
+
+Lockstep::Desk& Lockstep::desk(int rank) const {
+  return *reinterpret_cast<Desk*>(memory_ + memory_bytes(rank));
+}
+
+char* Lockstep::outbox_of(int rank, uint32_t step) const {
+  return memory_ + memory_bytes(rank) + kDeskBytes + step % 2 * kOutboxBytes;
+}
+
+Opening& Lockstep::opening() const { return desk(rank_).openings[(step_ + 1) % 2]; }
+
+const Opening& Lockstep::opening_of(int from) const { return desk(from).openings[step_ % 2]; }
+
+void Lockstep::enter(uint64_t number, const Round& round) {
+  Desk& mine = desk(rank_);
+  mine.round.store(number, std::memory_order_relaxed);
+  mine.operation.store(round.operation, std::memory_order_relaxed);
+  const size_t length = std::min(round.label.size(), std::size(mine.label) - 1);
+  for (size_t i = 0; i <= length; ++i) {
+    mine.label[i].store(i < length ? round.label[i] : '\0', std::memory_order_relaxed);
+  }
+}
+
+void Lockstep::step() {
+  Desk& mine = desk(rank_);
+  // Publishes the outbox to the load in arrived(). It is sequentially consistent so that either
+  // we see a sleeper below, or that sleeper sees this step before it sleeps.
+  mine.step.store(++step_);
+  if (mine.sleepers.load() != 0) futex(mine.step, FUTEX_WAKE, INT_MAX, nullptr);
+  if (first_missing() >= 0) wait();
+}
+
+bool Lockstep::arrived(int rank) const {
+  return static_cast<int32_t>(desk(rank).step.load() - step_) >= 0;
+}
+
+int Lockstep::first_missing() const {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (!arrived(rank)) return rank;
+  }
+  return -1;
+}
+
+void Lockstep::charge(int rank, Clock::time_point& since) {
+  const Clock::time_point now = Clock::now();
+  waited_ns_[rank].fetch_add(std::chrono::nanoseconds(now - since).count(), std::memory_order_relaxed);
+  since = now;
+}
+
+void Lockstep::wait() {
+  const Clock::time_point start = Clock::now();
+  Clock::time_point now = start;
+  for (int missing, tries = 0; (missing = first_missing()) >= 0; ++tries) {
+    if (now - start > kYieldFor) return sleep_until_all_arrive(start);
+    if (tries == 0) {
+      for (int i = 0; i < kPauses && !arrived(missing); ++i) pause_core();
+    } else {
+      sched_yield();
+    }
+    charge(missing, now);
+  }
+}
+
+void Lockstep::sleep_until_all_arrive(Clock::time_point start) {
+  std::optional<InterruptWatch> watch;
+  if (interruptible_) watch.emplace();
+  double warn_at = std::min(kWarnEverySeconds, timeout_ / 2);
+  Clock::time_point now = Clock::now();
+
+  for (int missing; (missing = first_missing()) >= 0;) {
+    if (auto failed = failure()) throw *failed;
+    throw_if_a_missing_worker_is_gone();
+    if (watch && watch->interrupted()) {
+      throw Failure(Fault::kOther, names_[rank_] + " was interrupted in " + place_of(rank_) + ".");
+    }
+    const double waited = std::chrono::duration<double>(now - start).count();
+    if (waited >= timeout_) {
+      throw Failure(Fault::kTimeout, late_report(waited) +
+                    "\nSee what holds it up; if it is only slow, pass a larger `timeout`.");
+    }
+    if (waited >= warn_at) {
+      std::fprintf(stderr, "tf_crossdev: %s\n", late_report(waited).c_str());
+      warn_at += kWarnEverySeconds;
+    }
+
+    Desk& theirs = desk(missing);
+    ++theirs.sleepers;
+    futex(theirs.step, FUTEX_WAIT, step_ - 1, &kNap);  // Returns at once if the step has moved.
+    --theirs.sleepers;
+    charge(missing, now);
+  }
+}
+
+void Lockstep::throw_if_a_missing_worker_is_gone() const {
+  // A worker that failed may be another's victim, so it is reported only when no cause is found.
+  std::optional<Failure> second_hand;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (arrived(rank)) continue;
+    // In this order: a worker announces its last step, then sets its state, then dies.
+    const bool alive = alive_(rank);
+    const State state = desk(rank).state.load();
+    if (arrived(rank) || (alive && state == State::kRunning)) continue;
+
+    const std::string waiting = names_[rank_] + " needs it for " + place_of(rank_) + ".";
+    if (state == State::kRunning) {
+      throw Failure(Fault::kLost, names_[rank] + " died in or after " + place_of(rank) + "; " +
+                    waiting + "\nIt was killed or crashed: see its output, and the system's log "
+                    "for a lack of memory.");
+    }
+    if (state == State::kLeft) {
+      throw Failure(Fault::kLost, names_[rank] + " has exited, or closed its strategy, after " +
+                    place_of(rank) + "; " + waiting +
+                    "\nEvery worker must run the same reductions; see its output for an error.");
+    }
+    if (!second_hand) {
+      const Fault fault = desk(rank).fault;
+      second_hand.emplace(fault == Fault::kOther ? Fault::kLost : fault,
+                          names_[rank] + " has given up: " + load_text(desk(rank).reason));
+    }
+  }
+  if (second_hand) throw *second_hand;
+}
+
+std::string Lockstep::place_of(int rank) const {
+  const Desk& theirs = desk(rank);
+  const uint64_t round = theirs.round.load();
+  if (round == 0) return "its start";
+  std::string label;
+  for (const std::atomic<char>& letter : theirs.label) {
+    const char c = letter.load();
+    if (c == '\0') break;
+    label += c;
+  }
+  return "round " + std::to_string(round) + " (" + name_of(theirs.operation.load()) +
+         (label.empty() ? "" : ", ") + label + ")";
+}
+
+std::string Lockstep::late_report(double seconds) const {
+  std::ostringstream text;
+  text.precision(1);
+  text << names_[rank_] << " has waited " << std::fixed << seconds << " s in " << place_of(rank_)
+       << " for:";
+  for (int rank = 0; rank < size(); ++rank) {
+    if (arrived(rank)) continue;
+    text << "\n  " << names_[rank] << ", alive and last seen at " << place_of(rank);
+  }
+  return text.str();
+}
+
+void Lockstep::fail(const Failure& failure) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (failure_) return;
+  failure_ = failure;
+  Desk& mine = desk(rank_);
+  mine.fault = failure.fault;
+  store_text(mine.reason, failure.what());
+  mine.state.store(State::kFailed);
+}
+
+void Lockstep::leave() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (failure_) return;
+  failure_.emplace(Fault::kOther, names_[rank_] + " has closed this group of workers.");
+  desk(rank_).state.store(State::kLeft);
+}
+
+std::optional<Failure> Lockstep::failure() const {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return failure_;
+}
+
+}  // namespace crossdev

@@ -1,0 +1,63 @@
+// One worker's hold on the memory that a host's workers share.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <system_error>
+
+namespace crossdev {
+
+// Each worker locks the byte of the file that has its rank. The kernel drops a POSIX record lock
+// when its process dies, and a forked data loader does not inherit it, so the lock is there
+// exactly as long as the worker is. Closing any descriptor of the file drops it too, so `fd`,
+// which this object takes over, must be the process's only one.
+class Segment {
+ public:
+  Segment(int fd, uint64_t bytes, int rank) : fd_(fd), bytes_(bytes) {
+    struct flock lock = byte(rank);
+    if (fcntl(fd, F_SETLK, &lock) == 0) {
+      memory_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    }
+    if (memory_ == MAP_FAILED) {
+      const int error = errno;
+      close(fd);
+      throw std::system_error(error, std::generic_category(), "cannot attach to shared memory");
+    }
+    madvise(memory_, bytes, MADV_DONTFORK);
+  }
+
+  ~Segment() {
+    munmap(memory_, bytes_);
+    close(fd_);
+  }
+
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+
+  char* memory() const { return static_cast<char*>(memory_); }
+
+  bool alive(int rank) const {
+    struct flock lock = byte(rank);
+    return fcntl(fd_, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  }
+
+ private:
+  static struct flock byte(int rank) {
+    struct flock lock = {};
+    lock.l_type = F_WRLCK;
+    lock.l_whence = SEEK_SET;
+    lock.l_start = rank;
+    lock.l_len = 1;
+    return lock;
+  }
+
+  const int fd_;
+  const uint64_t bytes_;
+  void* memory_ = MAP_FAILED;
+};
+
+}  // namespace crossdev

@@ -1,0 +1,254 @@
+#include "shm_group.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "sum.h"
+
+namespace crossdev {
+namespace {
+
+// Below this, one step in which everyone sums everything beats two steps with the sums shared out.
+constexpr uint64_t kSplitFromBytes = 32 << 10;
+
+struct CalledOff {};
+
+Pack pack_of(const Round& round) {
+  Pack pack;
+  for (const Tensor& tensor : round.tensors) pack.add(tensor.bytes());
+  return pack;
+}
+
+// Calls visit(begin, length) for each chunk; once for an empty pack, so that workers still meet.
+template <typename Visit>
+void for_each_chunk(uint64_t total, uint64_t chunk_bytes, Visit visit) {
+  uint64_t begin = 0;
+  do {
+    visit(begin, std::min(chunk_bytes, total - begin));
+    begin += chunk_bytes;
+  } while (begin < total);
+}
+
+void receive(const Round& round, const Pack& pack, uint64_t begin, uint64_t length, const char* from) {
+  pack.for_each_piece(begin, length, [&](const Piece& piece) {
+    std::memcpy(round.tensors[piece.tensor].out + piece.in_tensor, from + piece.in_range, piece.bytes);
+  });
+}
+
+}  // namespace
+
+ShmGroup::ShmGroup(char* memory, int rank, std::vector<std::string> names,
+                   std::function<bool(int)> alive)
+    : lockstep_(memory, rank, std::move(names), std::move(alive)) {}
+
+void ShmGroup::set_chunk_bytes(uint64_t bytes) {
+  chunk_bytes_ = std::clamp(align_up(bytes), kAlignment, kOutboxBytes);
+}
+
+template <typename Body>
+bool ShmGroup::run(Round& round, Body body) {
+  if (busy_.exchange(true)) {
+    abort(Failure(Fault::kOther, lockstep_.names()[lockstep_.rank()] +
+                  " started two rounds at once, so their order could differ between workers."
+                  "\nRun all reductions from one thread."));
+    throw *lockstep_.failure();
+  }
+  struct Release {
+    std::atomic<bool>& busy;
+    ~Release() { busy = false; }
+  } release{busy_};
+
+  try {
+    if (auto failure = lockstep_.failure()) throw *failure;
+    lockstep_.enter(rounds_ + 1, round);
+    unopened_ = &round;
+    body();
+    ++rounds_;
+    return true;
+  } catch (const CalledOff&) {
+    return false;
+  } catch (const Failure& failure) {
+    abort(failure);
+    throw;
+  }
+}
+
+// The first step of a round also carries its fingerprint, so agreeing costs no step of its own.
+template <typename Fill>
+void ShmGroup::step(Fill fill) {
+  do {
+    fill(lockstep_.outbox());
+    if (unopened_) lockstep_.opening() = {unopened_->fingerprint(), unopened_->optional};
+    lockstep_.step();
+    if (unopened_) agree();
+  } while (unopened_);
+}
+
+// All workers see the same openings, so all take the same way out of here.
+void ShmGroup::agree() {
+  const Round& round = *unopened_;
+  int optional = 0;
+  bool same = true;
+  for (int rank = 0; rank < size(); ++rank) {
+    optional += lockstep_.opening_of(rank).optional;
+    same &= lockstep_.opening_of(rank).fingerprint == lockstep_.opening_of(0).fingerprint;
+  }
+  if (optional > 0 && optional < size()) {
+    if (round.optional) throw CalledOff();
+    return;  // To open the same round again.
+  }
+  unopened_ = nullptr;
+  if (same) return;
+
+  const std::string mine = round.describe();
+  char* outbox = lockstep_.outbox();
+  outbox[mine.copy(outbox, kOutboxBytes - 1)] = '\0';
+  lockstep_.step();
+  std::vector<std::string> descriptions;
+  for (int rank = 0; rank < size(); ++rank) {
+    descriptions.emplace_back(lockstep_.inbox(rank), strnlen(lockstep_.inbox(rank), kOutboxBytes));
+  }
+  throw mismatch(rounds_ + 1, lockstep_.names(), descriptions);
+}
+
+void ShmGroup::send(const Round& round, const Pack& pack, uint64_t begin, uint64_t length, char* to) {
+  uint64_t sent = 0;
+  pack.for_each_piece(begin, length, [&](const Piece& piece) {
+    std::memcpy(to + piece.in_range, round.tensors[piece.tensor].in + piece.in_tensor, piece.bytes);
+    sent += piece.bytes;
+  });
+  bytes_sent_ += sent;
+}
+
+// Sums a range of the chunk in the inboxes into the outputs, and into `copy` if there is one.
+void ShmGroup::sum_range(const Round& round, const Pack& pack, uint64_t chunk, uint64_t offset,
+                         uint64_t length, char* copy) {
+  pack.for_each_piece(chunk + offset, length, [&](const Piece& piece) {
+    const Tensor& tensor = round.tensors[piece.tensor];
+    const char* parts[kMaxWorkers];
+    for (int rank = 0; rank < size(); ++rank) {
+      parts[rank] = lockstep_.inbox(rank) + offset + piece.in_range;
+    }
+    parts[lockstep_.rank()] = tensor.in + piece.in_tensor;
+    char* out = tensor.out + piece.in_tensor;
+    sum(tensor.dtype.number, parts, size(), piece.bytes, round.divisor, out);
+    if (copy) {
+      std::memcpy(copy + piece.in_range, out, piece.bytes);
+      bytes_sent_ += piece.bytes;
+    }
+  });
+}
+
+void ShmGroup::reduce_whole_chunk(const Round& round, const Pack& pack, uint64_t chunk,
+                                  uint64_t length) {
+  step([&](char* outbox) { send(round, pack, chunk, length, outbox); });
+  sum_range(round, pack, chunk, 0, length, nullptr);
+}
+
+// Each worker sums one part of the chunk and shows the result in a second step.
+void ShmGroup::reduce_split_chunk(const Round& round, const Pack& pack, uint64_t chunk,
+                                  uint64_t length) {
+  const uint64_t workers = static_cast<uint64_t>(size());
+  const uint64_t part = align_up((length + workers - 1) / workers);
+  auto start = [&](int rank) { return std::min(length, static_cast<uint64_t>(rank) * part); };
+  const uint64_t from = start(lockstep_.rank());
+  const uint64_t to = start(lockstep_.rank() + 1);
+
+  step([&](char* outbox) {
+    send(round, pack, chunk, from, outbox);
+    send(round, pack, chunk + to, length - to, outbox + to);
+  });
+  step([&](char* outbox) { sum_range(round, pack, chunk, from, to - from, outbox); });
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank == lockstep_.rank()) continue;
+    receive(round, pack, chunk + start(rank), start(rank + 1) - start(rank), lockstep_.inbox(rank));
+  }
+}
+
+void ShmGroup::all_reduce(Round& round) {
+  run(round, [&] {
+    const DefaultRounding rounding;
+    const Pack pack = pack_of(round);
+    // Between two workers, splitting moves just as many bytes.
+    const bool split = size() > 2 && pack.bytes() >= std::min(kSplitFromBytes, 2 * chunk_bytes_);
+    for_each_chunk(pack.bytes(), chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
+      if (split) {
+        reduce_split_chunk(round, pack, chunk, length);
+      } else {
+        reduce_whole_chunk(round, pack, chunk, length);
+      }
+    });
+  });
+}
+
+void ShmGroup::broadcast(Round& round) {
+  run(round, [&] {
+    if (round.root < 0 || round.root >= size()) {
+      throw Failure(Fault::kOther, "there is no worker " + std::to_string(round.root) + " to broadcast from");
+    }
+    const Pack pack = pack_of(round);
+    for_each_chunk(pack.bytes(), chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
+      step([&](char* outbox) {
+        if (lockstep_.rank() == round.root) send(round, pack, chunk, length, outbox);
+      });
+      receive(round, pack, chunk, length, lockstep_.inbox(round.root));
+    });
+  });
+}
+
+// Returns all[i * workers + rank]. Every worker gives equally many.
+std::vector<int64_t> ShmGroup::gather_numbers(const std::vector<int64_t>& mine) {
+  const size_t workers = static_cast<size_t>(size());
+  std::vector<int64_t> all(mine.size() * workers);
+  for_each_chunk(mine.size(), chunk_bytes_ / sizeof(int64_t), [&](uint64_t first, uint64_t count) {
+    step([&](char* outbox) { std::copy_n(mine.data() + first, count, reinterpret_cast<int64_t*>(outbox)); });
+    for (size_t rank = 0; rank < workers; ++rank) {
+      const auto* theirs = reinterpret_cast<const int64_t*>(lockstep_.inbox(static_cast<int>(rank)));
+      for (uint64_t i = 0; i < count; ++i) all[(first + i) * workers + rank] = theirs[i];
+    }
+  });
+  return all;
+}
+
+void ShmGroup::gather_rows(Round& round, const std::vector<int64_t>& rows) {
+  const size_t workers = static_cast<size_t>(size());
+  std::vector<Pack> packs(workers);
+  std::vector<char*> targets;  // Where each worker's rows go, indexed like `rows`.
+  for (const Tensor& tensor : round.tensors) {
+    char* target = tensor.out;
+    for (Pack& pack : packs) {
+      const uint64_t bytes = static_cast<uint64_t>(rows[targets.size()]) * tensor.bytes(1);
+      pack.add(bytes);
+      targets.push_back(target);
+      target += bytes;
+    }
+  }
+  uint64_t longest = 0;
+  for (const Pack& pack : packs) longest = std::max(longest, pack.bytes());
+
+  for_each_chunk(longest, chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
+    step([&](char* outbox) { send(round, packs[lockstep_.rank()], chunk, length, outbox); });
+    for (size_t rank = 0; rank < workers; ++rank) {
+      const char* inbox = lockstep_.inbox(static_cast<int>(rank));
+      packs[rank].for_each_piece(chunk, length, [&](const Piece& piece) {
+        std::memcpy(targets[piece.tensor * workers + rank] + piece.in_tensor, inbox + piece.in_range,
+                    piece.bytes);
+      });
+    }
+  });
+}
+
+bool ShmGroup::all_gather(Round& round, const Allocate& allocate) {
+  return run(round, [&] {
+    std::vector<int64_t> mine;
+    for (const Tensor& tensor : round.tensors) {
+      if (tensor.dims.empty()) throw Failure(Fault::kOther, "a scalar has no rows to gather");
+      mine.push_back(tensor.dims[0]);
+    }
+    const std::vector<int64_t> rows = gather_numbers(mine);
+    allocate(rows);
+    gather_rows(round, rows);
+  });
+}
+
+}  // namespace crossdev

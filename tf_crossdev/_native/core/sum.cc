@@ -1,0 +1,155 @@
+#include "sum.h"
+
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
+
+// The dispatcher of target_clones runs before ThreadSanitizer has started, and musl has none.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
+#define CROSSDEV_DISPATCHED 1
+#define CROSSDEV_CLONES __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define CROSSDEV_CLONES
+#endif
+// Forced, because only what is inlined into a clone is compiled for that clone's instructions.
+#define CROSSDEV_INLINE inline __attribute__((always_inline))
+
+namespace crossdev {
+namespace {
+
+template <typename To, typename From>
+CROSSDEV_INLINE To bits_as(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Without a branch, which would keep the loops from being vectorised.
+CROSSDEV_INLINE uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
+  const uint32_t mask = 0u - static_cast<uint32_t>(condition);
+  return (yes & mask) | (no & ~mask);
+}
+
+// Drops the lowest `n` bits, rounding to nearest and ties to even.
+CROSSDEV_INLINE uint32_t round_off(uint32_t bits, unsigned n) {
+  return (bits + (1u << (n - 1)) - 1 + ((bits >> n) & 1)) >> n;
+}
+
+constexpr uint32_t kSign = 0x80000000u;
+constexpr uint32_t kInfinity = 0x7f800000u;
+
+template <typename T>
+struct Plain {
+  using Stored = T;
+  using Wide = T;
+  static CROSSDEV_INLINE T widen(T value) { return value; }
+  static CROSSDEV_INLINE T narrow(T value) { return value; }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  static CROSSDEV_INLINE float widen(uint16_t value) {
+    return bits_as<float>(static_cast<uint32_t>(value) << 16);
+  }
+  static CROSSDEV_INLINE uint16_t narrow(float value) {
+    const uint32_t bits = bits_as<uint32_t>(value);
+    return static_cast<uint16_t>(choose((bits & ~kSign) > kInfinity, 0x7fc0, round_off(bits, 16)));
+  }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  static constexpr uint32_t kBiasGap = (127u - 15u) << 23;
+
+  static CROSSDEV_INLINE float widen(uint16_t value) {
+    const uint32_t magnitude = value & 0x7fffu;
+    // A subnormal float16 counts in units of 2^-24.
+    const float small = static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24f;
+    uint32_t bits = choose(magnitude < 0x0400, bits_as<uint32_t>(small), (magnitude << 13) + kBiasGap);
+    bits = choose(magnitude >= 0x7c00, bits | kInfinity, bits);
+    return bits_as<float>(bits | (value & 0x8000u) << 16);
+  }
+  static CROSSDEV_INLINE uint16_t narrow(float value) {
+    const uint32_t bits = bits_as<uint32_t>(value);
+    const uint32_t magnitude = bits & ~kSign;
+    // The last bit of 0.5f is worth 2^-24, so this addition rounds to a subnormal float16.
+    const uint32_t small =
+        bits_as<uint32_t>(bits_as<float>(magnitude) + 0.5f) - bits_as<uint32_t>(0.5f);
+    const uint32_t normal = std::min(round_off(magnitude - kBiasGap, 13), 0x7c00u);
+    uint32_t half = choose(magnitude < bits_as<uint32_t>(0x1p-14f), small, normal);
+    half = choose(magnitude > kInfinity, 0x7e00, half);
+    return static_cast<uint16_t>(half | (bits & kSign) >> 16);
+  }
+};
+
+template <typename Format>
+CROSSDEV_INLINE void sum_as(const char* const* parts, int count, uint64_t bytes, int64_t divisor,
+                            char* out) {
+  using Stored = typename Format::Stored;
+  using Wide = typename Format::Wide;
+  constexpr uint64_t kBlock = 4096 / sizeof(Wide);  // The running sums stay in the L1 cache.
+  const uint64_t elements = bytes / sizeof(Stored);
+  const bool divides = std::is_floating_point_v<Wide> && divisor != 1;
+
+  for (uint64_t start = 0; start < elements; start += kBlock) {
+    const uint64_t n = std::min(kBlock, elements - start);
+    auto part = [&](int i) { return reinterpret_cast<const Stored*>(parts[i]) + start; };
+    Stored* result = reinterpret_cast<Stored*>(out) + start;
+    const Stored* a = part(0);
+    const Stored* b = part(1);
+    if (count == 2 && !divides) {
+#pragma GCC ivdep  // `result` is `a`, or `b`, or apart from both.
+      for (uint64_t i = 0; i < n; ++i) {
+        result[i] = Format::narrow(static_cast<Wide>(Format::widen(a[i]) + Format::widen(b[i])));
+      }
+      continue;
+    }
+    Wide sums[kBlock];
+    for (uint64_t i = 0; i < n; ++i) {
+      sums[i] = static_cast<Wide>(Format::widen(a[i]) + Format::widen(b[i]));
+    }
+    for (int p = 2; p < count; ++p) {
+      const Stored* next = part(p);
+      for (uint64_t i = 0; i < n; ++i) sums[i] = static_cast<Wide>(sums[i] + Format::widen(next[i]));
+    }
+    if (divides) {
+      for (uint64_t i = 0; i < n; ++i) sums[i] = static_cast<Wide>(sums[i] / static_cast<Wide>(divisor));
+    }
+    for (uint64_t i = 0; i < n; ++i) result[i] = Format::narrow(sums[i]);
+  }
+}
+
+CROSSDEV_CLONES void sum_dispatched(Number number, const char* const* parts, int count,
+                                    uint64_t bytes, int64_t divisor, char* out) {
+  switch (number) {
+    case Number::kF16: return sum_as<Float16>(parts, count, bytes, divisor, out);
+    case Number::kBF16: return sum_as<BFloat16>(parts, count, bytes, divisor, out);
+    case Number::kF32: return sum_as<Plain<float>>(parts, count, bytes, divisor, out);
+    case Number::kF64: return sum_as<Plain<double>>(parts, count, bytes, divisor, out);
+    case Number::kI8: return sum_as<Plain<uint8_t>>(parts, count, bytes, divisor, out);
+    case Number::kI16: return sum_as<Plain<uint16_t>>(parts, count, bytes, divisor, out);
+    case Number::kI32: return sum_as<Plain<uint32_t>>(parts, count, bytes, divisor, out);
+    case Number::kI64: return sum_as<Plain<uint64_t>>(parts, count, bytes, divisor, out);
+    case Number::kOpaque: return;
+  }
+}
+
+}  // namespace
+
+void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
+         char* out) {
+  if (number == Number::kOpaque) throw Failure(Fault::kOther, "values of this dtype cannot be summed");
+  sum_dispatched(number, parts, count, bytes, divisor, out);
+}
+
+const char* vector_instructions() {
+#ifdef CROSSDEV_DISPATCHED
+  if (__builtin_cpu_supports("avx512f")) return "AVX-512";
+  if (__builtin_cpu_supports("avx2")) return "AVX2";
+#endif
+  return "the compiler's baseline";
+}
+
+}  // namespace crossdev

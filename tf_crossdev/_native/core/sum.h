@@ -1,0 +1,32 @@
+// Element-wise sums, on the widest vector instructions that the processor has.
+#pragma once
+
+#include <cfenv>
+#include <cstdint>
+
+#include "round.h"
+
+namespace crossdev {
+
+// out = (parts[0] + parts[1] + ...) / divisor, added in that order, so that the bits do not depend
+// on who sums or with which instructions. 16-bit floats are summed and divided as float32;
+// integers ignore the divisor. `out` may be one of the parts. Needs count >= 2.
+void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
+         char* out);
+
+const char* vector_instructions();
+
+// Some of TensorFlow's threads flush subnormal numbers to zero. Workers must all round alike.
+class DefaultRounding {
+ public:
+  DefaultRounding() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultRounding() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_;
+};
+
+}  // namespace crossdev

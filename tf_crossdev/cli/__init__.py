@@ -1,0 +1,16 @@
+"""The `tf-crossdev` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from tf_crossdev.cli import run
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tf-crossdev", description="Multi-worker training for TensorFlow."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run.add_command(commands)
+    arguments = parser.parse_args(argv)
+    return int(arguments.main(arguments))

@@ -1,0 +1,39 @@
+"""Merges the workers' output into one stream, each line under its worker's label."""
+
+import re
+from typing import BinaryIO
+
+_PIECES = re.compile(rb"\r\n|\r|\n|[^\r\n]+")
+
+
+class LabelledStream:
+    """Passes on unfinished lines at once, so that a progress bar moves."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._on_line: int | None = None  # Whose unfinished line the cursor is on.
+        self._at_margin = True
+
+    def write(self, rank: int, data: bytes) -> None:
+        pieces = []
+        # Keras rubs out its bar before it returns to the margin, and would take the label along.
+        for piece in _PIECES.findall(data.replace(b"\b", b"")):
+            if self._on_line not in (None, rank):
+                pieces.append(b"\n")
+                self._at_margin = True
+            ends_line = piece.endswith(b"\n")
+            if self._at_margin and piece != b"\r" and not (ends_line and self._on_line == rank):
+                pieces.append(b"[%d] " % rank)
+            pieces.append(piece)
+            self._at_margin = ends_line or piece == b"\r"
+            self._on_line = None if ends_line else rank
+        self._emit(b"".join(pieces))
+
+    def end_line(self) -> None:
+        if self._on_line is not None:
+            self._emit(b"\n")
+        self._on_line, self._at_margin = None, True
+
+    def _emit(self, data: bytes) -> None:
+        self._stream.write(data)
+        self._stream.flush()

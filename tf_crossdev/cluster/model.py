@@ -1,0 +1,75 @@
+"""The cluster as one worker sees it."""
+
+import contextlib
+import hashlib
+import re
+import socket
+from dataclasses import dataclass
+
+from tf_crossdev.errors import ClusterConfigError
+
+JOB_VARIABLE = "TF_CROSSDEV_JOB"
+
+_ADDRESS = re.compile(
+    r"(?:grpc://)?(?:\[(?P<ipv6>[0-9a-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]{1,253}))"
+    r"\s*:\s*(?P<port>[0-9]{1,5})",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: object, field: str) -> "Address":
+        match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+        if not match or not 0 < int(match["port"]) < 65536:
+            raise ClusterConfigError(
+                f"{field} is {text!r:.300}, not a host and a port from 1 to 65535, "
+                'such as "node-a:2222" or "[::1]:2222".'
+            )
+        return cls((match["ipv6"] or match["name"]).lower(), int(match["port"]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The workers by rank. A lone worker may have no address."""
+
+    addresses: tuple[Address, ...] = ()
+    rank: int = 0
+    has_chief: bool = False  # Worker 0 is the task of TensorFlow's job "chief".
+    job: str = ""  # Tells apart jobs that were given the same addresses.
+
+    @property
+    def size(self) -> int:
+        return len(self.addresses) or 1
+
+    @property
+    def identity(self) -> str:
+        """The same on all workers of one job, and on no others."""
+        text = " ".join([self.job, *map(str, self.addresses)])
+        return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
+
+    def name(self, rank: int) -> str:
+        """How messages speak of a worker."""
+        return f"worker {rank} ({self.addresses[rank]})" if self.addresses else f"worker {rank}"
+
+    def task(self, rank: int) -> tuple[str, int]:
+        """TensorFlow's job name and task index for a worker."""
+        if self.has_chief:
+            return ("worker", rank - 1) if rank else ("chief", 0)
+        return "worker", rank
+
+
+def free_ports(count: int) -> list[int]:
+    """Different TCP ports that nothing on this machine uses just now."""
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for unused in sockets:
+            unused.bind(("127.0.0.1", 0))
+        return [unused.getsockname()[1] for unused in sockets]

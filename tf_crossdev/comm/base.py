@@ -1,0 +1,133 @@
+"""The narrow interface between the reductions and the engines that move tensors."""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_crossdev.errors import CrossDevError
+from tf_crossdev.transforms.numbers import require_numbers
+from tf_crossdev.transforms.rows import any_rows
+
+MAX_TENSORS = 65536
+
+Tensors = Sequence[tf.Tensor]
+
+
+class Gathered(NamedTuple):
+    tensors: list[tf.Tensor]  # The workers' rows, in rank order.
+    rows: tf.Tensor  # int64[tensors, workers]: how many rows each worker gave.
+
+
+class Communicator(abc.ABC):
+    """Rounds among a group of workers, in eager mode and in graphs.
+
+    Every worker must run the same rounds in the same order. A round's operation, `label`, dtypes
+    and shapes are compared, and a difference fails it on all workers. After a failure every later
+    round fails at once. Results are the same on all workers, bit for bit.
+    """
+
+    engine: str
+    rank: int
+    size: int
+    local_rank: int  # Among the workers of this host.
+    local_size: int
+
+    def all_reduce(self, tensors: Tensors, *, divisor: int = 1, label: str = "") -> list[tf.Tensor]:
+        """Sums. Sums of floats are divided by `divisor` before they are narrowed to 16 bits."""
+        for tensor in tensors:
+            require_numbers(tensor.dtype)
+        with self.own_errors():
+            return _shaped(self._all_reduce(_listed(tensors), divisor, label), tensors)
+
+    def all_gather(self, tensors: Tensors, *, label: str = "", optional: bool = False) -> Gathered:
+        """Joins tensors along their first dimension, whose length may differ between workers.
+
+        If some worker meanwhile starts a round that is not optional, an optional one is called
+        off without disturbing it. Then no rows come back, and all counts are -1.
+        """
+        if any(tensor.shape.rank == 0 for tensor in tensors):
+            raise ValueError("A scalar has no rows to gather; give it a dimension first.")
+        with self.own_errors():
+            results, rows = self._all_gather(_listed(tensors), optional, label)
+        if not tf.executing_eagerly():
+            rows.set_shape([len(tensors), self.size])
+            for result, tensor in zip(results, tensors, strict=True):
+                result.set_shape(any_rows(tensor.shape))
+        return Gathered(list(results), rows)
+
+    def broadcast(self, tensors: Tensors, *, root: int = 0, label: str = "") -> list[tf.Tensor]:
+        """Worker `root`'s tensors. The others pass tensors of the same shapes."""
+        if not 0 <= root < self.size:
+            raise ValueError(f"There is no worker {root} among {self.size} to broadcast from.")
+        with self.own_errors():
+            return _shaped(self._broadcast(_listed(tensors), root, label), tensors)
+
+    def barrier(self, label: str = "barrier") -> tf.Tensor:
+        """Waits for all workers. In a session's graph, run the result."""
+        return self.all_reduce([tf.constant([], tf.int32)], label=label)[0]
+
+    @contextlib.contextmanager
+    def own_errors(self) -> Iterator[None]:
+        """Raises the failure of a round inside as our error, not as TensorFlow's."""
+        try:
+            yield
+        except tf.errors.OpError:
+            if failure := self.failure():
+                raise failure from None
+            raise
+
+    @abc.abstractmethod
+    def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors: ...
+
+    @abc.abstractmethod
+    def _all_gather(
+        self, tensors: list[tf.Tensor], optional: bool, label: str
+    ) -> tuple[Tensors, tf.Tensor]: ...
+
+    @abc.abstractmethod
+    def _broadcast(self, tensors: list[tf.Tensor], root: int, label: str) -> Tensors: ...
+
+    @abc.abstractmethod
+    def failure(self) -> CrossDevError | None:
+        """Why rounds fail, if they do."""
+
+    @abc.abstractmethod
+    def abort(self, error: CrossDevError) -> None:
+        """Fails the round in progress and all later ones. Any thread may call it."""
+
+    @abc.abstractmethod
+    def set_timeout(self, seconds: float) -> None:
+        """How long a round waits for a worker that is alive."""
+
+    @abc.abstractmethod
+    def stats(self) -> dict[str, Any]:
+        """`rounds`, `bytes_sent`, `seconds_waiting`, and by rank `seconds_waiting_for`."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Leaves the group, without waiting for the others."""
+
+
+def make_stats(rounds: int, bytes_sent: int, waited: Sequence[float]) -> dict[str, Any]:
+    return {
+        "rounds": rounds,
+        "bytes_sent": bytes_sent,
+        "seconds_waiting": sum(waited),
+        "seconds_waiting_for": list(waited),
+    }
+
+
+def _listed(tensors: Tensors) -> list[tf.Tensor]:
+    if not 0 < len(tensors) <= MAX_TENSORS:
+        raise ValueError(f"A round takes 1 to {MAX_TENSORS} tensors, not {len(tensors)}.")
+    return list(tensors)
+
+
+def _shaped(results: Tensors, like: Tensors) -> list[tf.Tensor]:
+    if not tf.executing_eagerly():
+        for result, tensor in zip(results, like, strict=True):
+            result.set_shape(tensor.shape)
+    return list(results)

@@ -1,0 +1,158 @@
+"""Between-graph reductions: every worker runs the program and makes the same calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.cluster import find_cluster
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.groups import Membership
+from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
+from tf_crossdev.cross_device.devices import Place, default_devices, deliver, full_names, on
+from tf_crossdev.cross_device.exchange import sum_across
+from tf_crossdev.cross_device.in_process import choose_the_best
+from tf_crossdev.transforms import wire
+from tf_crossdev.transforms.numbers import finish, require_numbers, with_gradient
+
+
+class GroupOps(Ops):
+    """Reduces among a worker's devices with `local_ops`, and then among the workers."""
+
+    def __init__(
+        self, membership: Membership, local_ops: tf.distribute.CrossDeviceOps, merge_rows: bool
+    ) -> None:
+        super().__init__(merge_rows)
+        self._membership, self._local_ops = membership, local_ops
+
+    @property
+    def _comm(self) -> Communicator:
+        self._membership.require_open()
+        return self._membership.comm
+
+    @property
+    def _num_between_graph_workers(self) -> int:
+        return self._membership.comm.size
+
+    def _sum_dense(self, values: list[Parts], targets: Targets) -> list[Copies]:
+        if isinstance(self._local_ops, Ops):
+            return self._local_ops._sum_dense(values, targets)
+        pairs = [(_tf.PerReplica(parts),) * 2 for parts in values]
+        sums = self._local_ops.batch_reduce(tf.distribute.ReduceOp.SUM, pairs)
+        return [parts_of(total) for total in sums]
+
+    def _reduce_parts(
+        self,
+        mean: bool,
+        values: list[Parts],
+        targets: Targets,
+        *,
+        merge_rows: bool | None = None,
+        label: str = "",
+        differentiable: bool = True,
+    ) -> list[Copies]:
+        comm = self._comm
+        merge_rows = self._merge_rows if merge_rows is None else merge_rows
+        if comm.size == 1 or not values:
+            return self._reduce_here(mean, values, targets, merge_rows)
+
+        counts = [len(parts) for parts in values]
+        label = ", ".join(filter(None, ["MEAN" if mean else "SUM", label]))
+        if max(counts) == 1:  # The engine widens, divides and narrows, all in one pass.
+            own, divisor = [parts[0] for parts in values], comm.size if mean else 1
+            for value in own:
+                require_numbers(value.dtype)
+        else:
+            own, divisor = [copies[0] for copies in self._sum(values, targets, merge_rows)], 1
+            label += f", replicas a worker: {counts if min(counts) < max(counts) else counts[0]}"
+
+        def all_reduce(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+            def backward(_: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+                return comm.all_reduce(upstream, divisor=divisor, label=f"gradient of {label}")
+
+            sums = comm.all_reduce(tensors, divisor=divisor, label=label)
+            return with_gradient(sums, tensors, backward) if differentiable else sums
+
+        results = []
+        sums = sum_across(comm, own, all_reduce, divisor, merge_rows, label)
+        for parts, total, places in zip(values, sums, targets, strict=True):
+            dtype = parts[0].dtype
+            undivided = mean and (divisor == 1 or dtype.is_integer)
+            if undivided or total.dtype != dtype:
+                total = finish(total, len(parts) * comm.size if undivided else None, dtype)
+            results.append(deliver([total], places))
+        return results
+
+    def _gather_rows(
+        self, values: list[Parts], place: Place, label: str, *, differentiable: bool = True
+    ) -> list[Any]:
+        comm = self._comm
+        own = super()._gather_rows(values, place, label)
+        if not (differentiable and comm.size > 1 and all(map(wire.is_plain, own))):
+            return any_tensor.gather(comm, own, label)
+        joined, rows = comm.all_gather(own, label=label)
+
+        def backward(places: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+            sums = comm.all_reduce(upstream, label=f"gradient of a gather, {label}")
+            return [
+                own_rows(total, rows[i], comm.rank) for i, total in zip(places, sums, strict=True)
+            ]
+
+        with on(place):
+            return with_gradient(joined, own, backward)
+
+
+def own_rows(joined: tf.Tensor, rows: tf.Tensor, position: int) -> tf.Tensor:
+    """Takes one giver's part out of a gathered tensor; `rows` says how much each gave."""
+    start = tf.reduce_sum(rows[:position])
+    return joined[start : start + rows[position]]
+
+
+class CollectiveAllReduce(GroupOps):
+    """Reduces over the devices of all workers. Every worker makes one and calls it alike.
+
+    Args:
+      cluster_resolver: Describes the cluster; by default it is read from the environment.
+      devices: This worker's devices; by default its share of the host's GPUs, or else one CPU.
+      engine: What moves tensors between workers.
+      timeout: Seconds to wait for a worker that is alive but does not come.
+      merge_rows: Whether the duplicate rows of `IndexedSlices` are summed or only concatenated.
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: Any = None,
+        *,
+        devices: Sequence[Any] | None = None,
+        engine: str = "auto",
+        timeout: float = 600.0,
+        merge_rows: bool = True,
+    ) -> None:
+        membership = Membership(find_cluster(cluster_resolver), engine, timeout)
+        with membership.closed_on_error():
+            local_ops = choose_the_best(worker_devices(devices, membership.comm))
+            super().__init__(membership, local_ops, merge_rows)
+
+    @property
+    def rank(self) -> int:
+        return self._membership.comm.rank
+
+    @property
+    def num_workers(self) -> int:
+        return self._membership.comm.size
+
+    def stats(self) -> dict[str, Any]:
+        """What the group of workers has done so far, as this worker saw it."""
+        return self._membership.comm.stats()
+
+    def close(self) -> None:
+        """Leaves the group of workers, unless something else in this process still uses it."""
+        self._membership.close()
+
+
+def worker_devices(devices: Sequence[Any] | None, comm: Communicator) -> tuple[str, ...]:
+    if devices is not None:
+        return full_names(devices, "devices")
+    return default_devices(comm.local_rank, comm.local_size)

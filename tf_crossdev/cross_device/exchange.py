@@ -1,0 +1,131 @@
+"""Sums a list of dense and sparse values across workers, in one round or three.
+
+Dense values take one all-reduce. If there are sparse ones, two gathers come first, of all their
+indices and of their rows. From the indices every worker sees alike how much the tables' rows
+overlap. Where that is much, the rows skip the gather and join the all-reduce, as a dense block of
+just the touched rows.
+
+A worker whose values are all dense knows nothing of the gathers, which are therefore optional:
+when they are called off, or show that some worker holds a value dense, the block is the whole
+table.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_crossdev.comm.base import Communicator
+from tf_crossdev.transforms import sparse
+from tf_crossdev.transforms.numbers import Value, finish, widen
+
+AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+
+
+def sum_across(
+    comm: Communicator,
+    values: list[Value],
+    all_reduce: AllReduce,
+    divisor: int,
+    merge_rows: bool,
+    label: str,
+) -> list[Value]:
+    """`all_reduce` is `comm`'s, and divides floats by `divisor`."""
+    if not any(isinstance(value, tf.IndexedSlices) for value in values):
+        return all_reduce(values)
+    shares = [
+        _Table(value, merge_rows) if isinstance(value, tf.IndexedSlices) else _Dense(value)
+        for value in values
+    ]
+    held_dense = tf.constant([[isinstance(share, _Dense) for share in shares]])
+    (*indices, dense_on), counts = comm.all_gather(
+        [*(share.indices for share in shares), held_dense],
+        label=f"indices of {label}",
+        optional=True,
+    )
+    whole = tf.logical_or(counts[0, 0] < 0, tf.reduce_any(dense_on, 0))
+    for i, share in enumerate(shares):
+        if isinstance(share, _Table):
+            share.plan(indices[i], tf.reduce_sum(counts[i, : comm.rank]), whole[i])
+
+    rows, _ = comm.all_gather(
+        [*(share.rows for share in shares), *(share.height_check for share in shares)],
+        label=f"rows of {label}",
+        optional=True,
+    )
+    blocks = all_reduce([share.block for share in shares])
+    return [
+        share.result(rows[i], blocks[i], divisor) if isinstance(share, _Table) else blocks[i]
+        for i, share in enumerate(shares)
+    ]
+
+
+def _no_rows_like(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.zeros(tf.concat([[0], tf.shape(tensor)[1:]], 0), tensor.dtype)
+
+
+def _height_check(height: tf.Tensor) -> tf.Tensor:
+    """Holds nothing, but its shape makes the round compare the tables' numbers of rows."""
+    return tf.zeros(tf.concat([tf.zeros([1], tf.int64), tf.cast(height, tf.int64)], 0), tf.bool)
+
+
+class _Dense:
+    def __init__(self, tensor: tf.Tensor) -> None:
+        self.indices = tf.zeros([0], tf.int64)
+        self.rows = _no_rows_like(tensor)
+        self.height_check = _height_check(tf.shape(tensor, tf.int64)[:1])
+        self.block = tensor
+
+
+class _Table:
+    def __init__(self, slices: tf.IndexedSlices, merge_rows: bool) -> None:
+        self._own = sparse.merge(slices, sort=False) if merge_rows else slices
+        self._merge_rows = merge_rows
+        self.indices = tf.cast(self._own.indices, tf.int64)
+        shape = slices.dense_shape
+        self._height = tf.zeros([1], tf.int64) if shape is None else tf.cast(shape[:1], tf.int64)
+        self.height_check = _height_check(self._height)
+
+    def plan(self, everyones: tf.Tensor, own_start: tf.Tensor, whole: tf.Tensor) -> None:
+        """Sets `rows` and `block`, of which one is empty."""
+        if self._merge_rows:
+            touched, self._positions = sparse.sorted_unique(everyones)
+            own = self._positions[own_start : own_start + tf.size(self.indices, tf.int64)]
+            own = tf.cast(own, tf.int64)
+            # An all-reduce moves each touched row about twice, but needs no sum afterwards.
+            crowded = 2 * tf.size(everyones, tf.int64) >= 3 * tf.size(touched, tf.int64)
+            self._as_block = tf.logical_or(whole, crowded)
+        else:
+            touched, own, self._as_block = everyones, self.indices, whole
+        self._touched, own = tf.cond(
+            whole, lambda: (tf.range(self._height[0]), self.indices), lambda: (touched, own)
+        )
+        rows, none = self._own.values, _no_rows_like(self._own.values)
+        self.rows, self.block = tf.cond(
+            self._as_block,
+            lambda: (none, sparse.sum_rows(rows, own, tf.size(self._touched, tf.int64))),
+            lambda: (rows, none),
+        )
+
+    def result(self, everyones: tf.Tensor, block: tf.Tensor, divisor: int) -> tf.IndexedSlices:
+        by = None if block.dtype.is_integer else divisor
+
+        def from_rows() -> tf.Tensor:
+            if not self._merge_rows:
+                return finish(widen(everyones), by, everyones.dtype)
+            return sparse.sum_rows(everyones, self._positions, tf.size(self._touched), by)
+
+        rows = tf.cond(self._as_block, lambda: block, from_rows)
+        if not tf.executing_eagerly():
+            rows.set_shape(tf.TensorShape([None]).concatenate(self._own.values.shape[1:]))
+        return tf.IndexedSlices(rows, self._narrow_indices(), self._own.dense_shape)
+
+    def _narrow_indices(self) -> tf.Tensor:
+        if self._own.indices.dtype == tf.int64:
+            return self._touched
+        fits = tf.debugging.assert_less(
+            self._touched,
+            tf.constant(2**31, tf.int64),
+            "Another worker's row index does not fit this worker's int32 indices; use int64.",
+        )
+        with tf.control_dependencies([fits]):
+            return tf.cast(self._touched, tf.int32)

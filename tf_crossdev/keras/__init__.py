@@ -1,0 +1,1 @@
+"""Makes Keras objects that were created under our scope compute what one process would."""

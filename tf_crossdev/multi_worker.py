@@ -1,0 +1,144 @@
+"""The public strategy: `strategy/` with `keras/` plugged into its hook."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.cluster import Cluster, find_cluster
+from tf_crossdev.comm.groups import Membership
+from tf_crossdev.cross_device.base import is_mean
+from tf_crossdev.cross_device.collective import GroupOps, worker_devices
+from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
+from tf_crossdev.cross_device.in_process import choose_the_best
+from tf_crossdev.keras import hooks
+from tf_crossdev.strategy.extended import Extended
+
+
+class MultiWorkerStrategy(tf.distribute.Strategy):
+    """Synchronous training on several workers, with the result of one process.
+
+    Every worker runs the same program and makes this strategy. Making it waits for the others.
+
+    Args:
+      cluster_resolver: Describes the cluster; by default it is read from the environment. A
+        process without a cluster is a lone worker.
+      devices: This worker's devices; by default its share of the host's GPUs, or else one CPU.
+      cross_device_ops: Reduces among this worker's devices. With a `MultiWorkerAllReduce` and the
+        devices of a whole cluster, this one process drives them all.
+      engine: What moves tensors between workers.
+      merge_rows: Whether the duplicate rows of an optimizer's sparse gradients are summed before
+        they are sent. "auto" does so only where the update stays that of one process.
+      own_loss: How a loss written by hand in a Keras model reduces over its rows: "mean", or
+        "sum". None assumes "mean" and says so when it meets such a loss.
+      timeout: Seconds to wait for a worker that is alive but does not come.
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: Any = None,
+        *,
+        devices: Sequence[Any] | None = None,
+        cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
+        engine: str = "auto",
+        merge_rows: bool | str = "auto",
+        own_loss: str | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        if merge_rows not in ("auto", True, False):
+            raise ValueError(f'merge_rows must be "auto", True or False, not {merge_rows!r}.')
+        if own_loss not in (None, "mean", "sum"):
+            raise ValueError(f'own_loss must be "mean", "sum" or None, not {own_loss!r}.')
+        if isinstance(cross_device_ops, GroupOps) or not isinstance(
+            cross_device_ops, tf.distribute.CrossDeviceOps | None
+        ):
+            raise ValueError(
+                "cross_device_ops must reduce among one worker's devices, as AllReduce does; "
+                f"got {type(cross_device_ops).__name__}."
+            )
+        self._keras_settings = hooks.Settings(merge_rows, own_loss)
+        in_graph = isinstance(cross_device_ops, MultiWorkerAllReduce)
+        cluster = Cluster() if in_graph else find_cluster(cluster_resolver)
+        self._membership = Membership(cluster, engine, timeout)
+        with self._membership.closed_on_error():
+            comm = self._membership.comm
+            names = worker_devices(devices, comm)
+            comm.barrier(f"a new strategy with {len(names)} devices a worker")
+            local_ops = cross_device_ops or choose_the_best(names)
+            extended = Extended(
+                self, self._membership, names, local_ops, bool(merge_rows), hooks.active
+            )
+            extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
+            super().__init__(extended)
+
+    @property
+    def rank(self) -> int:
+        """This worker's number; the chief's is 0."""
+        return self._membership.comm.rank
+
+    @property
+    def local_rank(self) -> int:
+        """This worker's number among those of its host."""
+        return self._membership.comm.local_rank
+
+    @property
+    def num_workers(self) -> int:
+        return self._membership.comm.size
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def engine(self) -> str:
+        """What is in use, such as "shm", or "local" for a lone worker."""
+        return self._membership.comm.engine
+
+    @_tf.unconverted
+    def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
+        """As in `tf.distribute.Strategy`; `value` may be a nested structure."""
+        mean = is_mean(reduce_op)
+        if axis is None:
+            return super().reduce("MEAN" if mean else "SUM", value, None)
+
+        def own_sums(structure: Any) -> list[tuple[tf.Tensor, tf.Tensor]]:
+            return [
+                (tf.reduce_sum(x, axis), tf.reduce_prod(tf.gather(tf.shape(x, tf.int64), _axes(x))))
+                for x in map(tf.convert_to_tensor, tf.nest.flatten(structure))
+            ]
+
+        def _axes(tensor: tf.Tensor) -> tf.Tensor:
+            return tf.constant(tf.nest.flatten(axis), tf.int32) % tf.rank(tensor)
+
+        totals = super().reduce("SUM", self.run(_tf.unconverted(own_sums), (value,)), None)
+        results = [x / tf.cast(count, x.dtype) if mean else x for x, count in totals]
+        return tf.nest.pack_sequence_as(value, results)
+
+    @_tf.unconverted
+    def barrier(self) -> None:
+        """Waits until every worker has called it."""
+        self.extended.comm.barrier()
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Inside this context, Keras's loops run on this worker only."""
+        return self.extended.alone()
+
+    def stats(self) -> dict[str, Any]:
+        """What the group of workers has done so far, as this worker saw it."""
+        return self._membership.comm.stats()
+
+    def close(self) -> None:
+        """Leaves the group of workers, unless something else in this process still uses it."""
+        self._membership.close()
+
+
+def _resolver_of(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:
+    jobs: dict[str, list[str]] = {}
+    for rank, address in enumerate(cluster.addresses):
+        jobs.setdefault(cluster.task(rank)[0], []).append(str(address))
+    task_type, task_id = cluster.task(cluster.rank) if jobs else (None, None)
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(jobs), task_type=task_type, task_id=task_id
+    )

@@ -1,0 +1,1 @@
+"""Variables, input and `run` for a group of workers. Nothing here knows Keras."""

@@ -1,0 +1,245 @@
+"""The inside of the strategy: TensorFlow's `StrategyExtended` interface on a group of workers."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.cluster import Cluster
+from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.groups import Membership
+from tf_crossdev.cross_device.base import is_mean
+from tf_crossdev.cross_device.collective import GroupOps
+from tf_crossdev.strategy import distributing, variables
+from tf_crossdev.strategy.datasets import DistributedDataset
+from tf_crossdev.strategy.replica import Replica
+
+
+class Extended(_tf.MirroredExtended):
+    """Inherits only how a worker updates and reads its own copies of variables."""
+
+    def __init__(
+        self,
+        strategy: tf.distribute.Strategy,
+        membership: Membership,
+        devices: tuple[str, ...],
+        local_ops: tf.distribute.CrossDeviceOps,
+        merge_rows: bool,
+        scope_hook: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`scope_hook()` is entered with every scope of the strategy."""
+        _tf.StrategyExtendedV1.__init__(self, strategy)
+        self._devices = devices
+        self._scope_hook = scope_hook
+        self._lone_ops = GroupOps(Membership(Cluster(), "auto", 1), local_ops, merge_rows)
+        self.ops = GroupOps(membership, local_ops, merge_rows)
+        self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    @property
+    def comm(self) -> Communicator:
+        """Whom this worker works with just now."""
+        return self.ops._comm
+
+    @property
+    def _group_of_workers(self) -> Communicator:
+        """Like `comm`, for what needs no round and so also works after `close()`."""
+        return self.ops._membership.comm
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        before, self.ops = self.ops, self._lone_ops
+        try:
+            yield
+        finally:
+            self.ops = before
+
+    def _scope(self, strategy: tf.distribute.Strategy) -> "_Scope":
+        return _Scope(super()._scope(strategy), self._scope_hook)
+
+    # Variables
+
+    def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> tf.Variable:
+        devices = getattr(kwargs.pop("colocate_with", None), "_devices", self._devices)
+        strategy = self._container_strategy()
+        return variables.create(strategy, self.comm, devices, next_creator, kwargs)
+
+    # Running
+
+    def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        strategy = self._container_strategy()
+        with self._group_of_workers.own_errors():
+            if len(self._devices) == 1:
+                args, kwargs = _tf.distribute_utils.select_replica(0, (args, kwargs))
+                with Replica(strategy, 0), tf.device(self._devices[0]), self._own_random_seed():
+                    return fn(*args, **kwargs)
+            if isinstance(fn, _tf.Function):
+                return self._clone(fn)(*args, **kwargs)
+
+            def in_thread(*own_args: Any, **own_kwargs: Any) -> Any:
+                thread = tf.distribute.get_replica_context()
+                with Replica(strategy, thread._replica_id, thread):
+                    return fn(*own_args, **own_kwargs)
+
+            with self._own_random_seed():
+                return _tf.mirrored_run._call_for_each_replica(strategy, in_thread, args, kwargs)
+
+    def _clone(self, function: Any) -> Any:
+        """Replicas cannot meet inside a `tf.function`, so it is moved around them all."""
+        if function not in self._clones:
+            original = weakref.ref(function)
+
+            @_tf.unconverted
+            def for_all(*args: Any, **kwargs: Any) -> Any:
+                python_function = getattr(original(), "python_function")  # noqa: B009
+                return self._container_strategy().run(python_function, args, kwargs)
+
+            self._clones[function] = tf.function(for_all, autograph=function._autograph)
+        return self._clones[function]
+
+    @contextlib.contextmanager
+    def _own_random_seed(self) -> Iterator[None]:
+        """Workers that have set the same global seed must not draw the same numbers."""
+        eager = tf.executing_eagerly()
+        holder = _tf.context() if eager else tf.compat.v1.get_default_graph()
+        name = "_seed" if eager else "seed"
+        seed = getattr(holder, name)
+        if seed is not None:
+            setattr(holder, name, seed + 1_000_003 * self._group_of_workers.rank)
+        try:
+            yield
+        finally:
+            if seed is not None:
+                setattr(holder, name, seed)
+
+    def _use_merge_call(self) -> bool:
+        """Each replica updates its own copies, so optimizers work inside `tf.cond`."""
+        return False
+
+    def _replica_ctx_all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return tf.distribute.get_replica_context().all_reduce(reduce_op, value)
+
+    def _replica_ctx_update(
+        self,
+        var: Any,
+        fn: Callable[..., Any],
+        args: Any = (),
+        kwargs: Any = None,
+        group: bool = True,
+    ) -> Any:
+        own = var._get_on_device_or_primary() if isinstance(var, _tf.DistributedVariable) else var
+        return fn(own, *args, **(kwargs or {}))
+
+    # Reductions
+
+    def _by_replica(self, value: Any) -> Any:
+        """A plain value is what each of the worker's replicas holds."""
+        if len(self._devices) == 1 or isinstance(value, tf.distribute.DistributedValues):
+            return value
+        return _tf.PerReplica([value] * len(self._devices))
+
+    @_tf.unconverted
+    def reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any = None) -> Any:
+        pairs = [(leaf, destinations) for leaf in tf.nest.flatten(value)]
+        return tf.nest.pack_sequence_as(value, self.batch_reduce_to(reduce_op, pairs, options))
+
+    @_tf.unconverted
+    def batch_reduce_to(
+        self, reduce_op: Any, value_destination_pairs: Any, options: Any = None
+    ) -> list[Any]:
+        name = "MEAN" if is_mean(reduce_op) else "SUM"
+        return super().batch_reduce_to(name, value_destination_pairs, options)
+
+    def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> list[Any]:
+        return self.ops.batch_reduce(reduce_op, [(self._by_replica(v), to) for v, to in pairs])
+
+    def _reduce(self, reduce_op: Any, value: Any) -> Any:
+        return self.reduce_to(reduce_op, value, _tf.current_device() or "/device:CPU:0")
+
+    def _gather_to_implementation(
+        self, value: Any, destinations: Any, axis: int, options: Any
+    ) -> Any:
+        return tf.nest.map_structure(
+            lambda leaf: self.ops.gather(self._by_replica(leaf), destinations, axis), value
+        )
+
+    def _broadcast_to(self, tensor: Any, destinations: Any) -> Any:
+        if isinstance(tensor, int | float):  # Left to take the dtype of whatever it is used with.
+            return tensor
+        return self.ops.broadcast(tensor, destinations)
+
+    # Input
+
+    def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> DistributedDataset:
+        _require_per_worker(options)
+        return distributing.from_global(dataset, self.comm, self._devices)
+
+    def _distribute_datasets_from_function(
+        self, dataset_fn: Callable[[tf.distribute.InputContext], Any], options: Any
+    ) -> DistributedDataset:
+        _require_per_worker(options)
+        comm = self.comm
+        context = tf.distribute.InputContext(comm.size, comm.rank, self._num_replicas_in_sync)
+        return distributing.from_per_worker(dataset_fn(context), comm, self._devices)
+
+    def _experimental_distribute_values_from_function(self, value_fn: Callable[[Any], Any]) -> Any:
+        values = []
+        for local_id, device in enumerate(self._devices):
+            context = tf.distribute.experimental.ValueContext(
+                self._get_replica_id_in_sync_group(local_id), self._num_replicas_in_sync
+            )
+            with tf.device(device):
+                values.append(value_fn(context))
+        return _tf.distribute_utils.regroup(values, always_wrap=True)
+
+    # Who is who
+
+    @property
+    def _num_replicas_in_sync(self) -> int:
+        return self._group_of_workers.size * len(self._devices)
+
+    def _get_replica_id_in_sync_group(self, replica_id: int) -> int:
+        return self._group_of_workers.rank * len(self._devices) + replica_id
+
+    def _get_local_replica_id(self, replica_id_in_sync_group: int) -> int:
+        return replica_id_in_sync_group % len(self._devices)
+
+    def _in_multi_worker_mode(self) -> bool:
+        return self._group_of_workers.size > 1
+
+    @property
+    def experimental_between_graph(self) -> bool:
+        return True
+
+    @property
+    def should_checkpoint(self) -> bool:
+        return self._group_of_workers.rank == 0
+
+    should_save_summary = should_checkpoint
+
+
+class _Scope:
+    """TensorFlow's scope with the hook's around it. Like the former, it can be entered again."""
+
+    def __init__(self, scope: Any, hook: Callable[[], AbstractContextManager[None]]) -> None:
+        self._scope, self._hook = scope, hook
+        self._entered: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> tf.distribute.Strategy:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._hook())
+            strategy = stack.enter_context(self._scope)
+            self._entered.append(stack.pop_all())
+        return strategy
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.pop().__exit__(*exception)
+
+
+def _require_per_worker(options: Any) -> None:
+    per_replica = tf.distribute.InputReplicationMode.PER_REPLICA
+    if options is not None and options.experimental_replication_mode == per_replica:
+        raise NotImplementedError("Only InputReplicationMode.PER_WORKER is supported.")

@@ -1,0 +1,127 @@
+"""Mirrored and sync-on-read variables whose aggregations span all workers."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.comm.base import Communicator
+from tf_crossdev.strategy.replica import Replica, current_replica
+from tf_crossdev.transforms.numbers import Value, map_numbers
+
+Aggregation = tf.VariableAggregation
+
+
+class MirroredVariable(_tf.MirroredVariable):
+    def _update_replica(self, update_fn: Callable[..., Any], value: Any, **kwargs: Any) -> Any:
+        replica = current_replica()
+        if replica is not None and not replica.is_in_unison:
+            if self.aggregation != Aggregation.NONE:
+                value = self._aggregate(replica, value)
+            elif replica.step is not None:
+                replica.step.note_assignment(self, value)
+        return update_fn(self._get_on_device_or_primary(), value, **kwargs)
+
+    def _aggregate(self, replica: Replica, value: Any) -> Value:
+        label = "update of a variable"
+        if not isinstance(value, tf.IndexedSlices):
+            value = tf.convert_to_tensor(value, self.dtype)
+        if self.aggregation == Aggregation.ONLY_FIRST_REPLICA:
+            if not isinstance(value, tf.IndexedSlices):
+                return replica.from_first([value], label)[0]
+            count = None if replica.id == 0 else 0
+            rows = replica.gather([value.values[:count], value.indices[:count]], label)
+            return tf.IndexedSlices(*rows, value.dense_shape)
+        if self.aggregation == Aggregation.MEAN and replica.step is not None:
+            share = tf.cast(replica.step.share, self.dtype)
+            value = map_numbers(lambda x: tf.math.multiply_no_nan(x, share), value)
+            return replica.sum([value], label)[0]
+        return replica.sum([value], label, mean=self.aggregation == Aggregation.MEAN)[0]
+
+
+class SyncOnReadVariable(_tf.SyncOnReadVariable):
+    """Reading it outside of `strategy.run` is a round, which all workers must take part in."""
+
+    def _is_used_across_replicas(self) -> bool:
+        inside = current_replica() is not None or _tf.get_update_replica_id() is not None
+        return not inside and not _tf.is_saving_non_distributed()
+
+    def _get_cross_replica(self) -> tf.Tensor:
+        if self.aggregation != Aggregation.ONLY_FIRST_REPLICA:
+            return super()._get_cross_replica()
+        comm = self.distribute_strategy.extended.comm
+        return any_tensor.broadcast(comm, [self._primary.read_value()], "a variable's value")[0]
+
+    def value(self) -> tf.Tensor:
+        return self.read_value() if self._is_used_across_replicas() else super().value()
+
+    def assign(
+        self, value: Any, use_locking: bool = False, name: Any = None, read_value: bool = True
+    ) -> Any:
+        if not self._is_used_across_replicas():
+            return super().assign(value, use_locking, name, read_value)
+        value = tf.convert_to_tensor(value, self.dtype)
+        # A sum goes to one replica: dividing it would round, and lose the remainder of a count.
+        is_chief = self.distribute_strategy.extended.comm.rank == 0
+        updates = []
+        for i, part in enumerate(self.values):
+            holds_it = self.aggregation != Aggregation.SUM or (is_chief and i == 0)
+            with tf.device(part.device):
+                own = value if holds_it else tf.zeros_like(value)
+                updates.append(part.assign(own, read_value=False))
+        with tf.control_dependencies([update for update in updates if update is not None]):
+            return tf.identity(value) if read_value else tf.no_op()
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {"VARIABLE_VALUE": self.read_value()}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        return self.assign(restored_tensors["VARIABLE_VALUE"], read_value=False)
+
+
+_CLASSES = {
+    tf.VariableSynchronization.ON_WRITE: MirroredVariable,
+    tf.VariableSynchronization.ON_READ: SyncOnReadVariable,
+}
+
+
+def create(
+    strategy: tf.distribute.Strategy,
+    comm: Communicator,
+    devices: Sequence[str],
+    next_creator: Callable[..., tf.Variable],
+    arguments: dict[str, Any],
+) -> tf.Variable:
+    """A variable with a part on each device, all starting from the chief's initial value."""
+    initial = arguments["initial_value"]
+    if initial is None:
+        raise ValueError("A variable needs an initial_value.")
+
+    def chiefs_value() -> tf.Tensor:
+        value = initial() if callable(initial) else initial
+        if isinstance(value, _tf.CheckpointInitialValue):
+            value = value.wrapped_value
+        tensor = tf.convert_to_tensor(value, arguments.get("dtype"))
+        # No name in the label: workers that have built other things count names differently.
+        return any_tensor.broadcast(comm, [tensor], "a new variable's initial value")[0]
+
+    def create_parts(**options: Any) -> list[tf.Variable]:
+        with tf.device(devices[0]):
+            first = chiefs_value()
+        parts: list[tf.Variable] = []
+        for i, device in enumerate(devices):
+            if parts:
+                options["name"] = f"{parts[0].name.split(':')[0]}/replica_{i}/"
+            with tf.device(device):
+                parts.append(next_creator(**{**options, "initial_value": tf.identity(first)}))
+        return parts
+
+    # Made at once, a variable is whole even if the function that is being traced fails later.
+    is_symbolic = tf.is_symbolic_tensor(initial)
+    with contextlib.nullcontext() if is_symbolic else tf.init_scope():
+        return _tf.distribute_utils.create_mirrored_variable(
+            strategy, create_parts, _CLASSES, {}, **arguments
+        )

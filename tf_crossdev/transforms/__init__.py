@@ -1,0 +1,1 @@
+"""Plain functions on tensors. They know nothing of workers or strategies."""

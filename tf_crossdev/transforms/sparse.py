@@ -1,0 +1,53 @@
+"""Functions on `IndexedSlices`."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_crossdev.transforms.numbers import finish, widen
+
+
+def sorted_unique(indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The distinct indices in ascending order, and the position of each index among them."""
+    distinct, positions = tf.unique(indices)
+    order = tf.argsort(distinct)
+    return tf.gather(distinct, order), tf.gather(tf.math.invert_permutation(order), positions)
+
+
+def sum_rows(
+    rows: tf.Tensor, positions: tf.Tensor, count: tf.Tensor, divisor: int | None = None
+) -> tf.Tensor:
+    """`count` rows, each the sum of the rows that have its position."""
+    total = tf.math.unsorted_segment_sum(widen(rows), positions, count)
+    return finish(total, divisor, rows.dtype)
+
+
+def merge(slices: tf.IndexedSlices, *, sort: bool = True) -> tf.IndexedSlices:
+    """Sums the rows that share an index."""
+    indices, positions = (sorted_unique if sort else tf.unique)(slices.indices)
+    rows = sum_rows(slices.values, positions, tf.size(indices))
+    return tf.IndexedSlices(rows, indices, slices.dense_shape)
+
+
+def concatenate(parts: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:
+    if len(parts) == 1:
+        return parts[0]
+    index_type = tf.int64 if any(part.indices.dtype == tf.int64 for part in parts) else tf.int32
+    return tf.IndexedSlices(
+        tf.concat([part.values for part in parts], 0),
+        tf.concat([tf.cast(part.indices, index_type) for part in parts], 0),
+        next((part.dense_shape for part in parts if part.dense_shape is not None), None),
+    )
+
+
+def to_dense(slices: tf.IndexedSlices, like: tf.Tensor) -> tf.Tensor:
+    """An index outside of `like` is an error."""
+    indices = tf.cast(slices.indices, tf.int64)[:, None]
+    return tf.scatter_nd(indices, slices.values, tf.shape(like, tf.int64))
+
+
+def dense_shape_of(slices: tf.IndexedSlices) -> tf.TensorShape:
+    """What is known, before any op runs, of the tensor that the slices stand for."""
+    known = None if slices.dense_shape is None else tf.get_static_value(slices.dense_shape)
+    rows = None if known is None else int(known[0])
+    return tf.TensorShape([rows]).concatenate(slices.values.shape[1:])
