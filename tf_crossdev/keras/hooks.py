@@ -64,7 +64,10 @@ def _keras_patches() -> list[Patch]:
             f"tf_crossdev does not recognise the inside of Keras {keras.__version__} ({error}), "
             "and will not risk a wrong result. Install a Keras that its README lists."
         )
-        return [refusal(kind, "__init__", message) for kind in (keras.Model, keras.Optimizer)]
+        return [
+            refusal(next(c for c in kind.__mro__ if "__init__" in vars(c)), "__init__", message)
+            for kind in (keras.Model, keras.optimizers.Optimizer)
+        ]
     from tf_crossdev.keras import callbacks, layers, losses, metrics, models, optimizers
 
     modules = (callbacks, layers, losses, metrics, models, optimizers)

@@ -12,6 +12,7 @@ from keras.src.losses import loss as loss_module
 from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import global_seed_generator
+from keras.src.trainers import data_adapters
 from keras.src.trainers import trainer as trainer_module
 from keras.src.trainers.compile_utils import CompileMetrics, MetricsList
 
@@ -29,6 +30,7 @@ SEAMS: list[tuple[Any, str, str]] = [
     (loss_module, "apply_mask", "sample_weight mask dtype reduction"),
     (loss_module, "scale_loss_for_distribution", "value"),
     (loss_module, "unscale_loss_for_distribution", "value"),
+    (data_adapters, "is_tf_dataset", "x"),
     (keras.Loss, "__call__", "self y_true y_pred sample_weight"),
     (keras.Variable, "_initialize", "self value"),
     (keras.Layer, "_flatten_layers", "self include_self recursive"),
@@ -62,6 +64,7 @@ __all__ = [
     "MetricsList",
     "Trainer",
     "concat_outputs",
+    "data_adapters",
     "get_keras_mask",
     "global_seed_generator",
     "global_state",

@@ -142,20 +142,27 @@ def _weigh_scalar(
     metric: Any, step: Step, values: Any, sample_weight: Any = None
 ) -> tuple[Any, Any]:
     """A scalar, such as a loss, stands for the whole batch and must count once in all."""
-    if len(getattr(values, "shape", ())) or keras.tree.is_nested(values):
-        # Keras weighs a loss that is not reduced by the size of the batch.
-        return values, step.total if metric is step.model._loss_tracker else sample_weight
-    value = tf.cast(tf.convert_to_tensor(values, dtype_hint=metric.dtype), metric.dtype)
-    if isinstance(metric, keras.metrics.Sum):
-        if step.provenance.is_common(value):
-            return step.times_share(value), sample_weight
-        return tf.where(step.has_rows, value, tf.zeros_like(value)), sample_weight
+    is_mean = isinstance(metric, keras.metrics.Mean)
     if any(metric is tracker for tracker in getattr(step.model._compile_loss, "metrics", ())):
         # Keras weighs an output's loss by the batch size only where its trace knows that size.
-        sample_weight = step.share * (step.static_total or 1)
-    elif sample_weight is None:
-        sample_weight = step.share
-    return step.estimate_of(value), tf.cast(sample_weight, metric.dtype)
+        step.plan.static_total = True
+        sample_weight = step.static_total and step.share * step.static_total
+    if _rank(values) > 0:
+        if is_mean and sample_weight is not None and _rank(sample_weight) == 0:
+            mean = tf.reduce_mean(tf.cast(values, metric.dtype))  # As Keras would take.
+            return tf.where(step.has_rows, mean, 0), tf.cast(sample_weight, metric.dtype)
+        return values, sample_weight
+    value = tf.cast(tf.convert_to_tensor(values, dtype_hint=metric.dtype), metric.dtype)
+    if is_mean:
+        weight = step.share if sample_weight is None else sample_weight
+        return step.estimate_of(value), tf.cast(weight, metric.dtype)
+    if step.provenance.is_common(value):
+        return step.times_share(value), sample_weight
+    return tf.where(step.has_rows, value, 0), sample_weight
+
+
+def _rank(value: Any) -> int:
+    return 1 if keras.tree.is_nested(value) else len(getattr(value, "shape", ()))
 
 
 def _sums_of(variables: Iterable[Any]) -> dict[int, Any]:

@@ -19,6 +19,7 @@ from tf_crossdev.keras import (
 )
 from tf_crossdev.keras.functions import PredictFunction, StepFunction
 from tf_crossdev.keras.patching import Patch, wrap
+from tf_crossdev.strategy.datasets import DistributedDataset
 
 Original = Callable[..., Any]
 
@@ -108,6 +109,11 @@ def _forbids_xla(original: Original, model: Any) -> bool:
     return "fit" not in vars(model) and original(model)
 
 
+def _is_dataset(original: Original, x: Any) -> bool:
+    """Keras knows distributed datasets only by the names of TensorFlow's own."""
+    return isinstance(x, DistributedDataset) or original(x)
+
+
 _FOREIGN = (
     "This model was made outside of strategy.scope(), so it is not distributed. Create or load "
     "it under the scope, or use it outside."
@@ -115,6 +121,7 @@ _FOREIGN = (
 
 PATCHES = [
     Patch(internals.Trainer, "__init__", _init),
+    Patch(internals.data_adapters, "is_tf_dataset", _is_dataset),
     *(hooks.refusal(internals.Trainer, f"make_{kind}_function", _FOREIGN) for kind in _KINDS),
 ]
 if hasattr(internals.trainer_module, "_uses_multi_replica_tf_distribute"):

@@ -46,7 +46,7 @@ class Runner:
         if self._plan.compiled and own_step:
             self._plan.stop_compiling(f"the model has its own {method}")
         self._tracing = False
-        self._function = self._new_function()
+        self._function: Callable[..., Any] | None = None
         self._keras_state: dict[str, Any] = {}
 
     def __call__(self, feed: Feed) -> Any:
@@ -55,6 +55,8 @@ class Runner:
             before = dataclasses.replace(self._plan)
             try:
                 with self._strategy.extended.comm.own_errors():
+                    if self._function is None:
+                        self._function = self._new_function(feed.batches, global_rows)
                     return self._function(feed.batches, global_rows)
             except Exception:
                 failed_to_trace, self._tracing = self._tracing, False
@@ -64,17 +66,23 @@ class Runner:
                     if before.static_rows or before.whole_batch:
                         raise
                     self._plan.static_rows = True
-                self._function = self._new_function()
+                self._function = None
 
-    def _new_function(self) -> Callable[..., Any]:
+    def _new_function(self, batches: list[Any], global_rows: tf.Tensor) -> Callable[..., Any]:
         if self._model.run_eagerly:
             return self._on_worker
-        return tf.function(
+        function = tf.function(
             lambda batches, global_rows: self._on_worker(batches, global_rows),
             reduce_retracing=True,
             autograph=False,
             jit_compile=self._lone and bool(self._model.jit_compile),
         )
+        plan = self._plan
+        if not (plan.static_rows or plan.whole_batch):
+            specs = rows.any_rows_spec(rows.map_tensors(tf.type_spec_from_value, batches))
+            total = global_rows if plan.static_total else tf.TensorSpec([None, 0], tf.bool)
+            function.get_concrete_function(specs, total)
+        return function
 
     def _on_worker(self, batches: list[Any], global_rows: tf.Tensor) -> Any:
         self._tracing = True
@@ -82,7 +90,7 @@ class Runner:
         self._keras_state = _shareable_keras_state()
         with self._forward_compiled() if self._plan.compiled else contextlib.nullcontext():
             results = self._strategy.run(lambda: self._on_replica(batches, global_rows))
-        if self._plan != before:
+        if self._plan != before and not tf.executing_eagerly():
             raise _PlanChangedError
         self._tracing = False
         return _tf.distribute_utils.select_replica(0, results)
@@ -146,7 +154,7 @@ class Runner:
 
 def _forget_rows(tensor: Any) -> Any:
     """Keeps `tf.shape(x)[0]` from becoming a constant, which would pass for a common value."""
-    if not isinstance(tensor, tf.Tensor):
+    if not isinstance(tensor, tf.Tensor) or not tensor.shape.rank or tensor.shape[0] is None:
         return tensor
     return tf.compat.v1.placeholder_with_default(tensor, rows.any_rows(tensor.shape))
 

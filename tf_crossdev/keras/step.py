@@ -36,7 +36,9 @@ class Plan:
     hand_written: bool  # That, or its own compute_loss.
     whole_batch: bool  # Every replica computes the whole global batch.
     compiled: bool  # The forward pass goes through XLA.
+    # One trace serves batches of any size, unless it must know the replica's or the global size.
     static_rows: bool = False
+    static_total: bool = False
 
     def stop_compiling(self, reason: str) -> None:
         self.compiled = False

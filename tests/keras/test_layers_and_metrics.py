@@ -1,0 +1,261 @@
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tests import workers
+from tests.keras.parity import assert_equals_one_process, assert_identical, data, network, trained
+from tests.keras.test_losses import OwnStep, Penalty
+
+BatchNormalization = keras.layers.BatchNormalization
+
+
+def synchronized(scope):
+    with scope():
+        model = network(BatchNormalization(synchronized=True, momentum=0.5))
+        model.compile("sgd", "mse")
+    return trained(model, *data(7), batch_size=5)
+
+
+def test_synchronized_batch_normalization(layout):  # K7
+    assert_equals_one_process(synchronized, layout)
+
+
+def test_synchronized_statistics_of_3_1_and_0_rows():  # K7
+    x, y = data(4)
+
+    def work(strategy):
+        with strategy.scope():
+            model = keras.Sequential([keras.Input([4]), BatchNormalization(synchronized=True, momentum=0)])
+            model.compile("sgd", "mse")
+        own = slice(*[(0, 3), (3, 4), (4, 4)][strategy.rank])
+        batch = tf.data.Dataset.from_tensors((x[own], y[own]))
+        return trained(model, strategy.distribute_datasets_from_function(lambda _: batch))["weights"]
+
+    results = workers.run_strategy(work, 3)
+    np.testing.assert_allclose(results[0][2:], [x.mean(0), x.var(0)], rtol=1e-5)
+    assert_identical(results)
+
+
+def test_synchronized_batch_normalization_under_a_mask():
+    def script(scope):
+        ids = np.random.default_rng(0).integers(0, 3, [7, 4])
+        with scope():
+            layers = [keras.layers.Embedding(3, 2, mask_zero=True), BatchNormalization(synchronized=True)]
+            model = keras.Sequential([keras.Input([4], dtype="int32"), *layers])
+            model.compile("sgd", "mse")
+        return trained(model, ids, data(7, outputs=8)[1].reshape(7, 4, 2), batch_size=5)
+
+    assert_equals_one_process(script, (3, 1))
+
+
+def test_plain_batch_normalization_survives_empty_replicas_and_stays_identical():
+    x, y = data(9)
+
+    def work(strategy):
+        with strategy.scope():
+            model = keras.Sequential([keras.Input([4]), BatchNormalization(momentum=0.5)])
+            model.compile("sgd", "mse")
+        return trained(model, x, y, batch_size=8, epochs=1)["weights"]
+
+    results = workers.run_strategy(work, 2, 2)
+    assert np.isfinite(results).all()
+    np.testing.assert_allclose(results[0][2], x[:8].mean(0) / 4 + x[8] / 2, rtol=1e-5)
+    assert_identical(results)
+
+
+class Highest(keras.Metric):
+    def __init__(self):
+        super().__init__(name="highest")
+        self.value = self.add_weight(initializer="zeros")
+
+    def update_state(self, y_true, y_pred=None, sample_weight=None):
+        self.value.assign(keras.ops.maximum(self.value, keras.ops.max(y_true)))
+
+    def result(self):
+        return self.value
+
+
+class Hits(keras.Metric):
+    """Made of one of Keras's."""
+
+    def __init__(self):
+        super().__init__(name="hits")
+        self.inner = keras.metrics.TruePositives()
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.inner.update_state(y_true, y_pred)
+
+    def result(self):
+        return self.inner.result()
+
+
+def users_metrics(scope):
+    y = np.float32([[1], [2], [3], [4]])
+    with scope():
+        strategy = tf.distribute.get_strategy()
+        model, of_rows, of_numbers = network(activation="sigmoid"), Highest(), Highest()
+        built_in = [keras.metrics.AUC(), keras.metrics.R2Score(), keras.metrics.Precision()]
+        model.compile(loss="mse", metrics=[Highest(), Hits(), *built_in])
+    for batch in strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors(y)):
+        strategy.run(of_rows.update_state, (batch,))
+        strategy.run(lambda own: of_numbers.update_state(tf.reduce_max(own)), (batch,))
+    logs = model.evaluate(data(4)[0], y, verbose=0, return_dict=True)
+    more = model.evaluate(data(9)[0], data(9)[1] > 0, batch_size=4, verbose=0)
+    return [logs["highest"], of_rows.result().numpy(), of_numbers.result().numpy()], more
+
+
+def test_a_running_maximum_is_not_summed(layout):  # K20
+    assert assert_equals_one_process(users_metrics, layout)[0] == [4, 4, 4]
+
+
+def test_rounds_do_not_grow_with_variables_or_metrics():
+    def work(strategy):
+        rounds = []
+        for count in (1, 5):
+            with strategy.scope():
+                layers = [layer for _ in range(count) for layer in (keras.layers.Dense(2), BatchNormalization())]
+                model = network(*layers)
+                metrics = [m for _ in range(count) for m in (keras.metrics.MeanSquaredError(), Highest())]
+                model.compile("adam", "mse", metrics=metrics)
+            seen = []
+            note = keras.callbacks.LambdaCallback(
+                on_train_batch_begin=lambda _, logs, seen=seen: seen.append(strategy.stats()["rounds"])
+            )
+            trained(model, *data(12), batch_size=4, epochs=1, callbacks=[note])
+            rounds.append(seen[2] - seen[1])
+        return rounds
+
+    few, many = workers.run_strategy(work, 2)[0]
+    assert few == many <= 7
+
+
+class Total(keras.Layer):
+    """Keeps state from batch to batch."""
+
+    def __init__(self, of=tf.reduce_sum, aggregation="none"):
+        super().__init__()
+        self.of = of
+        self.total = self.add_weight(shape=[], initializer="zeros", trainable=False, aggregation=aggregation)
+
+    def call(self, x):
+        self.total.assign_add(tf.cast(self.of(x), tf.float32))
+        return x + 0.01 * self.total
+
+
+class ByHand(keras.Sequential):
+    def train_step(self, batch):
+        with tf.GradientTape() as tape:
+            outputs = self(batch[0])
+            loss = self.compute_loss(*batch, outputs)
+        for weight, gradient in zip(self.weights, tape.gradient(loss, self.weights), strict=True):
+            weight.assign(0.99 * weight - 0.1 * gradient)
+        return {**self.compute_metrics(*batch, outputs), "own": loss}
+
+
+def state_and_assignments(scope):
+    results = []
+    for make in (lambda: network(Total()), lambda: ByHand(network().layers)):
+        with scope():
+            model = make()
+            model.compile("sgd", "mse", metrics=["mae"])
+        results.append(trained(model, *data(9), batch_size=4))
+    return results
+
+
+def test_steps_that_assign_and_layers_that_keep_state(layout):  # K22
+    assert_equals_one_process(state_and_assignments, layout)
+
+
+def test_a_stateful_rnn_a_row_counter_and_a_running_mean():
+    def script(scope):
+        x, y = data(8)
+        with scope():
+            inputs = keras.Input(batch_shape=[4, 4, 1])
+            recurrent = keras.Sequential([inputs, keras.layers.SimpleRNN(1, stateful=True)])
+            others = [network(Total(lambda x: tf.shape(x)[0])), network(Total(tf.reduce_mean, "mean"))]
+            for model in (recurrent, *others):
+                model.compile("sgd", "mse")
+        return [
+            trained(recurrent, x[..., None], y, batch_size=4),
+            recurrent.predict(x[..., None], batch_size=4, verbose=0),
+            *(trained(model, x, y, batch_size=4) for model in others),
+        ]
+
+    assert_equals_one_process(script, (3, 1))
+
+
+def test_only_state_that_depends_on_the_rows_costs_the_speed_up():
+    def work(strategy):
+        def warnings(make, **options):
+            with strategy.scope(), workers.logged() as lines:
+                model = make()
+                model.compile("sgd", "mse", **options)
+                trained(model, *data(4))
+            return sum("whole batch" in line for line in lines)
+
+        spectral = lambda: keras.layers.SpectralNormalization(keras.layers.Dense(2))  # noqa: E731
+        return [
+            warnings(lambda: network(Total(lambda _: 1), keras.layers.Dropout(0.5), spectral())),
+            warnings(lambda: ByHand(network().layers)),
+            warnings(lambda: network(Total())),
+            workers.error_of(warnings, lambda: network(Total()), run_eagerly=True),
+        ]
+
+    *counts, (kind, message) = workers.run_strategy(work, 2)[0]
+    assert counts == [0, 0, 1]
+    assert kind == "CrossDevError" and "its copies differ" in message
+
+
+def test_code_that_needs_a_static_batch_size():
+    class Static(keras.Layer):
+        def call(self, x):
+            return x + tf.ones([x.shape[0], 3])
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    def script(scope):
+        with scope():
+            model = network(Static())
+            model.compile("sgd", "mse")
+        return trained(model, *data(10), batch_size=5)
+
+    assert_equals_one_process(script, (2, 1))
+
+
+def compiled(scope):
+    with scope():
+        model = network(Penalty(keras.ops.mean), keras.layers.Masking())
+        model.compile("adam", "mse", jit_compile=True)
+    x, y = data(9)
+    return trained(model, x, y, batch_size=8), model.predict(x, verbose=0)
+
+
+def test_jit_compile(layout):  # K13
+    assert_equals_one_process(compiled, layout)
+
+
+def test_xla_compiles_both_passes_or_says_why_not():
+    def work(strategy):
+        def compiled_calls(make, *arrays):
+            with strategy.scope(), workers.logged() as lines:
+                model = make()
+                model.compile("sgd", "mse", jit_compile=True)
+                trained(model, *arrays, batch_size=4)
+            (runner,) = model.train_function._runners.values()
+            trace = runner._function._list_all_concrete_functions()[0]
+            calls = sum("_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile") for op in trace.graph.get_operations())
+            return calls, sum("jit_compile=True is ignored" in line for line in lines)
+
+        return [
+            compiled_calls(lambda: network(BatchNormalization(), keras.layers.Dropout(0.1)), *data(8)),
+            compiled_calls(lambda: network(BatchNormalization(synchronized=True)), *data(8)),
+            compiled_calls(lambda: OwnStep(tf.reduce_mean), data(8)[0]),
+        ]
+
+    assert workers.run_strategy(work, 2) == [[(2, 0), (0, 1), (0, 1)]] * 2
+
+
+def test_a_lone_worker_is_plain_keras():
+    assert_equals_one_process(compiled, (1, 1))
+    assert_equals_one_process(users_metrics, (1, 1))

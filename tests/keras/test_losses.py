@@ -1,0 +1,201 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import workers
+from tests.keras.parity import assert_equals_one_process, data, network, trained
+
+SGD = keras.optimizers.SGD
+
+
+def weights_and_regularizers(scope):
+    x, y = data(9)
+    labels = (y > 0).astype("int32")
+    with scope():
+        penalised = keras.layers.Dense(3, kernel_regularizer="l2", activity_regularizer="l1")
+        model = network(penalised, activation="sigmoid")
+        model.compile("sgd", "binary_crossentropy", weighted_metrics=["accuracy"])
+    return [
+        trained(model, x, labels, batch_size=4, sample_weight=np.arange(9.0, dtype="float32")),
+        trained(model, x, labels, batch_size=4, class_weight={0: 1.0, 1: 5.0}),
+    ]
+
+
+def test_sample_weights_class_weights_and_regularizers(layout):  # K12
+    assert_equals_one_process(weights_and_regularizers, layout)
+
+
+def masked_outputs(scope):
+    generator = np.random.default_rng(0)
+    ids = generator.integers(1, 5, [9, 4]) * (np.arange(4) < generator.integers(0, 5, [9, 1]))
+    y, weights = generator.normal(size=[9, 4, 1]), generator.random([9, 4])
+    reductions = ["sum_over_batch_size", "sum", "mean_with_sample_weight"]
+    with scope():
+        inputs = keras.Input([4], dtype="int32")
+        hidden = keras.layers.Embedding(5, 2, mask_zero=True)(inputs)
+        model = keras.Model(inputs, [keras.layers.Dense(1, name=name)(hidden) for name in reductions])
+        losses = [keras.losses.MeanSquaredError(reduction) for reduction in reductions]
+        model.compile(SGD(0.01), losses, [1.0, 0.1, 2.0], metrics=[["mae"]] * 3)
+    return trained(model, ids, [y] * 3, sample_weight=[weights] * 3, batch_size=4)
+
+
+def test_several_outputs_with_masks_and_every_reduction():
+    assert_equals_one_process(masked_outputs, (2, 2))
+
+
+def test_a_loss_that_is_not_reduced():
+    def script(scope):
+        with scope():
+            model = network()
+            model.compile(SGD(0.01), keras.losses.MeanSquaredError(None))
+        return trained(model, *data(9), batch_size=4)
+
+    assert_equals_one_process(script, (3, 1))
+
+
+def correlation(y_true, y_pred):
+    centred = y_pred - keras.ops.mean(y_pred)
+    return -keras.ops.mean(centred * y_true) / keras.ops.sqrt(keras.ops.mean(centred**2) + 1.0)
+
+
+def coupled_losses(scope):
+    x, y = data(9)
+    same = np.float32([[1], [1], [0], [0]])
+    with scope():
+        identity = keras.Sequential([keras.Input([1]), keras.layers.Identity()])
+        identity.compile(loss=keras.losses.Dice())
+        model = network(activation="sigmoid")
+        model.compile(SGD(0.5), keras.losses.Dice(), metrics=[correlation])
+    results = [identity.evaluate(same, same, verbose=0), trained(model, x, y > 0, batch_size=4)]
+    model.compile(SGD(0.5), correlation)
+    return [*results, trained(model, x, y, batch_size=4)]
+
+
+def test_losses_that_couple_examples_see_the_whole_batch(layout):  # K16
+    assert assert_equals_one_process(coupled_losses, layout)[0] == pytest.approx(0, abs=1e-6)
+
+
+class Penalty(keras.Layer):
+    def __init__(self, reduce):
+        super().__init__()
+        self.reduce = reduce
+        self.strength = self.add_weight(shape=[1], initializer="ones")
+
+    def call(self, x):
+        self.add_loss(self.strength[0] * self.reduce(x**2))
+        self.add_loss(0.1 * x**2)  # Keras sums it.
+        self.add_loss(keras.ops.square(self.strength))
+        return x
+
+
+@pytest.mark.parametrize("own_loss", ["mean", "sum"])
+def test_added_and_computed_losses_follow_own_loss(own_loss):
+    reduce = getattr(keras.ops, own_loss)
+
+    class Computing(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return super().compute_loss(x, y, y_pred, sample_weight) + reduce(abs(y - y_pred))
+
+    def script(scope):
+        results = []
+        for kind in (keras.Sequential, Computing):
+            with scope():
+                model = kind(network(Penalty(reduce)).layers)
+                model.compile(SGD(0.01), "mse")
+            results.append(trained(model, *data(9), batch_size=4, validation_data=data(5)))
+        return results
+
+    assert_equals_one_process(script, (2, 2), own_loss=own_loss)
+
+
+class OwnStep(keras.Model):
+    def __init__(self, reduce):
+        super().__init__()
+        self.reduce = reduce
+        self.w = self.add_weight(shape=[], initializer="zeros")
+        self.tracker = keras.metrics.Mean("tracked")
+
+    def train_step(self, x):
+        with tf.GradientTape() as tape:
+            loss = self.reduce(self.w * x)
+        self.optimizer.apply(tape.gradient(loss, [self.w]), [self.w])
+        self.tracker.update_state(self.reduce(x))
+        return {"tracked": self.tracker.result(), "raw": self.reduce(x * x)}
+
+
+def own_step(scope, reduce):
+    with scope():
+        model = OwnStep(reduce)
+        model.compile(SGD(1.0))
+    first = trained(model, np.float32([1, 2, 3, 4]), epochs=1)
+    return first, trained(model, np.float32([1, 2, 3, 4, 7]), batch_size=4)
+
+
+def own_mean(scope):
+    return own_step(scope, tf.reduce_mean)
+
+
+def own_sum(scope):
+    return own_step(scope, tf.reduce_sum)
+
+
+def test_a_hand_written_mean(layout):  # K15
+    assert assert_equals_one_process(own_mean, layout)[0]["weights"][0] == pytest.approx(-2.5)
+
+
+def test_a_hand_written_sum(layout):  # K15
+    assert assert_equals_one_process(own_sum, layout, own_loss="sum")[0]["weights"] == [-10]
+
+
+@pytest.mark.parametrize(("own_loss", "notices"), [(None, 1), ("mean", 0)])
+def test_assuming_a_mean_is_said_once(own_loss, notices):
+    def work(strategy):
+        with workers.logged() as lines:
+            own_mean(strategy.scope)
+        return lines
+
+    for lines in workers.run_strategy(work, 2, own_loss=own_loss):
+        assert sum("written by hand" in line for line in lines) == notices
+
+
+class Gan(keras.Model):
+    def __init__(self):
+        super().__init__()
+        normalised = keras.layers.BatchNormalization(synchronized=True)
+        self.generator, self.critic = network(normalised, outputs=4), network()
+        self.trackers = [keras.metrics.Mean(name) for name in ("critic", "generator")]
+
+    def compile(self, critic_optimizer, generator_optimizer, loss):
+        super().compile()
+        self.optimizers, self.loss_fn = [critic_optimizer, generator_optimizer], loss
+
+    def train_step(self, batch):
+        real, noise = batch
+        with tf.GradientTape(persistent=True) as tape:
+            fake = self.critic(self.generator(noise, training=True))
+            with tf.GradientTape() as inner:
+                inner.watch(real)
+                scores = self.critic(real)
+            slope = tf.reduce_mean(tf.square(inner.gradient(scores, real)))
+            losses = [
+                self.loss_fn(tf.ones_like(scores), scores) + tf.reduce_mean(fake) + slope,
+                tf.sqrt(self.loss_fn(tf.ones_like(fake), fake)),
+            ]
+        for i, part in enumerate([self.critic, self.generator]):
+            gradients, _ = tf.clip_by_global_norm(tape.gradient(losses[i], part.trainable_weights), 0.2)
+            self.optimizers[i].apply(gradients, part.trainable_weights)
+            self.trackers[i].update_state(losses[i])
+        return {tracker.name: tracker.result() for tracker in self.trackers}
+
+
+def gan(scope):
+    with scope():
+        model = Gan()
+    model.compile(SGD(0.1), SGD(0.1, 0.9), keras.losses.BinaryCrossentropy(from_logits=True))
+    return trained(model, *data(11, outputs=4), batch_size=8)
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (2, 2)])
+def test_a_gan_that_clips_its_own_gradients(shape):
+    assert_equals_one_process(gan, shape)

@@ -1,0 +1,167 @@
+"""Real worker processes, forked from a server that has already imported TensorFlow."""
+
+import contextlib
+import logging
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import secrets
+import sys
+import tempfile
+import time
+import traceback
+
+import cloudpickle
+import tensorflow as tf
+
+import tf_crossdev
+from tf_crossdev.cluster import JOB_VARIABLE, free_ports
+from tf_crossdev.cluster.tf_config import format_tf_config
+from tf_crossdev.comm import groups
+
+CPUS = 6
+_context = multiprocessing.get_context("forkserver")
+
+
+def warm_up():
+    _context.set_forkserver_preload(["tests.preload"])
+    multiprocessing.forkserver.ensure_running()
+
+
+def configure_tensorflow():
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * CPUS)
+
+
+def cpus(count):
+    return [f"/cpu:{i}" for i in range(count)]
+
+
+def _main(call, environment, pipe, prepare, log):
+    os.environ.update(environment)
+    with open(log, "ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    try:
+        if prepare:
+            cloudpickle.loads(prepare)()
+        configure_tensorflow()
+        function, args = cloudpickle.loads(call)
+        outcome = function(*args), None
+    except BaseException:
+        outcome = None, traceback.format_exc()
+    groups._leave_all()  # These processes skip Python's exit handlers.
+    sys.stdout.flush()
+    pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+class Process:
+    def __init__(self, function, *args, environment=(), prepare=None):
+        self._pipe, theirs = _context.Pipe(duplex=False)
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        threads = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "2"}
+        self._process = _context.Process(
+            target=_main,
+            args=(
+                cloudpickle.dumps((function, args)),
+                {**threads, **dict(environment)},
+                theirs,
+                prepare and cloudpickle.dumps(prepare),
+                self._log.name,
+            ),
+        )
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+
+    def outcome(self, timeout):
+        if not self._pipe.poll(max(0, timeout)):
+            return None, "it did not finish in time"
+        try:
+            return cloudpickle.loads(self._pipe.recv_bytes())
+        except EOFError:
+            self._process.join(5)
+            return None, f"it died with exit code {self._process.exitcode}"
+
+    def result(self, timeout=120):
+        value, error = self.outcome(timeout)
+        assert error is None, error
+        return value
+
+    def end(self):
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+        print(self.output()[-3000:], end="")
+        self._log.close()
+
+    def output(self):
+        with open(self._log.name, errors="replace") as log:
+            return log.read()
+
+
+def environments(count, addresses=None):
+    addresses = addresses or [f"localhost:{port}" for port in free_ports(count)]
+    job = secrets.token_hex(8)
+    return [{"TF_CONFIG": format_tf_config(addresses, r), JOB_VARIABLE: job} for r in range(count)]
+
+
+@contextlib.contextmanager
+def ended(processes):
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.end()
+
+
+def started(function, count, *, ranks=None):
+    """`function(rank)` in each worker of a new cluster, or only in `ranks`."""
+    cluster = environments(count)
+    return ended([Process(function, r, environment=cluster[r]) for r in ranks or range(count)])
+
+
+def results(processes, timeout=120):
+    deadline = time.monotonic() + timeout
+    outcomes = [process.outcome(deadline - time.monotonic()) for process in processes]
+    errors = [f"process {i}: {error}" for i, (_, error) in enumerate(outcomes) if error]
+    assert not errors, "\n".join(errors)
+    return [value for value, _ in outcomes]
+
+
+def run(function, count, timeout=120):
+    with started(function, count) as processes:
+        return results(processes, timeout)
+
+
+def run_strategy(function, count, devices=1, **options):
+    """`function(strategy)` in each worker."""
+
+    def work(_):
+        strategy = tf_crossdev.MultiWorkerStrategy(devices=cpus(devices), **{"timeout": 60, **options})
+        with contextlib.closing(strategy):
+            return function(strategy)
+
+    return run(work, count)
+
+
+def error_of(function, *args, **kwargs):
+    """The name and message of what the call raises."""
+    try:
+        value = function(*args, **kwargs)
+    except (Exception, KeyboardInterrupt) as error:
+        return type(error).__name__, str(error)
+    raise AssertionError(f"no error, but {value!r}")
+
+
+@contextlib.contextmanager
+def logged():
+    """Collects this process's log messages."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("absl").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("absl").removeHandler(handler)
