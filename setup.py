@@ -1,4 +1,4 @@
-"""Builds the native library. All other metadata is in pyproject.toml."""
+"""Builds the native libraries. All other metadata is in pyproject.toml."""
 
 import os
 import sys
@@ -10,19 +10,31 @@ from setuptools.command.build_ext import build_ext
 
 NATIVE = "tf_crossdev/_native"
 
-SHM = Extension(
-    "tf_crossdev._native.libshm",
-    sources=sorted(glob(f"{NATIVE}/*/*.cc")),
-    depends=sorted(glob(f"{NATIVE}/*/*.h")),
-    language="c++",
-    # No fused multiply-add: every processor must round alike.
-    extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
-    libraries=["dl"],
-)
+
+def library(name: str, folders: list[str], libraries: list[str]) -> Extension:
+    return Extension(
+        f"tf_crossdev._native.libcrossdev_{name}",
+        sources=sorted(path for pattern in folders for path in glob(f"{NATIVE}/{pattern}.cc")),
+        depends=sorted(glob(f"{NATIVE}/*/*.h")),
+        language="c++",
+        # No fused multiply-add: every processor must round alike.
+        extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
+        # Each library keeps to its own copy of the code that both have.
+        extra_link_args=["-Wl,-Bsymbolic"],
+        libraries=["dl", *libraries],
+        # Without a compiler, or without Gloo, the package still installs and says what it lacks.
+        optional=True,
+    )
+
+
+LIBRARIES = [
+    library("shm", ["core/*", "binding/*", "shm/*", "network/*"], []),
+    library("gloo", ["core/*", "binding/*", "gloo/*", "network/messages"], ["gloo"]),
+]
 
 
 class BuildPlainLibrary(build_ext):
-    """TensorFlow and ctypes load the library, so its name carries no Python version."""
+    """TensorFlow and ctypes load the libraries, so their names carry no Python version."""
 
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
@@ -34,6 +46,6 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
-    ext_modules=[SHM] if sys.platform == "linux" else [],
+    ext_modules=LIBRARIES if sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": WheelForAnyPython},
 )

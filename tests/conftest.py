@@ -18,3 +18,11 @@ def pytest_sessionstart():
 
     workers.warm_up()
     workers.configure_tensorflow()
+
+
+@pytest.fixture
+def hosts():
+    from tests.hosts import Hosts
+
+    with Hosts(3).made() as made:
+        yield made

@@ -12,7 +12,7 @@ from tf_crossdev.errors import (
 )
 
 if TYPE_CHECKING:
-    from tf_crossdev import testing
+    from tf_crossdev import compression, testing
     from tf_crossdev.cross_device.collective import CollectiveAllReduce
     from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
     from tf_crossdev.cross_device.in_process import (
@@ -36,11 +36,12 @@ __all__ = [
     "WorkerLostError",
     "WorkerTimeoutError",
     "choose_the_best",
+    "compression",
     "testing",
 ]
 
 # These load on first use, so that the launcher starts without TensorFlow.
-_SUBMODULES = ("testing",)
+_SUBMODULES = ("compression", "testing")
 _HOMES = {
     "AllReduce": "cross_device.in_process",
     "CollectiveAllReduce": "cross_device.collective",

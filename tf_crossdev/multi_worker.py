@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
+from tf_crossdev.comm.compressed import Compressor
 from tf_crossdev.comm.groups import Membership
 from tf_crossdev.cross_device.base import is_mean
-from tf_crossdev.cross_device.collective import GroupOps, worker_devices
+from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
 from tf_crossdev.cross_device.in_process import choose_the_best
 from tf_crossdev.keras import hooks
@@ -28,7 +29,11 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
       devices: This worker's devices; by default its share of the host's GPUs, or else one CPU.
       cross_device_ops: Reduces among this worker's devices. With a `MultiWorkerAllReduce` and the
         devices of a whole cluster, this one process drives them all.
-      engine: What moves tensors between workers.
+      engine: What runs between hosts: "auto", "gloo", "collective" or "mpi"; or "shm", which
+        insists on one host.
+      hierarchical: Whether the workers of a host first reduce through shared memory.
+      compression: None, "fp16", "bf16", "2bit" or a `compression.TwoBit`, for the dense gradients
+        of Keras's optimizers.
       merge_rows: Whether the duplicate rows of an optimizer's sparse gradients are summed before
         they are sent. "auto" does so only where the update stays that of one process.
       own_loss: How a loss written by hand in a Keras model reduces over its rows: "mean", or
@@ -43,6 +48,8 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         devices: Sequence[Any] | None = None,
         cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
         engine: str = "auto",
+        hierarchical: bool = True,
+        compression: Any = None,
         merge_rows: bool | str = "auto",
         own_loss: str | None = None,
         timeout: float = 600.0,
@@ -61,15 +68,14 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         self._keras_settings = hooks.Settings(merge_rows, own_loss)
         in_graph = isinstance(cross_device_ops, MultiWorkerAllReduce)
         cluster = Cluster() if in_graph else find_cluster(cluster_resolver)
-        self._membership = Membership(cluster, engine, timeout)
+        compressor = None if compression is None else Compressor(compression)
+        self._membership, names = join(cluster, devices, engine, hierarchical, timeout)
         with self._membership.closed_on_error():
-            comm = self._membership.comm
-            names = worker_devices(devices, comm)
-            comm.barrier(f"a new strategy with {len(names)} devices a worker")
+            self._membership.comm.barrier(f"a new strategy with {len(names)} devices a worker")
             local_ops = cross_device_ops or choose_the_best(names)
-            extended = Extended(
-                self, self._membership, names, local_ops, bool(merge_rows), hooks.active
-            )
+            ops = GroupOps(self._membership, local_ops, bool(merge_rows), compressor)
+            lone_ops = GroupOps(Membership(Cluster()), local_ops, bool(merge_rows))
+            extended = Extended(self, names, ops, lone_ops, hooks.active)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
 
@@ -93,7 +99,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
 
     @property
     def engine(self) -> str:
-        """What is in use, such as "shm", or "local" for a lone worker."""
+        """What is in use, such as "shm" or "shm+gloo", or "local" for a lone worker."""
         return self._membership.comm.engine
 
     @_tf.unconverted
@@ -138,6 +144,9 @@ def _resolver_of(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterReso
     jobs: dict[str, list[str]] = {}
     for rank, address in enumerate(cluster.addresses):
         jobs.setdefault(cluster.task(rank)[0], []).append(str(address))
+    if jobs:  # Most launchers tell only worker 0's address.
+        jobs.setdefault("worker", []).extend(["unknown:0"] * (cluster.size - len(cluster.addresses)))
+    jobs = {job: tasks for job, tasks in jobs.items() if tasks}
     task_type, task_id = cluster.task(cluster.rank) if jobs else (None, None)
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), task_type=task_type, task_id=task_id

@@ -60,7 +60,7 @@ def test_other_ops_run_while_a_round_waits(tmp_path):
             while not flag.exists():
                 time.sleep(0.01)
             return int(comm.all_reduce([tf.constant(1)])[0])
-        touch = tf.function(lambda: tf.io.write_file(str(flag), "")).get_concrete_function()
+        touch = tf.function(lambda: tf.io.write_file(str(flag), "") and None).get_concrete_function()
         threading.Timer(0.5, touch).start()
         return int(tf.function(lambda: comm.all_reduce([tf.constant(1)])[0])())
 

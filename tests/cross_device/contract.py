@@ -37,7 +37,7 @@ class Setting:
 
     def evaluate(self, function):
         """The results, as lists of (device, NumPy value) by destination."""
-        copies = [list(x.values) if isinstance(x, Mirrored) else [x] for x in function()]
+        copies = [_copies(x) for x in function()]
         for copy in itertools.chain(*copies):
             if isinstance(copy, tf.IndexedSlices):
                 assert copy.indices.device == copy.values.device
@@ -50,7 +50,7 @@ class Setting:
         return [list(zip(*pair, strict=True)) for pair in zip(devices, values, strict=True)]
 
     def modes(self):
-        return [lambda f: f] if self.session else [lambda f: f, tf.function]
+        return [lambda f: f] if self.session else [lambda f: f, traced]
 
     def reduce(self, op, values):
         """NumPy results of the first device, the same in every mode."""
@@ -65,6 +65,17 @@ class Setting:
                 for _, value in copies:
                     np.testing.assert_equal(value, first)
         return firsts
+
+
+def _copies(result):
+    if isinstance(result, list):
+        return result
+    return list(result.values) if isinstance(result, Mirrored) else [result]
+
+
+def traced(function):
+    """A tf.function would return only one of a mirrored value's copies."""
+    return tf.function(lambda *args: [_copies(x) for x in function(*args)], autograph=False)
 
 
 def _placed(tensor):
@@ -122,7 +133,7 @@ def every_kind_of_destination(s):  # R1
     operations = {tf.distribute.ReduceOp.SUM: total, tf.VariableAggregation.MEAN: total / s.replicas}
     for (op, expected), mode in itertools.product(operations.items(), s.modes()):
         # Tracing is slow, so a trace takes every pair in one batch.
-        batches = pairs if mode is not tf.function and not s.session else [list(itertools.chain(*pairs))[::5]]
+        batches = pairs if mode is not traced and not s.session else [list(itertools.chain(*pairs))[::5]]
 
         def program(op=op, batches=batches):
             results = [s.ops.reduce(op, value, to) for to, _ in destinations]

@@ -91,9 +91,9 @@ def test_arguments_of_a_function_with_unknown_shapes(name):
 
     @tf.function(input_signature=[tf.TensorSpec([None, None])] * 3)
     def program(*parts):
-        return ops.reduce("SUM", PerReplica(parts), cpus(3))
+        return ops.reduce("SUM", PerReplica(parts), cpus(3)).values
 
-    (copies,) = setting.evaluate(lambda: [program(*value.values)])
+    (copies,) = setting.evaluate(lambda: [list(program(*value.values))])
     contract.assert_on(copies, cpus(3))
     np.testing.assert_array_equal([copy for _, copy in copies], np.full([3, 5, 2], 6))
     with pytest.raises(tf.errors.InvalidArgumentError):

@@ -4,6 +4,7 @@ import contextlib
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tests import workers
 
@@ -33,6 +34,8 @@ def _seeded(script, scope):
 
 
 def _in_one_process(script):
+    # Grappler now and then lets a loss read a weight after the step has updated it.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     return _seeded(script, contextlib.nullcontext)
 
 

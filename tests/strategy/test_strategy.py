@@ -199,12 +199,23 @@ def test_reductions_keep_their_order_in_nested_functions_and_conds(count):  # R1
             return sums + tape.gradient(loss, variables)
 
         program = tf.function(lambda yes: strategy.run(step, (yes,)))
-        return [[float(x) for x in program(tf.constant(True))] for _ in range(20)]
+        runs = [[float(x) for x in program(tf.constant(True))] for _ in range(20)]
+
+        # The same from one level further out, where TensorFlow orders no gradient ops itself.
+        both = tf.function(lambda: [slow(), quick(), reduced(2)])
+
+        def eager_step():
+            with tf.GradientTape() as tape:
+                sums = both()
+                loss = sums[0] + 2 * sums[1] + 3 * sums[2]
+            return [float(x) for x in sums + tape.gradient(loss, variables)]
+
+        return runs + [strategy.run(eager_step) for _ in range(20)]
 
     total = count * (count + 1) / 2
     for rank, runs in enumerate(workers.run_strategy(work, count)):
         gradients = [k * count * (rank + 1) for k in (1, 2, 3)]
-        assert runs == [[total, 10 * total, 100 * total, *gradients]] * 20
+        assert runs == [[total, 10 * total, 100 * total, *gradients]] * 40
 
 
 def test_a_checkpoint_of_three_workers_restores_on_any_number(tmp_path):

@@ -1,8 +1,11 @@
-"""Loads the shm library: its ops into TensorFlow, and its other functions through ctypes."""
+"""Loads our native libraries: their ops into TensorFlow, and their other functions through ctypes.
+
+"shm" holds the shm engine and the relay that MPI uses; "gloo" holds the gloo engine.
+"""
 
 import ctypes
 import functools
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_uint32
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,16 +13,30 @@ import tensorflow as tf
 
 from tf_crossdev.errors import CrossDevError
 
-_PATH = Path(__file__).with_name("libshm.so")
+HOW_TO_BUILD = {
+    "shm": "It needs Linux and a C++17 compiler (Debian: apt install g++)",
+    "gloo": "It needs Linux, a C++17 compiler and Gloo (Debian: apt install g++ libgloo-dev)",
+}
 
+
+class Message(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_uint64))
+
+
+Relay = ctypes.CFUNCTYPE(c_bool, POINTER(Message), POINTER(Message))
+
+_OPEN: list[Any] = [c_int, c_int, POINTER(c_char_p), POINTER(c_int64)]
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "load_error": (c_char_p, []),
     "vector_instructions": (c_char_p, []),
     "memory_bytes": (c_int64, [c_int]),
-    "attach": (c_char_p, [c_int, c_int, c_int, POINTER(c_char_p), POINTER(c_int64)]),
+    "open_shm": (c_char_p, [*_OPEN, c_int]),
+    "open_relay": (c_char_p, [*_OPEN, Relay]),
+    "open_gloo": (c_char_p, [*_OPEN, c_char_p, c_char_p]),
+    "connect_gloo": (c_char_p, [c_int64, c_char_p]),
     "set_chunk_bytes": (None, [c_int64, c_int64]),
     "set_waiting": (None, [c_int64, c_double, c_bool]),
-    "stats": (None, [c_int64, POINTER(c_int64), POINTER(c_int64), POINTER(c_double)]),
+    "progress": (c_char_p, [c_int64, POINTER(c_uint64), POINTER(c_double)]),
     "failure": (c_char_p, [c_int64, POINTER(c_uint32)]),
     "abort": (None, [c_int64, c_uint32, c_char_p]),
     "close": (None, [c_int64]),
@@ -31,18 +48,33 @@ class Library(NamedTuple):
     functions: ctypes.CDLL
 
 
+def path_of(name: str) -> Path:
+    return Path(__file__).with_name(f"libcrossdev_{name}.so")
+
+
 @functools.cache
-def load() -> Library:
-    if not _PATH.exists():
-        raise CrossDevError(
-            "The shm engine's library was not built. It needs Linux and a C++17 compiler: "
-            "install one (Debian: apt install g++) and reinstall tf_crossdev."
-        )
-    ops = tf.load_op_library(str(_PATH))
-    functions = ctypes.CDLL(str(_PATH))
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(functions, f"crossdev_{name}")
-        function.restype, function.argtypes = result, arguments
-    if error := functions.crossdev_load_error():
-        raise CrossDevError(f"The shm engine's library cannot register its ops: {error.decode()}")
+def load(name: str) -> Library:
+    path = path_of(name)
+    advice = f"{HOW_TO_BUILD[name]}; then reinstall tf_crossdev with pip's --no-cache-dir."
+    if not path.exists():
+        raise CrossDevError(f"The {name} engine's library was not built. {advice}")
+    try:
+        ops = tf.load_op_library(str(path))
+    except tf.errors.NotFoundError as error:
+        message = f"The {name} engine's library does not load ({error.message}). {advice}"
+        raise CrossDevError(message) from None
+    functions = ctypes.CDLL(str(path))
+    for function_name, (result, arguments) in _SIGNATURES.items():
+        if function := getattr(functions, f"crossdev_{function_name}", None):
+            function.restype, function.argtypes = result, arguments
+    if failure := functions.crossdev_load_error():
+        raise CrossDevError(f"The {name} engine cannot register its ops: {failure.decode()}.")
     return Library(ops, functions)
+
+
+def why_unavailable(name: str) -> str | None:
+    try:
+        load(name)
+    except CrossDevError as error:
+        return str(error)
+    return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import ipaddress
 import re
 import socket
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from tf_crossdev.errors import ClusterConfigError
 
 JOB_VARIABLE = "TF_CROSSDEV_JOB"
+ENGINE_VARIABLE = "TF_CROSSDEV_ENGINE"
+MAX_WORKERS = 4096
 
 _ADDRESS = re.compile(
     r"(?:grpc://)?(?:\[(?P<ipv6>[0-9a-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]{1,253}))"
@@ -38,32 +41,54 @@ class Address:
 
 @dataclass(frozen=True)
 class Cluster:
-    """The workers by rank. A lone worker may have no address."""
+    """The workers by rank. Only worker 0's address is needed, and a lone worker needs none."""
 
     addresses: tuple[Address, ...] = ()
     rank: int = 0
     has_chief: bool = False  # Worker 0 is the task of TensorFlow's job "chief".
     job: str = ""  # Tells apart jobs that were given the same addresses.
+    size: int = 0  # By default, the number of addresses.
+    one_host: bool = False  # The launcher says so.
 
-    @property
-    def size(self) -> int:
-        return len(self.addresses) or 1
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", self.size or len(self.addresses) or 1)
 
     @property
     def identity(self) -> str:
         """The same on all workers of one job, and on no others."""
-        text = " ".join([self.job, *map(str, self.addresses)])
+        text = " ".join([self.job, str(self.size), *map(str, self.addresses)])
         return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
 
     def name(self, rank: int) -> str:
         """How messages speak of a worker."""
-        return f"worker {rank} ({self.addresses[rank]})" if self.addresses else f"worker {rank}"
+        known = rank < len(self.addresses)
+        return f"worker {rank} ({self.addresses[rank]})" if known else f"worker {rank}"
+
+    def seems_one_host(self) -> bool:
+        """Whether to try shared memory alone, which opens no port. Attaching is the proof."""
+        hosts = dict.fromkeys(address.host for address in self.addresses)
+        return self.one_host or (len(self.addresses) == self.size and all(map(_local_ip, hosts)))
+
+    def own_ip(self) -> str | None:
+        """This worker's configured address, if it has one that another host could reach."""
+        ip = _local_ip(self.addresses[self.rank].host) if self.rank < len(self.addresses) else None
+        return None if ip is None or ipaddress.ip_address(ip).is_loopback else ip
 
     def task(self, rank: int) -> tuple[str, int]:
         """TensorFlow's job name and task index for a worker."""
         if self.has_chief:
             return ("worker", rank - 1) if rank else ("chief", 0)
         return "worker", rank
+
+
+def _local_ip(host: str) -> str | None:
+    """The address that `host` stands for, if it is one of this machine's."""
+    with contextlib.suppress(OSError, UnicodeError):
+        family, *_, where = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind(where)
+            return str(where[0])
+    return None
 
 
 def free_ports(count: int) -> list[int]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tf_crossdev.cluster.model import Address, Cluster
+from tf_crossdev.cluster.model import MAX_WORKERS, Address, Cluster
 from tf_crossdev.errors import ClusterConfigError
 
 MAX_CHARACTERS = 1 << 20
@@ -45,6 +45,8 @@ def from_jobs(jobs: object, task_type: object, task_index: object) -> Cluster:
     if len(chiefs) > 1:
         raise ClusterConfigError(f"cluster.chief has {len(chiefs)} addresses, not one.")
     addresses = (*chiefs, *by_job.get("worker", []))
+    if len(addresses) > MAX_WORKERS:
+        raise ClusterConfigError(f"cluster has {len(addresses)} workers; the limit is {MAX_WORKERS}.")
     for address, count in Counter(addresses).items():
         if count > 1:
             raise ClusterConfigError(

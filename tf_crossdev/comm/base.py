@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -21,6 +21,19 @@ class Gathered(NamedTuple):
     rows: tf.Tensor  # int64[tensors, workers]: how many rows each worker gave.
 
 
+class Progress(NamedTuple):
+    rounds: int = 0
+    bytes_sent: int = 0
+    waited: Sequence[float] = ()  # Seconds, by the rank waited for; our own if it is not known.
+    steps: int = 0  # Grows whenever data moves.
+    busy: bool = False  # In a round.
+    place: str = "its start"  # The current or last round, for messages.
+
+
+# An all-reduce with the signature of `Communicator.all_reduce`, for the stretch between hosts.
+Crossing = Callable[..., list[tf.Tensor]]
+
+
 class Communicator(abc.ABC):
     """Rounds among a group of workers, in eager mode and in graphs.
 
@@ -32,15 +45,29 @@ class Communicator(abc.ABC):
     engine: str
     rank: int
     size: int
-    local_rank: int  # Among the workers of this host.
-    local_size: int
+    local_rank: int = 0  # Among the workers of this host.
+    local_size: int = 1
 
-    def all_reduce(self, tensors: Tensors, *, divisor: int = 1, label: str = "") -> list[tf.Tensor]:
-        """Sums. Sums of floats are divided by `divisor` before they are narrowed to 16 bits."""
+    def all_reduce(
+        self, tensors: Tensors, *, divisor: int = 1, label: str = "", crossing: Crossing | None = None
+    ) -> list[tf.Tensor]:
+        """Sums. Sums of floats are divided by `divisor` before they are narrowed to 16 bits.
+
+        `crossing` takes the place of the all-reduce between hosts, or of the whole on one host.
+        """
         for tensor in tensors:
             require_numbers(tensor.dtype)
         with self.own_errors():
-            return _shaped(self._all_reduce(_listed(tensors), divisor, label), tensors)
+            if crossing is None:
+                sums = self._all_reduce(_listed(tensors), divisor, label)
+            else:
+                sums = self._all_reduce_through(crossing, _listed(tensors), divisor, label)
+        return _shaped(sums, tensors)
+
+    def all_reduce_narrow(self, tensors: Tensors, *, label: str = "") -> list[tf.Tensor]:
+        """Sums 16-bit floats that must travel as such, even if the engine then rounds more often."""
+        with self.own_errors():
+            return _shaped(self._all_reduce_narrow(_listed(tensors), 1, label), tensors)
 
     def all_gather(self, tensors: Tensors, *, label: str = "", optional: bool = False) -> Gathered:
         """Joins tensors along their first dimension, whose length may differ between workers.
@@ -90,34 +117,44 @@ class Communicator(abc.ABC):
     @abc.abstractmethod
     def _broadcast(self, tensors: list[tf.Tensor], root: int, label: str) -> Tensors: ...
 
-    @abc.abstractmethod
+    def _all_reduce_through(
+        self, crossing: Crossing, tensors: list[tf.Tensor], divisor: int, label: str
+    ) -> Tensors:
+        return crossing(self, tensors, divisor=divisor, label=label)
+
+    def _all_reduce_narrow(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
+        return self._all_reduce(tensors, divisor, label)
+
+    # An engine that never waits has nothing to do in the rest.
+
     def failure(self) -> CrossDevError | None:
         """Why rounds fail, if they do."""
+        return None
 
-    @abc.abstractmethod
-    def abort(self, error: CrossDevError) -> None:
+    def abort(self, error: CrossDevError) -> None:  # noqa: B027
         """Fails the round in progress and all later ones. Any thread may call it."""
 
-    @abc.abstractmethod
-    def set_timeout(self, seconds: float) -> None:
-        """How long a round waits for a worker that is alive."""
+    def set_timeout(self, seconds: float) -> None:  # noqa: B027
+        """How long a round waits for a worker that is alive, if the engine itself can tell."""
 
-    @abc.abstractmethod
+    def use_gpu(self, device: str) -> None:  # noqa: B027
+        """Says that this worker's sums are best made on that device, if the engine can."""
+
+    def progress(self) -> Progress:
+        """Any thread may call it."""
+        return Progress(waited=[0.0] * self.size)
+
     def stats(self) -> dict[str, Any]:
-        """`rounds`, `bytes_sent`, `seconds_waiting`, and by rank `seconds_waiting_for`."""
+        progress = self.progress()
+        return {
+            "rounds": progress.rounds,
+            "bytes_sent": progress.bytes_sent,
+            "seconds_waiting": sum(progress.waited),
+            "seconds_waiting_for": [0.0 if r == self.rank else x for r, x in enumerate(progress.waited)],
+        }
 
-    @abc.abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Leaves the group, without waiting for the others."""
-
-
-def make_stats(rounds: int, bytes_sent: int, waited: Sequence[float]) -> dict[str, Any]:
-    return {
-        "rounds": rounds,
-        "bytes_sent": bytes_sent,
-        "seconds_waiting": sum(waited),
-        "seconds_waiting_for": list(waited),
-    }
 
 
 def _listed(tensors: Tensors) -> list[tf.Tensor]:

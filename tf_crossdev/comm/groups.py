@@ -1,49 +1,65 @@
-"""Chooses a cluster's engine, and shares one group of workers among all its users."""
+"""Shares one group of workers among all its users in this process."""
 
 import atexit
 import contextlib
 import numbers
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
 
-from tf_crossdev.cluster import Cluster
+from tf_crossdev import _tf
+from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster
 from tf_crossdev.comm.base import Communicator
-from tf_crossdev.comm.local import LocalCommunicator
-from tf_crossdev.comm.shm import ShmCommunicator
+from tf_crossdev.comm.collective import SessionCommunicator
+from tf_crossdev.comm.connecting import ENGINES, Group, Wishes, connect
 from tf_crossdev.errors import CrossDevError
 
-ENGINES = ("auto", "shm")
-
 _lock = threading.Lock()
-_groups: dict[Cluster, Communicator] = {}
-_users: Counter[Communicator] = Counter()
+_groups: dict[Cluster, Group] = {}
+_users: Counter[Group] = Counter()
 
 
 class Membership:
     """One user's hold on a group. The last `close()` in the process leaves the group."""
 
-    def __init__(self, cluster: Cluster, engine: str, timeout: float) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        engine: str = "auto",
+        timeout: float = 600.0,
+        *,
+        hierarchical: bool = True,
+        on_gpus: bool = False,
+    ) -> None:
+        if engine == "auto":
+            engine = os.environ.get(ENGINE_VARIABLE, "").strip().lower() or "auto"
         if engine not in ENGINES:
             raise ValueError(f"engine must be one of {ENGINES}, not {engine!r}.")
         if not isinstance(timeout, numbers.Real) or not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        if not isinstance(hierarchical, bool):
+            raise ValueError(f"hierarchical must be True or False, not {hierarchical!r}.")
         self._cluster, self._closed = cluster, False
-        with _lock:
-            group = _groups.get(cluster)
-            if group is None or group.failure():
-                group = _groups[cluster] = _connect(cluster, float(timeout))
-            group.set_timeout(float(timeout))
-            _users[group] += 1
-        self._group = group
+        wishes, seconds = Wishes(engine, hierarchical, on_gpus), float(timeout)
+        in_session = not _tf.executing_eagerly_outside_functions()
+        if cluster.size == 1:
+            self._group = connect(cluster, wishes, seconds)
+        elif in_session and engine == "collective":
+            self._group = Group(SessionCommunicator(cluster, seconds), wishes)
+        else:
+            self._group = _join(cluster, wishes, seconds)
 
     @property
     def comm(self) -> Communicator:
-        return self._group
+        return self._group.comm
 
     def require_open(self) -> None:
         if self._closed:
-            raise CrossDevError("This object is closed; make a new one to reduce again.")
+            raise CrossDevError(
+                "This object is closed; make a new one to reduce again. A model can still be "
+                "used inside its strategy's alone()."
+            )
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:
@@ -56,26 +72,38 @@ class Membership:
 
     def close(self) -> None:
         with _lock:
-            if self._closed:
-                return
+            if not self._closed and self._group in _users:
+                _users[self._group] -= 1
+                if not _users[self._group]:
+                    _leave(self._cluster, self._group)
             self._closed = True
-            _users[self._group] -= 1
-            if not _users[self._group]:
-                del _users[self._group]
-                if _groups.get(self._cluster) is self._group:
-                    del _groups[self._cluster]
-                self._group.close()
 
 
-def _connect(cluster: Cluster, timeout: float) -> Communicator:
-    if cluster.size == 1:
-        return LocalCommunicator()
-    names = [cluster.name(rank) for rank in range(cluster.size)]
-    return ShmCommunicator(cluster.identity, cluster.rank, names, timeout)
+def _join(cluster: Cluster, wishes: Wishes, timeout: float) -> Group:
+    with _lock:
+        group = _groups.get(cluster)
+        if group is not None and group.comm.failure():
+            _leave(cluster, group)
+            group = None
+        if group is None:
+            group = _groups[cluster] = connect(cluster, wishes, timeout)
+        elif wishes.engine not in ("auto", group.wishes.engine, *group.comm.engine.split("+")):
+            raise CrossDevError(
+                f"This process already works with this cluster over {group.comm.engine!r}, so it "
+                f"cannot use engine={wishes.engine!r} as well. Close what it made earlier."
+            )
+        group.set_timeout(timeout)
+        _users[group] += 1
+        return group
+
+
+def _leave(cluster: Cluster, group: Group) -> None:
+    del _users[group], _groups[cluster]
+    group.close()
 
 
 @atexit.register
 def _leave_all() -> None:
     """Lets the peers tell an exit from a crash."""
-    for group in list(_users):
-        group.close()
+    for cluster, group in list(_groups.items()):
+        _leave(cluster, group)

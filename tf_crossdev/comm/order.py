@@ -1,5 +1,8 @@
 """Keeps a Communicator's rounds in program order, which TensorFlow by itself does not."""
 
+import functools
+import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +20,12 @@ class Order:
     """
 
     def __init__(self) -> None:
-        with _tf.eager_mode():
-            self._handle = _new_handle(_tf.anonymous_name())
+        self._unchained: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+
+    @functools.cached_property
+    def _handle(self) -> tf.Tensor:
+        with tf.init_scope(), tf.device(None):
+            return _new_handle(_tf.anonymous_name())
 
     def run(self, start_round: Callable[[tf.Tensor], Any]) -> Any:
         """Calls `start_round(handle)`, which returns a structure of tensors."""
@@ -35,18 +42,52 @@ class Order:
             previous[:] = tf.nest.flatten(results)
             return results
 
+    def enclose(self, start_round: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+        """For a round, in a graph, whose ops cannot take the handle: two that can go around it."""
+
+        def touch(handle: tf.Tensor) -> tf.Operation:
+            return tf.raw_ops.AssignVariableOp(resource=handle, value=0)
+
+        def enclosed(handle: tf.Tensor) -> list[tf.Tensor]:
+            with tf.control_dependencies([touch(handle)]):
+                results = start_round()
+            with tf.control_dependencies(results):
+                touch(handle)
+            return results
+
+        return list(self.run(enclosed))
+
     def _handle_in(self, graph: tf.Graph) -> tf.Tensor:
-        if graph.building_function:
-            # From the outside in: the gradient of a cond or a loop can capture only what the
-            # functions around it already have.
-            return graph.capture(self._handle_in(graph.outer_graph))
         if _tf.executing_eagerly_outside_functions():
-            return self._handle
-        made = graph.get_collection_ref((self, "handle"))
-        if not made:
+            handle = self._handle
+        else:
             with tf.init_scope():
-                made.append(_new_handle("tf_crossdev_order"))
-        return made[0]
+                made = tf.compat.v1.get_collection_ref((self, "handle"))
+                made[:] = made or [_new_handle("tf_crossdev_order")]
+            handle = made[0]
+        if not graph.building_function:
+            return handle
+        # From the outside in: the gradient of a cond or a loop can capture only what the
+        # functions around it already have. Each captures the handle itself, since a gradient
+        # that got it from its forward function would have a resource of another name.
+        for enclosing in _tf.graphs_being_built():
+            if enclosing.building_function:
+                self._chain_when_built(enclosing, enclosing.capture(handle))
+        return graph.capture(handle)
+
+    def _chain_when_built(self, graph: tf.Graph, handle: tf.Tensor) -> None:
+        """TensorFlow orders nothing in the function that it builds for a tape's gradient."""
+
+        def chain() -> None:
+            self._unchained.discard(graph)
+            users = sorted(handle.consumers(), key=lambda op: op._id)
+            for earlier, later in itertools.pairwise(users):
+                if earlier is not later and earlier not in later.control_inputs:
+                    later._add_control_input(earlier)
+
+        if graph not in self._unchained:
+            self._unchained.add(graph)
+            graph._add_scope_exit_callback(chain)
 
 
 def _new_handle(name: str) -> tf.Tensor:

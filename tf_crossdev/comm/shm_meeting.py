@@ -16,18 +16,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from absl import logging
-
+from tf_crossdev.cluster.waiting import StartWait, running_twice
 from tf_crossdev.errors import (
     ClusterConfigError,
     CrossDevError,
     WorkerLostError,
     WorkerTimeoutError,
+    error_named,
 )
 
 _VERSION = 1  # Of this exchange and of the shared memory's layout.
-_WARN_EVERY_SECONDS = 30.0
-_ERRORS = {kind.__name__: kind for kind in (WorkerLostError, WorkerTimeoutError)}
 
 
 def socket_name(place: str) -> str:
@@ -53,27 +51,7 @@ def meet(
         return _visit(socket_name(place), wait, sockets, attach)
 
 
-class _Wait:
-    """Tells who has not come, now and then and at the deadline."""
-
-    def __init__(self, names: Sequence[str], rank: int, timeout: float) -> None:
-        self.names, self.rank, self.missing = names, rank, [0]
-        self._start, self._timeout = time.monotonic(), timeout
-        self._warn_at = min(_WARN_EVERY_SECONDS, timeout / 2)
-
-    def check(self) -> None:
-        waited = time.monotonic() - self._start
-        if waited < min(self._warn_at, self._timeout):
-            return
-        who = ", ".join(self.names[rank] for rank in self.missing)
-        report = f"{self.names[self.rank]} has waited {waited:.1f} s for {who} to start"
-        if waited >= self._timeout:
-            raise WorkerTimeoutError(
-                f"{report}.\nStart every worker, as the same user and with the same cluster."
-            )
-        logging.warning("tf_crossdev: %s.", report)
-        self._warn_at += _WARN_EVERY_SECONDS
-
+class _Wait(StartWait):
     def readable(self, sockets: Sequence[socket.socket]) -> list[socket.socket]:
         poll = select.poll()
         for one in sockets:
@@ -120,7 +98,7 @@ class _Host:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-            raise ClusterConfigError(_twice(wait.names[0])) from None
+            raise ClusterConfigError(running_twice(wait.names[0])) from None
         self._listener.listen(len(wait.names))
 
     def run(self, memory_bytes: int, attach: Callable[[int], None]) -> int:
@@ -160,7 +138,7 @@ class _Host:
             if message.get("version") != _VERSION or rank not in range(1, len(names)):
                 self._turn_away(guest, f"{names[0]} runs another version of tf_crossdev.")
             elif rank in self._guests.values():
-                self._turn_away(guest, _twice(names[rank]))
+                self._turn_away(guest, running_twice(names[rank]))
             else:
                 self._guests[guest] = rank
                 _send(guest, [memory], missing=self._wait.missing)
@@ -182,13 +160,6 @@ class _Host:
                 _send(guest, **message)
 
 
-def _twice(name: str) -> str:
-    return (
-        f"{name} is running twice on this host. Give each worker its own task index, "
-        "and each job its own ports."
-    )
-
-
 def _visit(
     name: str, wait: _Wait, sockets: contextlib.ExitStack, attach: Callable[[int], None]
 ) -> int:
@@ -205,7 +176,7 @@ def _visit(
         if not message:
             raise WorkerLostError(f"{wait.names[0]} left before all workers had started.")
         if "error" in message:
-            raise _ERRORS.get(message.get("kind", ""), ClusterConfigError)(message["error"])
+            raise error_named(message.get("kind", ""), ClusterConfigError)(message["error"])
         if "cores" in message:
             return int(message["cores"])
         wait.missing = [rank for rank in message["missing"] if rank != wait.rank] or [0]

@@ -55,7 +55,8 @@ class Ops(tf.distribute.CrossDeviceOps):
         self, reduce_op: Any, per_replica_value: Any, destinations: Any, options: Any = None
     ) -> Any:
         """The SUM or MEAN over all replicas, with a copy on each destination device."""
-        return self.batch_reduce(reduce_op, [(per_replica_value, destinations)], options)[0]
+        mean, places = is_mean(reduce_op), places_of(destinations)
+        return mirrored(self._reduce_parts(mean, [parts_of(per_replica_value)], [places])[0])
 
     @_tf.unconverted
     def batch_reduce(
@@ -67,7 +68,8 @@ class Ops(tf.distribute.CrossDeviceOps):
             raise ValueError("value_destination_pairs must hold (value, destinations) pairs.")
         targets = [places_of(destinations) for _, destinations in pairs]
         values = [parts_of(value) for value, _ in pairs]
-        return [mirrored(copies) for copies in self._reduce_parts(mean, values, targets)]
+        extra = self._batch_options([destinations for _, destinations in pairs])
+        return [mirrored(copies) for copies in self._reduce_parts(mean, values, targets, **extra)]
 
     @_tf.unconverted
     def broadcast(self, tensor: Any, destinations: Any) -> Any:
@@ -96,6 +98,10 @@ class Ops(tf.distribute.CrossDeviceOps):
     reduce_implementation = reduce
     batch_reduce_implementation = batch_reduce
     broadcast_implementation = broadcast
+
+    def _batch_options(self, destinations: Sequence[Any]) -> dict[str, Any]:
+        """What a subclass's `_reduce_parts` takes for a batch."""
+        return {}
 
     def _reduce_parts(self, mean: bool, values: list[Parts], targets: Targets) -> list[Copies]:
         return self._reduce_here(mean, values, targets, self._merge_rows)

@@ -1,17 +1,18 @@
 """Between-graph reductions: every worker runs the program and makes the same calls."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_crossdev import _tf
-from tf_crossdev.cluster import find_cluster
+from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.compressed import Compressor
 from tf_crossdev.comm.groups import Membership
 from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
-from tf_crossdev.cross_device.devices import Place, default_devices, deliver, full_names, on
+from tf_crossdev.cross_device.devices import Place, default_devices, deliver, full_names, is_gpu, on
 from tf_crossdev.cross_device.exchange import sum_across
 from tf_crossdev.cross_device.in_process import choose_the_best
 from tf_crossdev.transforms import wire
@@ -22,10 +23,14 @@ class GroupOps(Ops):
     """Reduces among a worker's devices with `local_ops`, and then among the workers."""
 
     def __init__(
-        self, membership: Membership, local_ops: tf.distribute.CrossDeviceOps, merge_rows: bool
+        self,
+        membership: Membership,
+        local_ops: tf.distribute.CrossDeviceOps,
+        merge_rows: bool,
+        compressor: Compressor | None = None,
     ) -> None:
         super().__init__(merge_rows)
-        self._membership, self._local_ops = membership, local_ops
+        self._membership, self._local_ops, self._compressor = membership, local_ops, compressor
 
     @property
     def _comm(self) -> Communicator:
@@ -52,7 +57,9 @@ class GroupOps(Ops):
         merge_rows: bool | None = None,
         label: str = "",
         differentiable: bool = True,
+        gradient_keys: Sequence[Hashable] | None = None,
     ) -> list[Copies]:
+        """Values with `gradient_keys` may be compressed; residuals are kept under those keys."""
         comm = self._comm
         merge_rows = self._merge_rows if merge_rows is None else merge_rows
         if comm.size == 1 or not values:
@@ -68,11 +75,17 @@ class GroupOps(Ops):
             own, divisor = [copies[0] for copies in self._sum(values, targets, merge_rows)], 1
             label += f", replicas a worker: {counts if min(counts) < max(counts) else counts[0]}"
 
+        crossing = None
+        if self._compressor is not None and gradient_keys is not None:
+            # The rows in a sparse value's block change from step to step, so it stays exact.
+            keys = zip(gradient_keys, own, strict=True)
+            crossing = self._compressor.crossing([k if isinstance(x, tf.Tensor) else None for k, x in keys])
+
         def all_reduce(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
             def backward(_: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
                 return comm.all_reduce(upstream, divisor=divisor, label=f"gradient of {label}")
 
-            sums = comm.all_reduce(tensors, divisor=divisor, label=label)
+            sums = comm.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
             return with_gradient(sums, tensors, backward) if differentiable else sums
 
         results = []
@@ -116,7 +129,11 @@ class CollectiveAllReduce(GroupOps):
     Args:
       cluster_resolver: Describes the cluster; by default it is read from the environment.
       devices: This worker's devices; by default its share of the host's GPUs, or else one CPU.
-      engine: What moves tensors between workers.
+      engine: What runs between hosts: "auto", "gloo", "collective" or "mpi"; or "shm", which
+        insists on one host.
+      hierarchical: Whether the workers of a host first reduce through shared memory.
+      compression: None, "fp16", "bf16", "2bit" or a `compression.TwoBit`. It applies to the dense
+        floating-point values of `batch_reduce`, which is how optimizers sum gradients.
       timeout: Seconds to wait for a worker that is alive but does not come.
       merge_rows: Whether the duplicate rows of `IndexedSlices` are summed or only concatenated.
     """
@@ -127,13 +144,21 @@ class CollectiveAllReduce(GroupOps):
         *,
         devices: Sequence[Any] | None = None,
         engine: str = "auto",
+        hierarchical: bool = True,
+        compression: Any = None,
         timeout: float = 600.0,
         merge_rows: bool = True,
     ) -> None:
-        membership = Membership(find_cluster(cluster_resolver), engine, timeout)
+        compressor = None if compression is None else Compressor(compression)
+        cluster = find_cluster(cluster_resolver)
+        membership, names = join(cluster, devices, engine, hierarchical, timeout)
         with membership.closed_on_error():
-            local_ops = choose_the_best(worker_devices(devices, membership.comm))
-            super().__init__(membership, local_ops, merge_rows)
+            super().__init__(membership, choose_the_best(names), merge_rows, compressor)
+
+    def _batch_options(self, destinations: Sequence[Any]) -> dict[str, Any]:
+        """A variable names its gradient; other values are known by their place in the batch."""
+        count = len(destinations)
+        return {"gradient_keys": [getattr(to, "_unique_id", (i, count)) for i, to in enumerate(destinations)]}
 
     @property
     def rank(self) -> int:
@@ -152,7 +177,21 @@ class CollectiveAllReduce(GroupOps):
         self._membership.close()
 
 
-def worker_devices(devices: Sequence[Any] | None, comm: Communicator) -> tuple[str, ...]:
-    if devices is not None:
-        return full_names(devices, "devices")
-    return default_devices(comm.local_rank, comm.local_size)
+def join(
+    cluster: Cluster, devices: Sequence[Any] | None, engine: str, hierarchical: bool, timeout: float
+) -> tuple[Membership, tuple[str, ...]]:
+    """Joins the cluster's workers, and says which devices this one has."""
+    if devices is None:
+        on_gpus = bool(tf.config.get_visible_devices("GPU"))
+    else:
+        on_gpus = all(map(is_gpu, full_names(devices, "devices")))
+    membership = Membership(cluster, engine, timeout, hierarchical=hierarchical, on_gpus=on_gpus)
+    with membership.closed_on_error():
+        comm = membership.comm  # Joining may have renamed the devices.
+        if devices is None:
+            names = default_devices(comm.local_rank, comm.local_size)
+        else:
+            names = full_names(devices, "devices")
+        if on_gpus:
+            comm.use_gpu(names[0])
+    return membership, names

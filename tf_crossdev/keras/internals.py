@@ -7,6 +7,7 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.backend.tensorflow.trainer import concat as concat_outputs
 from keras.src.losses import loss as loss_module
 from keras.src.losses.losses import LossFunctionWrapper
@@ -62,6 +63,7 @@ __all__ = [
     "CompileMetrics",
     "LossFunctionWrapper",
     "MetricsList",
+    "TFEpochIterator",
     "Trainer",
     "concat_outputs",
     "data_adapters",

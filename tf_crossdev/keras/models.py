@@ -114,6 +114,17 @@ def _is_dataset(original: Original, x: Any) -> bool:
     return isinstance(x, DistributedDataset) or original(x)
 
 
+def _init_epochs(original: Original, epochs: Any, *args: Any, **kwargs: Any) -> None:
+    """Keras would count the batches of the user's dataset, which may differ by worker."""
+    original(epochs, *args, **kwargs)
+    divided = epochs._distributed_dataset
+    if isinstance(divided, DistributedDataset) and isinstance(
+        epochs.data_adapter, internals.data_adapters.TFDatasetAdapter
+    ):
+        epochs.data_adapter._dataset = divided
+        epochs._num_batches = epochs.data_adapter.num_batches
+
+
 _FOREIGN = (
     "This model was made outside of strategy.scope(), so it is not distributed. Create or load "
     "it under the scope, or use it outside."
@@ -121,6 +132,7 @@ _FOREIGN = (
 
 PATCHES = [
     Patch(internals.Trainer, "__init__", _init),
+    Patch(internals.TFEpochIterator, "__init__", _init_epochs),
     Patch(internals.data_adapters, "is_tf_dataset", _is_dataset),
     *(hooks.refusal(internals.Trainer, f"make_{kind}_function", _FOREIGN) for kind in _KINDS),
 ]

@@ -95,7 +95,7 @@ def _sum_for(optimizer: Any, replica: Replica, gradients: list[Any], variables: 
     merge_rows = replica.strategy._keras_settings.merge_rows
     if merge_rows == "auto":
         merge_rows = _is_linear(optimizer)
-    return _sum(replica, replica.sum, gradients, places, merge_rows)
+    return _sum(replica, replica.sum, gradients, variables, places, merge_rows)
 
 
 def _is_linear(optimizer: Any) -> bool:
@@ -107,7 +107,7 @@ def _is_linear(optimizer: Any) -> bool:
 
 
 def _sum(
-    replica: Replica, add_up: Original, gradients: list[Any], places: Sequence[int], merge: bool
+    replica: Replica, add_up: Original, gradients: list[Any], variables: Sequence[Any], places: Sequence[int], merge: bool
 ) -> list[Value]:
     """`gradients`, with those at `places` summed over the replicas."""
     places = [i for i in places if i < len(gradients)]
@@ -115,7 +115,8 @@ def _sum(
     present = [i for i in places if gradients[i] is not None]
     label = f"gradients (None at {missing})" if missing else "gradients"
     own = [replica.weighted(as_value(gradients[i])) for i in present]
-    sums = dict(zip(present, add_up(own, label, merge_rows=merge), strict=True))
+    keys = [_inner(variables[i])._unique_id for i in present]
+    sums = dict(zip(present, add_up(own, label, merge_rows=merge, gradient_keys=keys), strict=True))
     return [sums.get(i, gradient) for i, gradient in enumerate(gradients)]
 
 
@@ -138,7 +139,7 @@ def _tape_gradient(
         return gradients  # They are summed when they reach the optimizer.
     step.summed.update(id(variables[i]) for i in places)
     replica, merge = step.replica, step.settings.merge_rows is True
-    sums = _sum(replica, replica.differentiable_sum, tf.nest.flatten(gradients), places, merge)
+    sums = _sum(replica, replica.differentiable_sum, tf.nest.flatten(gradients), variables, places, merge)
     return tf.nest.pack_sequence_as(gradients, sums)
 
 

@@ -9,9 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev import _tf
-from tf_crossdev.cluster import Cluster
 from tf_crossdev.comm.base import Communicator
-from tf_crossdev.comm.groups import Membership
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.strategy import distributing, variables
@@ -25,18 +23,16 @@ class Extended(_tf.MirroredExtended):
     def __init__(
         self,
         strategy: tf.distribute.Strategy,
-        membership: Membership,
         devices: tuple[str, ...],
-        local_ops: tf.distribute.CrossDeviceOps,
-        merge_rows: bool,
+        ops: GroupOps,
+        lone_ops: GroupOps,
         scope_hook: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`scope_hook()` is entered with every scope of the strategy."""
+        """`lone_ops` serve inside `alone()`. `scope_hook()` is entered with every scope of the strategy."""
         _tf.StrategyExtendedV1.__init__(self, strategy)
         self._devices = devices
         self._scope_hook = scope_hook
-        self._lone_ops = GroupOps(Membership(Cluster(), "auto", 1), local_ops, merge_rows)
-        self.ops = GroupOps(membership, local_ops, merge_rows)
+        self.ops, self._lone_ops = ops, lone_ops
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @property

@@ -35,11 +35,31 @@ def decode(vectors: Iterator[tf.Tensor], like: Any) -> Any:
         return tf.SparseTensor(decode(vectors, like.indices), decode(vectors, like.values), shape)
     flat = next(vectors)
     if like.dtype == tf.string:
-        # TensorFlow has no op that makes a string of bytes.
-        letters = tf.constant([bytes([byte]) for byte in range(256)])
-        text = tf.strings.reduce_join(tf.gather(letters, tf.cast(next(vectors), tf.int32)))
-        flat = tf.strings.substr(text, tf.cumsum(flat, exclusive=True), flat)
+        flat = tf.strings.substr(to_string(next(vectors)), tf.cumsum(flat, exclusive=True), flat)
     result = tf.reshape(flat, shape)
     if not tf.executing_eagerly() and like.shape.rank:
         result.set_shape([None, *like.shape[1:]])
     return result
+
+
+def to_string(codes: tf.Tensor) -> tf.Tensor:
+    """One string from a vector of byte values. TensorFlow has no op for it."""
+    letters = tf.constant([bytes([byte]) for byte in range(256)])
+    return tf.strings.reduce_join(tf.gather(letters, tf.cast(codes, tf.int32)))
+
+
+def to_words(tensor: tf.Tensor) -> tf.Tensor:
+    """A plain tensor's bytes as a vector of int32, padded with zeros."""
+    flat = tf.reshape(tf.cast(tensor, tf.uint8) if tensor.dtype == tf.bool else tensor, [-1])
+    if flat.dtype.size < 4:
+        flat = tf.reshape(tf.bitcast(flat, tf.uint8), [-1])
+        flat = tf.reshape(tf.pad(flat, [[0, -tf.size(flat, tf.int64) % 4]]), [-1, 4])
+    return tf.reshape(tf.bitcast(flat, tf.int32), [-1])
+
+
+def from_words(words: tf.Tensor, dtype: tf.DType, shape: tf.Tensor) -> tf.Tensor:
+    stored = tf.uint8 if dtype == tf.bool else dtype
+    if stored.size > 4:
+        words = tf.reshape(words, [-1, stored.size // 4])
+    flat = tf.reshape(tf.bitcast(words, stored), [-1])[: tf.reduce_prod(shape)]
+    return tf.reshape(tf.cast(flat, dtype), shape)

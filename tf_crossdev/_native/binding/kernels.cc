@@ -1,10 +1,10 @@
-#include "kernels.h"
-
+// TensorFlow kernels that run a Group's rounds. They know nothing of the engine behind it.
 #include <atomic>
 #include <numeric>
 #include <vector>
 
 #include "buffer_pool.h"
+#include "library.h"
 #include "tf_api.h"
 
 namespace crossdev {
@@ -155,7 +155,7 @@ void compute(void* state, tf::Context* context) {
     run(*group, call, kernel.parameter);
   } catch (const std::exception& error) {
     // The peers must not wait for a round that failed here, say for want of memory.
-    if (group) group->abort(Failure(Fault::kOther, error.what()));
+    if (group) group->medium().fail(Failure(Fault::kOther, error.what()));
     tf::OwnedStatus status;
     tf::SetStatus(status, tf::kAborted, error.what());
     tf::OpKernelContext_Failure(context, status);
@@ -210,7 +210,8 @@ void register_kernel(const std::string& name) {
 
 }  // namespace
 
-void register_kernels(const std::string& prefix) {
+void register_kernels() {
+  const std::string prefix = kOpPrefix;
   tf::find_functions();
   register_kernel<Operation::kAllReduce>(prefix + "AllReduce");
   register_kernel<Operation::kAllGather>(prefix + "AllGather");

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -58,21 +57,5 @@ struct Failure : std::runtime_error {
 // The error for workers whose rounds differ. Both lists are by rank.
 Failure mismatch(uint64_t round, const std::vector<std::string>& names,
                  const std::vector<std::string>& descriptions);
-
-// Gives an all-gather's tensors their `out`, once rows[tensor * workers + rank] is known.
-using Allocate = std::function<void(const std::vector<int64_t>& rows)>;
-
-// All that the kernels ask of an engine. A round that cannot finish throws Failure.
-class Group {
- public:
-  virtual ~Group() = default;
-  virtual int size() const = 0;
-  virtual void all_reduce(Round& round) = 0;
-  virtual void broadcast(Round& round) = 0;
-  // False if the round was optional and was called off; `allocate` is then not called.
-  virtual bool all_gather(Round& round, const Allocate& allocate) = 0;
-  // Fails the round in progress and all later ones, here and on the peers. Thread-safe.
-  virtual void abort(const Failure& failure) = 0;
-};
 
 }  // namespace crossdev

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <sstream>
@@ -24,6 +25,7 @@ constexpr timespec kNap = {0, 50'000'000};  // Between looks at whether the peer
 constexpr double kWarnEverySeconds = 30;
 
 constexpr uint64_t kDeskBytes = 4096;
+constexpr uint64_t kOutboxBytes = 1 << 20;
 
 enum class State : uint32_t { kRunning, kLeft, kFailed };
 
@@ -73,22 +75,26 @@ uint64_t Lockstep::memory_bytes(int workers) {
 
 Lockstep::Lockstep(char* memory, int rank, std::vector<std::string> names,
                    std::function<bool(int)> alive)
-    : memory_(memory), rank_(rank), names_(std::move(names)), alive_(std::move(alive)) {}
+    : Medium(rank, std::move(names), kOutboxBytes), memory_(memory), alive_(std::move(alive)) {}
 
-Lockstep::Desk& Lockstep::desk(int rank) const {
-  return *reinterpret_cast<Desk*>(memory_ + memory_bytes(rank));
+Lockstep::Desk& Lockstep::desk(int worker) const {
+  return *reinterpret_cast<Desk*>(memory_ + memory_bytes(worker));
 }
 
-char* Lockstep::outbox_of(int rank, uint32_t step) const {
-  return memory_ + memory_bytes(rank) + kDeskBytes + step % 2 * kOutboxBytes;
+char* Lockstep::outbox_of(int worker, uint32_t step) const {
+  return memory_ + memory_bytes(worker) + kDeskBytes + step % 2 * kOutboxBytes;
 }
 
-Opening& Lockstep::opening() const { return desk(rank_).openings[(step_ + 1) % 2]; }
+Opening Lockstep::opening_of(int from) const { return desk(from).openings[step_ % 2]; }
 
-const Opening& Lockstep::opening_of(int from) const { return desk(from).openings[step_ % 2]; }
+void Lockstep::set_waiting(double timeout, bool interruptible) {
+  timeout_ = timeout;
+  interruptible_ = interruptible;
+}
 
 void Lockstep::enter(uint64_t number, const Round& round) {
-  Desk& mine = desk(rank_);
+  Medium::enter(number, round);
+  Desk& mine = desk(rank());
   mine.round.store(number, std::memory_order_relaxed);
   mine.operation.store(round.operation, std::memory_order_relaxed);
   const size_t length = std::min(round.label.size(), std::size(mine.label) - 1);
@@ -97,8 +103,9 @@ void Lockstep::enter(uint64_t number, const Round& round) {
   }
 }
 
-void Lockstep::step() {
-  Desk& mine = desk(rank_);
+void Lockstep::step(const Route&, const Opening* opening) {
+  Desk& mine = desk(rank());
+  if (opening) mine.openings[(step_ + 1) % 2] = *opening;
   // Publishes the outbox to the load in arrived(). It is sequentially consistent so that either
   // we see a sleeper below, or that sleeper sees this step before it sleeps.
   mine.step.store(++step_);
@@ -106,20 +113,20 @@ void Lockstep::step() {
   if (first_missing() >= 0) wait();
 }
 
-bool Lockstep::arrived(int rank) const {
-  return static_cast<int32_t>(desk(rank).step.load() - step_) >= 0;
+bool Lockstep::arrived(int worker) const {
+  return static_cast<int32_t>(desk(worker).step.load() - step_) >= 0;
 }
 
 int Lockstep::first_missing() const {
-  for (int rank = 0; rank < size(); ++rank) {
-    if (!arrived(rank)) return rank;
+  for (int worker = 0; worker < size(); ++worker) {
+    if (!arrived(worker)) return worker;
   }
   return -1;
 }
 
-void Lockstep::charge(int rank, Clock::time_point& since) {
+void Lockstep::charge(int worker, Clock::time_point& since) {
   const Clock::time_point now = Clock::now();
-  waited_ns_[rank].fetch_add(std::chrono::nanoseconds(now - since).count(), std::memory_order_relaxed);
+  add_waiting(worker, std::chrono::nanoseconds(now - since).count());
   since = now;
 }
 
@@ -140,14 +147,14 @@ void Lockstep::wait() {
 void Lockstep::sleep_until_all_arrive(Clock::time_point start) {
   std::optional<InterruptWatch> watch;
   if (interruptible_) watch.emplace();
-  double warn_at = std::min(kWarnEverySeconds, timeout_ / 2);
+  double warn_at = std::isinf(timeout_.load()) ? INFINITY : std::min(kWarnEverySeconds, timeout_ / 2);
   Clock::time_point now = Clock::now();
 
   for (int missing; (missing = first_missing()) >= 0;) {
     if (auto failed = failure()) throw *failed;
     throw_if_a_missing_worker_is_gone();
     if (watch && watch->interrupted()) {
-      throw Failure(Fault::kOther, names_[rank_] + " was interrupted in " + place_of(rank_) + ".");
+      throw Failure(Fault::kOther, names()[rank()] + " was interrupted in " + place() + ".");
     }
     const double waited = std::chrono::duration<double>(now - start).count();
     if (waited >= timeout_) {
@@ -170,79 +177,61 @@ void Lockstep::sleep_until_all_arrive(Clock::time_point start) {
 void Lockstep::throw_if_a_missing_worker_is_gone() const {
   // A worker that failed may be another's victim, so it is reported only when no cause is found.
   std::optional<Failure> second_hand;
-  for (int rank = 0; rank < size(); ++rank) {
-    if (arrived(rank)) continue;
+  for (int worker = 0; worker < size(); ++worker) {
+    if (arrived(worker)) continue;
     // In this order: a worker announces its last step, then sets its state, then dies.
-    const bool alive = alive_(rank);
-    const State state = desk(rank).state.load();
-    if (arrived(rank) || (alive && state == State::kRunning)) continue;
+    const bool alive = alive_(worker);
+    const State state = desk(worker).state.load();
+    if (arrived(worker) || (alive && state == State::kRunning)) continue;
 
-    const std::string waiting = names_[rank_] + " needs it for " + place_of(rank_) + ".";
+    const std::string waiting = names()[rank()] + " needs it for " + place() + ".";
     if (state == State::kRunning) {
-      throw Failure(Fault::kLost, names_[rank] + " died in or after " + place_of(rank) + "; " +
+      throw Failure(Fault::kLost, names()[worker] + " died in or after " + place_of(worker) + "; " +
                     waiting + "\nIt was killed or crashed: see its output, and the system's log "
                     "for a lack of memory.");
     }
     if (state == State::kLeft) {
-      throw Failure(Fault::kLost, names_[rank] + " has exited, or closed its strategy, after " +
-                    place_of(rank) + "; " + waiting +
+      throw Failure(Fault::kLost, names()[worker] + " has exited, or closed its strategy, after " +
+                    place_of(worker) + "; " + waiting +
                     "\nEvery worker must run the same reductions; see its output for an error.");
     }
     if (!second_hand) {
-      const Fault fault = desk(rank).fault;
+      const Fault fault = desk(worker).fault;
       second_hand.emplace(fault == Fault::kOther ? Fault::kLost : fault,
-                          names_[rank] + " has given up: " + load_text(desk(rank).reason));
+                          names()[worker] + " has given up: " + load_text(desk(worker).reason));
     }
   }
   if (second_hand) throw *second_hand;
 }
 
-std::string Lockstep::place_of(int rank) const {
-  const Desk& theirs = desk(rank);
-  const uint64_t round = theirs.round.load();
-  if (round == 0) return "its start";
+std::string Lockstep::place_of(int worker) const {
+  const Desk& theirs = desk(worker);
   std::string label;
   for (const std::atomic<char>& letter : theirs.label) {
     const char c = letter.load();
     if (c == '\0') break;
     label += c;
   }
-  return "round " + std::to_string(round) + " (" + name_of(theirs.operation.load()) +
-         (label.empty() ? "" : ", ") + label + ")";
+  return describe_place(theirs.round.load(), theirs.operation.load(), label);
 }
 
 std::string Lockstep::late_report(double seconds) const {
   std::ostringstream text;
   text.precision(1);
-  text << names_[rank_] << " has waited " << std::fixed << seconds << " s in " << place_of(rank_)
+  text << names()[rank()] << " has waited " << std::fixed << seconds << " s in " << place()
        << " for:";
-  for (int rank = 0; rank < size(); ++rank) {
-    if (arrived(rank)) continue;
-    text << "\n  " << names_[rank] << ", alive and last seen at " << place_of(rank);
+  for (int worker = 0; worker < size(); ++worker) {
+    if (arrived(worker)) continue;
+    text << "\n  " << names()[worker] << ", alive and last seen at " << place_of(worker);
   }
   return text.str();
 }
 
-void Lockstep::fail(const Failure& failure) {
-  std::lock_guard<std::mutex> lock(mutex_);
-  if (failure_) return;
-  failure_ = failure;
-  Desk& mine = desk(rank_);
+void Lockstep::stopped(const Failure& failure, bool left) {
+  Desk& mine = desk(rank());
   mine.fault = failure.fault;
   store_text(mine.reason, failure.what());
-  mine.state.store(State::kFailed);
-}
-
-void Lockstep::leave() {
-  std::lock_guard<std::mutex> lock(mutex_);
-  if (failure_) return;
-  failure_.emplace(Fault::kOther, names_[rank_] + " has closed this group of workers.");
-  desk(rank_).state.store(State::kLeft);
-}
-
-std::optional<Failure> Lockstep::failure() const {
-  std::lock_guard<std::mutex> lock(mutex_);
-  return failure_;
+  mine.state.store(left ? State::kLeft : State::kFailed);
 }
 
 }  // namespace crossdev

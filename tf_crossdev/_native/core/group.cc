@@ -1,4 +1,4 @@
-#include "shm_group.h"
+#include "group.h"
 
 #include <algorithm>
 #include <cstring>
@@ -11,7 +11,14 @@ namespace {
 // Below this, one step in which everyone sums everything beats two steps with the sums shared out.
 constexpr uint64_t kSplitFromBytes = 32 << 10;
 
+constexpr uint64_t kDescriptionBytes = 256 << 10;
+
 struct CalledOff {};
+
+// The route on which everyone reads the first `bytes` of everyone's outbox.
+auto all_to_all(uint64_t bytes) {
+  return [bytes](int, int) { return Span{0, bytes}; };
+}
 
 Pack pack_of(const Round& round) {
   Pack pack;
@@ -37,21 +44,20 @@ void receive(const Round& round, const Pack& pack, uint64_t begin, uint64_t leng
 
 }  // namespace
 
-ShmGroup::ShmGroup(char* memory, int rank, std::vector<std::string> names,
-                   std::function<bool(int)> alive)
-    : lockstep_(memory, rank, std::move(names), std::move(alive)) {}
+Group::Group(std::unique_ptr<Medium> medium)
+    : medium_(std::move(medium)), chunk_bytes_(medium_->outbox_bytes()), parts_(size()) {}
 
-void ShmGroup::set_chunk_bytes(uint64_t bytes) {
-  chunk_bytes_ = std::clamp(align_up(bytes), kAlignment, kOutboxBytes);
+void Group::set_chunk_bytes(uint64_t bytes) {
+  chunk_bytes_ = std::clamp(align_up(bytes), kAlignment, medium_->outbox_bytes());
 }
 
 template <typename Body>
-bool ShmGroup::run(Round& round, Body body) {
+bool Group::run(Round& round, Body body) {
   if (busy_.exchange(true)) {
-    abort(Failure(Fault::kOther, lockstep_.names()[lockstep_.rank()] +
+    medium_->fail(Failure(Fault::kOther, medium_->names()[medium_->rank()] +
                   " started two rounds at once, so their order could differ between workers."
                   "\nRun all reductions from one thread."));
-    throw *lockstep_.failure();
+    throw *medium_->failure();
   }
   struct Release {
     std::atomic<bool>& busy;
@@ -59,8 +65,8 @@ bool ShmGroup::run(Round& round, Body body) {
   } release{busy_};
 
   try {
-    if (auto failure = lockstep_.failure()) throw *failure;
-    lockstep_.enter(rounds_ + 1, round);
+    if (auto failure = medium_->failure()) throw *failure;
+    medium_->enter(rounds_ + 1, round);
     unopened_ = &round;
     body();
     ++rounds_;
@@ -68,30 +74,35 @@ bool ShmGroup::run(Round& round, Body body) {
   } catch (const CalledOff&) {
     return false;
   } catch (const Failure& failure) {
-    abort(failure);
+    medium_->fail(failure);
     throw;
   }
 }
 
 // The first step of a round also carries its fingerprint, so agreeing costs no step of its own.
-template <typename Fill>
-void ShmGroup::step(Fill fill) {
+template <typename Fill, typename Where>
+void Group::step(Fill fill, Where route) {
   do {
-    fill(lockstep_.outbox());
-    if (unopened_) lockstep_.opening() = {unopened_->fingerprint(), unopened_->optional};
-    lockstep_.step();
-    if (unopened_) agree();
+    fill(medium_->outbox());
+    if (unopened_) {
+      const Opening opening{unopened_->fingerprint(), unopened_->optional};
+      medium_->step(std::cref(route), &opening);
+      agree();
+    } else {
+      medium_->step(std::cref(route), nullptr);
+    }
+    ++steps_;
   } while (unopened_);
 }
 
 // All workers see the same openings, so all take the same way out of here.
-void ShmGroup::agree() {
+void Group::agree() {
   const Round& round = *unopened_;
   int optional = 0;
   bool same = true;
   for (int rank = 0; rank < size(); ++rank) {
-    optional += lockstep_.opening_of(rank).optional;
-    same &= lockstep_.opening_of(rank).fingerprint == lockstep_.opening_of(0).fingerprint;
+    optional += medium_->opening_of(rank).optional != 0;
+    same &= medium_->opening_of(rank).fingerprint == medium_->opening_of(0).fingerprint;
   }
   if (optional > 0 && optional < size()) {
     if (round.optional) throw CalledOff();
@@ -101,17 +112,17 @@ void ShmGroup::agree() {
   if (same) return;
 
   const std::string mine = round.describe();
-  char* outbox = lockstep_.outbox();
-  outbox[mine.copy(outbox, kOutboxBytes - 1)] = '\0';
-  lockstep_.step();
+  char* outbox = medium_->outbox();
+  outbox[mine.copy(outbox, kDescriptionBytes - 1)] = '\0';
+  medium_->step(all_to_all(kDescriptionBytes), nullptr);
   std::vector<std::string> descriptions;
   for (int rank = 0; rank < size(); ++rank) {
-    descriptions.emplace_back(lockstep_.inbox(rank), strnlen(lockstep_.inbox(rank), kOutboxBytes));
+    descriptions.emplace_back(medium_->inbox(rank), strnlen(medium_->inbox(rank), kDescriptionBytes));
   }
-  throw mismatch(rounds_ + 1, lockstep_.names(), descriptions);
+  throw mismatch(rounds_ + 1, medium_->names(), descriptions);
 }
 
-void ShmGroup::send(const Round& round, const Pack& pack, uint64_t begin, uint64_t length, char* to) {
+void Group::send(const Round& round, const Pack& pack, uint64_t begin, uint64_t length, char* to) {
   uint64_t sent = 0;
   pack.for_each_piece(begin, length, [&](const Piece& piece) {
     std::memcpy(to + piece.in_range, round.tensors[piece.tensor].in + piece.in_tensor, piece.bytes);
@@ -121,17 +132,16 @@ void ShmGroup::send(const Round& round, const Pack& pack, uint64_t begin, uint64
 }
 
 // Sums a range of the chunk in the inboxes into the outputs, and into `copy` if there is one.
-void ShmGroup::sum_range(const Round& round, const Pack& pack, uint64_t chunk, uint64_t offset,
+void Group::sum_range(const Round& round, const Pack& pack, uint64_t chunk, uint64_t offset,
                          uint64_t length, char* copy) {
   pack.for_each_piece(chunk + offset, length, [&](const Piece& piece) {
     const Tensor& tensor = round.tensors[piece.tensor];
-    const char* parts[kMaxWorkers];
     for (int rank = 0; rank < size(); ++rank) {
-      parts[rank] = lockstep_.inbox(rank) + offset + piece.in_range;
+      parts_[rank] = medium_->inbox(rank) + offset + piece.in_range;
     }
-    parts[lockstep_.rank()] = tensor.in + piece.in_tensor;
+    parts_[medium_->rank()] = tensor.in + piece.in_tensor;
     char* out = tensor.out + piece.in_tensor;
-    sum(tensor.dtype.number, parts, size(), piece.bytes, round.divisor, out);
+    sum(tensor.dtype.number, parts_.data(), size(), piece.bytes, round.divisor, out);
     if (copy) {
       std::memcpy(copy + piece.in_range, out, piece.bytes);
       bytes_sent_ += piece.bytes;
@@ -139,33 +149,38 @@ void ShmGroup::sum_range(const Round& round, const Pack& pack, uint64_t chunk, u
   });
 }
 
-void ShmGroup::reduce_whole_chunk(const Round& round, const Pack& pack, uint64_t chunk,
+void Group::reduce_whole_chunk(const Round& round, const Pack& pack, uint64_t chunk,
                                   uint64_t length) {
-  step([&](char* outbox) { send(round, pack, chunk, length, outbox); });
+  step([&](char* outbox) { send(round, pack, chunk, length, outbox); }, all_to_all(length));
   sum_range(round, pack, chunk, 0, length, nullptr);
 }
 
 // Each worker sums one part of the chunk and shows the result in a second step.
-void ShmGroup::reduce_split_chunk(const Round& round, const Pack& pack, uint64_t chunk,
+void Group::reduce_split_chunk(const Round& round, const Pack& pack, uint64_t chunk,
                                   uint64_t length) {
   const uint64_t workers = static_cast<uint64_t>(size());
   const uint64_t part = align_up((length + workers - 1) / workers);
   auto start = [&](int rank) { return std::min(length, static_cast<uint64_t>(rank) * part); };
-  const uint64_t from = start(lockstep_.rank());
-  const uint64_t to = start(lockstep_.rank() + 1);
+  auto part_of = [&](int rank) { return Span{start(rank), start(rank + 1) - start(rank)}; };
+  const Span own = part_of(medium_->rank());
+  const uint64_t rest = own.offset + own.bytes;
 
-  step([&](char* outbox) {
-    send(round, pack, chunk, from, outbox);
-    send(round, pack, chunk + to, length - to, outbox + to);
-  });
-  step([&](char* outbox) { sum_range(round, pack, chunk, from, to - from, outbox); });
+  step(
+      [&](char* outbox) {
+        send(round, pack, chunk, own.offset, outbox);
+        send(round, pack, chunk + rest, length - rest, outbox + rest);
+      },
+      [&](int, int to) { return part_of(to); });
+  step([&](char* outbox) { sum_range(round, pack, chunk, own.offset, own.bytes, outbox + own.offset); },
+       [&](int from, int) { return part_of(from); });
   for (int rank = 0; rank < size(); ++rank) {
-    if (rank == lockstep_.rank()) continue;
-    receive(round, pack, chunk + start(rank), start(rank + 1) - start(rank), lockstep_.inbox(rank));
+    if (rank == medium_->rank()) continue;
+    const Span theirs = part_of(rank);
+    receive(round, pack, chunk + theirs.offset, theirs.bytes, medium_->inbox(rank) + theirs.offset);
   }
 }
 
-void ShmGroup::all_reduce(Round& round) {
+void Group::all_reduce(Round& round) {
   run(round, [&] {
     const DefaultRounding rounding;
     const Pack pack = pack_of(round);
@@ -181,36 +196,36 @@ void ShmGroup::all_reduce(Round& round) {
   });
 }
 
-void ShmGroup::broadcast(Round& round) {
+void Group::broadcast(Round& round) {
   run(round, [&] {
     if (round.root < 0 || round.root >= size()) {
       throw Failure(Fault::kOther, "there is no worker " + std::to_string(round.root) + " to broadcast from");
     }
     const Pack pack = pack_of(round);
     for_each_chunk(pack.bytes(), chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
-      step([&](char* outbox) {
-        if (lockstep_.rank() == round.root) send(round, pack, chunk, length, outbox);
-      });
-      receive(round, pack, chunk, length, lockstep_.inbox(round.root));
+      step([&](char* outbox) { send(round, pack, chunk, medium_->rank() == round.root ? length : 0, outbox); },
+           [&](int from, int) { return Span{0, from == round.root ? length : 0}; });
+      receive(round, pack, chunk, length, medium_->inbox(round.root));
     });
   });
 }
 
 // Returns all[i * workers + rank]. Every worker gives equally many.
-std::vector<int64_t> ShmGroup::gather_numbers(const std::vector<int64_t>& mine) {
+std::vector<int64_t> Group::gather_numbers(const std::vector<int64_t>& mine) {
   const size_t workers = static_cast<size_t>(size());
   std::vector<int64_t> all(mine.size() * workers);
   for_each_chunk(mine.size(), chunk_bytes_ / sizeof(int64_t), [&](uint64_t first, uint64_t count) {
-    step([&](char* outbox) { std::copy_n(mine.data() + first, count, reinterpret_cast<int64_t*>(outbox)); });
+    step([&](char* outbox) { std::copy_n(mine.data() + first, count, reinterpret_cast<int64_t*>(outbox)); },
+         all_to_all(count * sizeof(int64_t)));
     for (size_t rank = 0; rank < workers; ++rank) {
-      const auto* theirs = reinterpret_cast<const int64_t*>(lockstep_.inbox(static_cast<int>(rank)));
+      const auto* theirs = reinterpret_cast<const int64_t*>(medium_->inbox(static_cast<int>(rank)));
       for (uint64_t i = 0; i < count; ++i) all[(first + i) * workers + rank] = theirs[i];
     }
   });
   return all;
 }
 
-void ShmGroup::gather_rows(Round& round, const std::vector<int64_t>& rows) {
+void Group::gather_rows(Round& round, const std::vector<int64_t>& rows) {
   const size_t workers = static_cast<size_t>(size());
   std::vector<Pack> packs(workers);
   std::vector<char*> targets;  // Where each worker's rows go, indexed like `rows`.
@@ -227,9 +242,10 @@ void ShmGroup::gather_rows(Round& round, const std::vector<int64_t>& rows) {
   for (const Pack& pack : packs) longest = std::max(longest, pack.bytes());
 
   for_each_chunk(longest, chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
-    step([&](char* outbox) { send(round, packs[lockstep_.rank()], chunk, length, outbox); });
+    step([&](char* outbox) { send(round, packs[medium_->rank()], chunk, length, outbox); },
+         [&](int from, int) { return Span{0, std::clamp(packs[from].bytes(), chunk, chunk + length) - chunk}; });
     for (size_t rank = 0; rank < workers; ++rank) {
-      const char* inbox = lockstep_.inbox(static_cast<int>(rank));
+      const char* inbox = medium_->inbox(static_cast<int>(rank));
       packs[rank].for_each_piece(chunk, length, [&](const Piece& piece) {
         std::memcpy(targets[piece.tensor * workers + rank] + piece.in_tensor, inbox + piece.in_range,
                     piece.bytes);
@@ -238,7 +254,7 @@ void ShmGroup::gather_rows(Round& round, const std::vector<int64_t>& rows) {
   });
 }
 
-bool ShmGroup::all_gather(Round& round, const Allocate& allocate) {
+bool Group::all_gather(Round& round, const Allocate& allocate) {
   return run(round, [&] {
     std::vector<int64_t> mine;
     for (const Tensor& tensor : round.tensors) {

@@ -1,38 +1,44 @@
-// The rounds of the shm engine: packs streamed chunk by chunk through the workers' outboxes.
+// The rounds of a group of workers: packs streamed chunk by chunk through a Medium.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 
-#include "lockstep.h"
+#include "medium.h"
 #include "pack.h"
 #include "round.h"
 
 namespace crossdev {
 
-class ShmGroup : public Group {
- public:
-  // See Lockstep for the arguments.
-  ShmGroup(char* memory, int rank, std::vector<std::string> names, std::function<bool(int)> alive);
+// Gives an all-gather's tensors their `out`, once rows[tensor * workers + rank] is known.
+using Allocate = std::function<void(const std::vector<int64_t>& rows)>;
 
-  int size() const override { return lockstep_.size(); }
-  void all_reduce(Round& round) override;
-  void broadcast(Round& round) override;
-  bool all_gather(Round& round, const Allocate& allocate) override;
-  void abort(const Failure& failure) override { lockstep_.fail(failure); }
+// A round that cannot finish throws Failure, and so do all later ones.
+class Group {
+ public:
+  explicit Group(std::unique_ptr<Medium> medium);
+
+  void all_reduce(Round& round);
+  void broadcast(Round& round);
+  // False if the round was optional and was called off; `allocate` is then not called.
+  bool all_gather(Round& round, const Allocate& allocate);
 
   // The same on all workers, before the first round. Rounded to what an outbox can hold.
   void set_chunk_bytes(uint64_t bytes);
 
-  Lockstep& lockstep() { return lockstep_; }
+  Medium& medium() { return *medium_; }
+  int size() const { return medium_->size(); }
+  bool busy() const { return busy_; }
+  uint64_t steps() const { return steps_; }
   uint64_t rounds() const { return rounds_; }
   uint64_t bytes_sent() const { return bytes_sent_; }
 
  private:
   template <typename Body>
   bool run(Round& round, Body body);
-  template <typename Fill>
-  void step(Fill fill);
+  template <typename Fill, typename Where>
+  void step(Fill fill, Where route);
   void agree();
 
   void send(const Round& round, const Pack& pack, uint64_t begin, uint64_t length, char* to);
@@ -43,10 +49,12 @@ class ShmGroup : public Group {
   void gather_rows(Round& round, const std::vector<int64_t>& rows);
   std::vector<int64_t> gather_numbers(const std::vector<int64_t>& mine);
 
-  Lockstep lockstep_;
-  uint64_t chunk_bytes_ = kOutboxBytes;
+  const std::unique_ptr<Medium> medium_;
+  uint64_t chunk_bytes_;
+  std::vector<const char*> parts_;
   const Round* unopened_ = nullptr;  // The round in progress, until the workers have agreed on it.
   std::atomic<bool> busy_{false};
+  std::atomic<uint64_t> steps_{0};
   std::atomic<uint64_t> rounds_{0};
   std::atomic<uint64_t> bytes_sent_{0};
 };

@@ -1,0 +1,181 @@
+import os
+import socket
+import subprocess
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_crossdev
+from tests import workers
+from tests.comm import conformance
+from tests.keras import parity
+from tf_crossdev import _native
+from tf_crossdev.cluster import JOB_VARIABLE
+
+ENGINES = ["gloo", "collective"]
+
+
+def script(scope):
+    keras.utils.set_random_seed(0)
+    with scope():
+        layers = [keras.layers.Embedding(6, 2), keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input([3], dtype="int32"), *layers])
+        model.compile("adam", "mse")
+    ids = np.random.default_rng(0).integers(0, 5, [9, 3])
+    return parity.trained(model, ids, parity.data(9)[1], batch_size=4), model.predict(ids, verbose=0)
+
+
+def conform_and_fit(engine, hierarchical=True):
+    strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, hierarchical=hierarchical, timeout=60)
+    conformance.check_all(strategy.extended.comm)
+    return strategy.engine, strategy.local_rank, script(strategy.scope)
+
+
+def assert_as_one_process(results, engine, local_ranks):
+    assert [result[:2] for result in results] == [(engine, rank) for rank in local_ranks]
+    parity.assert_close(results[0][2], script(tf.distribute.get_strategy().scope))
+    parity.assert_identical([result[2] for result in results])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_two_hosts_of_one_worker(hosts, engine):
+    assert_as_one_process(hosts.run(lambda _: conform_and_fit(engine), [0, 1]), engine, [0, 0])
+
+
+@pytest.mark.parametrize(("engine", "placement"), [("gloo", [0, 1, 0]), ("collective", [0, 0, 1])])
+def test_hosts_of_two_workers_and_one(hosts, engine, placement):
+    local_ranks = [placement[:rank].count(host) for rank, host in enumerate(placement)]
+    results = hosts.run(lambda _: conform_and_fit(engine), placement)
+    assert_as_one_process(results, f"shm+{engine}", local_ranks)
+
+
+def test_an_engine_can_join_all_workers_directly():
+    results = workers.run(lambda _: conform_and_fit("gloo", hierarchical=False), 3)
+    assert_as_one_process(results, "gloo", [0, 1, 2])
+
+
+@pytest.mark.parametrize("placement", [[0, 1], [0, 0, 1]], ids=str)
+def test_mpi(hosts, placement, tmp_path):
+    from tests.comm import under_mpi
+
+    results = under_mpi.run(hosts, placement, lambda: conform_and_fit("auto"), tmp_path)
+    engine, local_ranks = ("mpi", [0, 0]) if len(placement) == 2 else ("shm+mpi", [0, 1, 0])
+    assert_as_one_process(results, engine, local_ranks)
+
+
+def test_one_copy_a_host_crosses_the_network_and_compression_shrinks_it(hosts):
+    def sent(placement, compressions):
+        def work(_):
+            counts = {}
+            for compression in compressions:
+                ops = tf_crossdev.CollectiveAllReduce(compression=compression, timeout=60)
+                ops.reduce("SUM", 0, "/cpu:0")
+                before = hosts.bytes_sent()
+                ops.reduce("SUM", 0, "/cpu:0")
+                ops.batch_reduce("SUM", [(tf.ones([4_000_000]), "/cpu:0")])
+                ops.reduce("SUM", 0, "/cpu:0")
+                counts[compression] = hosts.bytes_sent() - before
+            return counts
+
+        return hosts.run(work, placement)[0]
+
+    one, two = sent([0, 1], [None, "fp16", "bf16", "2bit"]), sent([0, 0, 1, 1], [None])
+    print(one, two)
+    assert 2 * 16_000_000 < one[None] < 1.05 * 2 * 16_000_000
+    assert two[None] <= 1.1 * one[None]
+    assert one["fp16"] / one[None] == pytest.approx(0.5, abs=0.01) == one["bf16"] / one[None]
+    assert one[None] / one["2bit"] >= 14
+
+
+def listening(pid):
+    lines = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    return [line.split()[3] for line in lines if f"pid={pid}," in line]
+
+
+def test_only_the_configured_address_listens_and_strangers_are_turned_away(hosts):
+    def work():
+        strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
+        return strategy.engine, listening(os.getpid()), strategy.barrier()
+
+    def talk_nonsense():
+        while True:
+            with socket.socket() as connection:
+                if connection.connect_ex((hosts.addresses[0], 2000)) == 0:
+                    return connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            time.sleep(0.05)
+
+    first, second = hosts.environments([0, 1])
+    of_another_job = second | {JOB_VARIABLE: "another"}
+    with workers.ended([hosts.process(0, work, environment=first)]) as job:
+        job.append(hosts.process(2, talk_nonsense))
+        job[1].result()
+        refused = lambda: workers.error_of(tf_crossdev.MultiWorkerStrategy, timeout=1)  # noqa: E731
+        job.append(hosts.process(1, refused, environment=of_another_job))
+        assert "belongs to another job" in job[2].result()[1]
+        job.append(hosts.process(1, work, environment=second))
+        assert job[0].result() == ("gloo", [f"{hosts.addresses[0]}:2000"], None)
+        assert job[3].result() == ("gloo", [], None)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_dead_proxy_and_a_second_strategy(hosts, engine):  # F8, F10
+    def work(rank):
+        sums = [float(tf.constant(1.0) + 1)]
+        for _ in range(2):
+            strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=30)
+            with strategy.scope():
+                variable = tf.Variable(rank + 1.0)
+            sums.append(float(strategy.reduce("SUM", variable, None)))
+            ports = listening(os.getpid())
+            strategy.close()
+        return sums, any(port.endswith(":4567") for port in ports)
+
+    proxy = "http://127.0.0.1:9"
+    results = hosts.run(work, [0, 1], http_proxy=proxy, https_proxy=proxy, TF_CROSSDEV_ENGINE_PORT="4567")
+    assert results == [([2, 2, 2], engine == "collective")] * 2
+
+
+def test_the_collective_engine_refuses_to_break_earlier_variables(hosts):  # F8
+    def work(rank):
+        earlier = tf.Variable(1.0) if rank == 1 else None
+        error = workers.error_of(tf_crossdev.MultiWorkerStrategy, engine="collective", timeout=30)
+        return error[1], earlier is None or earlier.numpy() == 1
+
+    for message, intact in hosts.run(work, [0, 1]):
+        assert "Make the strategy first" in message and intact
+
+
+@pytest.mark.parametrize(("missing", "placement"), [("gloo", [0, 1]), ("shm", [0, 0])])
+def test_without_a_library_collective_serves_after_one_warning(hosts, missing, placement, tmp_path):
+    def work(_):
+        path_of = _native.path_of
+        _native.path_of = lambda name: tmp_path / "none" if name in (missing, "gloo") else path_of(name)
+        with workers.logged() as lines:
+            for _ in range(2):
+                strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
+                total = int(strategy.reduce("SUM", 1, None))
+                strategy.close()
+        return strategy.engine, total, lines
+
+    (*chief, (warning,)), other = hosts.run(work, placement)
+    assert chief == ["collective", 2] and other == ("collective", 2, [])
+    assert f"The {missing} engine's library was not built" in warning and "apt install" in warning
+
+
+@pytest.mark.parametrize(
+    ("engines", "words"),
+    [
+        (["shm", "shm"], "needs all workers on one host"),
+        (["gloo", "collective"], "different engines"),
+        (["mpi", "mpi"], "not started by mpiexec"),
+    ],
+)
+def test_an_engine_that_cannot_serve_is_refused(hosts, engines, words):
+    def work(rank):
+        return workers.error_of(tf_crossdev.MultiWorkerStrategy, engine=engines[rank], timeout=30)
+
+    for _, message in hosts.run(work, [0, 1]):
+        assert words in message

@@ -1,0 +1,85 @@
+"""Separate hosts on one machine: network namespaces joined by a bridge in a further one."""
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import secrets
+import shutil
+import subprocess
+
+import pytest
+
+from tests import workers
+
+_CLONE_NEWNET = 0x40000000
+
+
+def _ip(*words):
+    return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
+
+
+def _enter(namespace):
+    with open(f"/run/netns/{namespace}") as file:
+        assert ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0
+
+
+class Hosts:
+    def __init__(self, count):
+        prefix = f"crossdev-{secrets.token_hex(3)}"
+        self.switch = f"{prefix}-switch"
+        self.names = [f"{prefix}-{i}" for i in range(count)]
+        self.addresses = [f"10.77.0.{i + 1}" for i in range(count)]
+
+    @contextlib.contextmanager
+    def made(self):
+        if os.geteuid() != 0 or not shutil.which("ip"):
+            pytest.skip("network namespaces need root and iproute2")
+        with contextlib.ExitStack() as stack:
+            for name in [self.switch, *self.names]:
+                try:
+                    _ip("netns", "add", name)
+                except subprocess.CalledProcessError as error:
+                    pytest.skip(f"network namespaces are not allowed here: {error.stderr}")
+                stack.callback(_ip, "netns", "delete", name)
+            _ip("-n", self.switch, "link", "add", "bridge0", "up", "type", "bridge")
+            for i, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
+                _ip("-n", name, "link", "add", "eth0", "type", "veth", "peer", f"port{i}", "netns", self.switch)
+                _ip("-n", self.switch, "link", "set", f"port{i}", "master", "bridge0", "up")
+                _ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
+                _ip("-n", name, "link", "set", "eth0", "up")
+                _ip("-n", name, "link", "set", "lo", "up")
+            yield self
+
+    def cut_off(self, host):
+        _ip("-n", self.switch, "link", "set", f"port{host}", "nomaster")
+
+    def bytes_sent(self):
+        links = [json.loads(_ip("-n", name, "-j", "-s", "link", "show", "eth0")) for name in self.names]
+        return sum(link[0]["stats64"]["tx"]["bytes"] for link in links)
+
+    def command_on(self, host, *command):
+        return ["ip", "netns", "exec", self.names[host], *map(str, command)]
+
+    def process(self, host, function, *args, environment=()):
+        enter = functools.partial(_enter, self.names[host])
+        return workers.Process(function, *args, environment=environment, prepare=enter)
+
+    def environments(self, placement):
+        addresses = [f"{self.addresses[host]}:{2000 + rank}" for rank, host in enumerate(placement)]
+        return workers.environments(len(placement), addresses)
+
+    def started(self, function, placement, ranks=None, **extra):
+        """`function(rank)` in each worker. `placement` gives their hosts, by rank."""
+        cluster = self.environments(placement)
+        return workers.ended(
+            [
+                self.process(placement[rank], function, rank, environment=cluster[rank] | extra)
+                for rank in ranks or range(len(placement))
+            ]
+        )
+
+    def run(self, function, placement, **extra):
+        with self.started(function, placement, **extra) as processes:
+            return workers.results(processes)

@@ -1,0 +1,95 @@
+// How a group's workers show each other bytes. This is all that differs between the engines.
+//
+// Workers move through numbered steps. In a step each fills its outbox, waits for all the others
+// to have filled theirs, and then reads those as its inboxes.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "round.h"
+
+namespace crossdev {
+
+// What a worker says about its round in the round's first step.
+struct Opening {
+  uint64_t fingerprint;
+  uint64_t optional;
+
+  bool operator==(const Opening& other) const {
+    return fingerprint == other.fingerprint && optional == other.optional;
+  }
+};
+
+struct Span {
+  uint64_t offset;
+  uint64_t bytes;
+};
+
+// The part of worker `from`'s outbox that worker `to` is going to read.
+using Route = std::function<Span(int from, int to)>;
+
+std::string describe_place(uint64_t round, Operation operation, const std::string& label);
+
+class Medium {
+ public:
+  // `names` are for messages, by rank.
+  Medium(int rank, std::vector<std::string> names, uint64_t outbox_bytes)
+      : rank_(rank), names_(std::move(names)), outbox_bytes_(outbox_bytes), waited_ns_(names_.size()) {}
+  virtual ~Medium() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(names_.size()); }
+  const std::vector<std::string>& names() const { return names_; }
+  uint64_t outbox_bytes() const { return outbox_bytes_; }
+
+  virtual char* outbox() = 0;
+  // With an opening, the inboxes are valid only if all workers' openings turn out equal.
+  // Throws Failure if a worker cannot or does not take the step.
+  virtual void step(const Route& route, const Opening* opening) = 0;
+  virtual const char* inbox(int from) const = 0;
+  virtual Opening opening_of(int from) const = 0;
+
+  // Notes the round that this worker is in, for the messages about it.
+  virtual void enter(uint64_t number, const Round& round);
+
+  // The rest may be called from any thread.
+  std::string place() const;
+  void fail(const Failure& failure) { stop(failure, false); }  // The first failure stays.
+  void leave();
+  std::optional<Failure> failure() const;
+  // Where the medium itself can tell who is late. An infinite timeout leaves that to others.
+  virtual void set_waiting(double /*timeout*/, bool /*interruptible*/) {}
+  double seconds_waited_for(int rank) const { return 1e-9 * static_cast<double>(waited_ns_[rank]); }
+
+ protected:
+  // Called once, when the worker fails or leaves.
+  virtual void stopped(const Failure& failure, bool left) = 0;
+  std::optional<Failure> await_failure(double seconds) const;
+  void add_waiting(int rank, int64_t nanoseconds) {
+    waited_ns_[rank].fetch_add(nanoseconds, std::memory_order_relaxed);
+  }
+
+ private:
+  void stop(const Failure& failure, bool left);
+
+  const int rank_;
+  const std::vector<std::string> names_;
+  const uint64_t outbox_bytes_;
+  std::vector<std::atomic<int64_t>> waited_ns_;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable failed_;
+  std::optional<Failure> failure_;
+  uint64_t round_ = 0;
+  Operation operation_ = Operation::kAllReduce;
+  std::string label_;
+};
+
+}  // namespace crossdev

@@ -1,0 +1,40 @@
+// The Medium of an engine that passes messages, between hosts. The engine does all the moving.
+#pragma once
+
+#include "../core/medium.h"
+
+namespace crossdev {
+
+// Shared with Python.
+struct Message {
+  char* data;
+  uint64_t bytes;
+};
+
+class MessageMedium : public Medium {
+ public:
+  MessageMedium(int rank, std::vector<std::string> names);
+  ~MessageMedium() override;
+
+  char* outbox() override { return box(rank()); }
+  void step(const Route& route, const Opening* opening) override;
+  const char* inbox(int from) const override { return box(from); }
+  Opening opening_of(int from) const override { return openings_[from]; }
+
+ protected:
+  // Sends and receives one message for each rank, except where it has no bytes. Throws if the
+  // engine fails, and soon after stopped() has been called.
+  virtual void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) = 0;
+
+ private:
+  char* box(int worker) const { return boxes_ + static_cast<uint64_t>(worker) * outbox_bytes(); }
+  template <typename Send, typename Receive>
+  void exchange_with_all(Send send, Receive receive);
+
+  char* boxes_;
+  std::vector<Opening> openings_;
+  std::vector<Message> sends_;
+  std::vector<Message> receives_;
+};
+
+}  // namespace crossdev

@@ -1,0 +1,32 @@
+// An engine whose messages are passed by a Python function. It serves MPI, through mpi4py.
+#include "../binding/library.h"
+#include "messages.h"
+
+namespace crossdev {
+namespace {
+
+// Returns whether it succeeded. It must itself watch for the group's failure.
+using Relay = bool (*)(const Message* sends, const Message* receives);
+
+class RelayMedium : public MessageMedium {
+ public:
+  RelayMedium(int rank, std::vector<std::string> names, Relay relay)
+      : MessageMedium(rank, std::move(names)), relay_(relay) {}
+
+ private:
+  void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+    if (!relay_(sends.data(), receives.data())) throw std::runtime_error("MPI failed");
+  }
+  void stopped(const Failure&, bool) override {}
+
+  const Relay relay_;
+};
+
+}  // namespace
+
+CROSSDEV_EXPORT const char* crossdev_open_relay(int rank, int workers, const char** names,
+                                                int64_t* id, Relay relay) {
+  return error_of([&] { *id = add_group(std::make_unique<RelayMedium>(rank, strings(names, workers), relay)); });
+}
+
+}  // namespace crossdev

@@ -1,0 +1,56 @@
+"""Starts MPI on first use, and ends it so that a failed job does not hang at exit."""
+
+import atexit
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tf_crossdev.errors import ClusterConfigError
+
+# A worker's rank, the number of workers, and the number on its host.
+VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+)
+
+
+def why_unavailable(environ: Mapping[str, str] = os.environ) -> str | None:
+    if not any(rank in environ for rank, _, _ in VARIABLES):
+        return "It was not started by mpiexec."
+    if importlib.util.find_spec("mpi4py") is None:
+        return "It lacks mpi4py; install tf_crossdev with its `mpi` extra."
+    return None
+
+
+@functools.cache
+def start() -> Any:
+    """mpi4py's MPI module."""
+    if "mpi4py.MPI" in sys.modules:  # The program has started it, and will end it.
+        return sys.modules["mpi4py.MPI"]
+    try:
+        import mpi4py
+
+        mpi4py.rc.finalize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ClusterConfigError(f"MPI does not load: {error}") from None
+    _started.append((MPI, os.getpid()))
+    return MPI
+
+
+def skip_finalize() -> None:
+    """MPI_Finalize waits for every worker. Without it, mpiexec ends the job."""
+    _started.clear()
+
+
+_started: list[tuple[Any, int]] = []
+
+
+@atexit.register  # On import, so that it runs after the groups have been left.
+def _finalize() -> None:
+    for mpi, process in _started:
+        if process == os.getpid() and not hasattr(sys, "last_value") and not mpi.Is_finalized():
+            mpi.Finalize()

@@ -1,0 +1,102 @@
+"""All-reduces gradients in fewer bytes."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.comm.base import Communicator, Crossing, Tensors
+from tf_crossdev.transforms import packing, quantising
+
+_NARROW = {"fp16": tf.float16, "bf16": tf.bfloat16}
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoBit:
+    """Sends each value as +threshold, -threshold or 0, and keeps the rest for the next step."""
+
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.threshold, numbers.Real) or not 0 < self.threshold < math.inf:
+            raise ValueError(f"threshold must be a positive number, not {self.threshold!r}.")
+
+
+class Residuals:
+    """What quantising has left over, under keys that the caller gives."""
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = float(threshold)
+        self._kept: dict[Hashable, tf.Variable] = {}
+
+    def codes(self, key: Hashable, values: tf.Tensor) -> tf.Tensor:
+        key = (key, values.dtype, *values.shape)
+        if key not in self._kept:
+            with tf.init_scope():  # Made directly, so that no strategy mirrors it.
+                zeros = tf.zeros(values.shape, values.dtype)
+                self._kept[key] = _tf.ResourceVariable(zeros, trainable=False)
+        codes, left = quantising.quantise(values, self._kept[key].value(), self.threshold)
+        with tf.control_dependencies([self._kept[key].assign(left)]):
+            return tf.identity(codes)
+
+
+class Compressor:
+    def __init__(self, compression: Any) -> None:
+        self._kind = TwoBit() if compression == "2bit" else compression
+        if isinstance(self._kind, TwoBit):
+            self._residuals = Residuals(self._kind.threshold)
+        elif not isinstance(compression, str) or compression not in _NARROW:
+            raise ValueError(
+                'compression must be None, "fp16", "bf16", "2bit" or a '
+                f"tf_crossdev.compression.TwoBit, not {compression!r}."
+            )
+
+    def crossing(self, keys: Sequence[Hashable | None]) -> Crossing:
+        """An all-reduce that compresses the floating-point tensors that have a key."""
+
+        def all_reduce(
+            comm: Communicator, tensors: Tensors, *, divisor: int, label: str
+        ) -> list[tf.Tensor]:
+            chosen = {
+                i: x for i, x in enumerate(tensors) if keys[i] is not None and x.dtype.is_floating
+            }
+            if isinstance(self._kind, TwoBit):  # A residual needs a fixed shape.
+                chosen = {i: x for i, x in chosen.items() if x.shape.num_elements()}
+            rest = {i: x for i, x in enumerate(tensors) if i not in chosen}
+            label = f"{label}, as {self._kind}"
+            sums: dict[int, tf.Tensor] = {}
+            if rest:
+                exact = comm.all_reduce(list(rest.values()), divisor=divisor, label=label)
+                sums.update(zip(rest, exact, strict=True))
+            if chosen:
+                own = list(chosen.values())
+                if isinstance(self._kind, TwoBit):
+                    rough = self._two_bit(comm, own, [keys[i] for i in chosen], label)
+                else:
+                    rough = self._narrow(comm, own, label)
+                sums.update((i, x if divisor == 1 else x / divisor) for i, x in zip(chosen, rough, strict=True))
+            return [sums[i] for i in range(len(tensors))]
+
+        return all_reduce
+
+    def _narrow(self, comm: Communicator, tensors: Tensors, label: str) -> list[tf.Tensor]:
+        sums = comm.all_reduce_narrow([tf.cast(x, _NARROW[self._kind]) for x in tensors], label=label)
+        return [tf.cast(total, x.dtype) for total, x in zip(sums, tensors, strict=True)]
+
+    def _two_bit(
+        self, comm: Communicator, tensors: Tensors, keys: Sequence[Hashable], label: str
+    ) -> list[tf.Tensor]:
+        codes = packing.pack([self._residuals.codes(*pair) for pair in zip(keys, tensors, strict=True)])
+        shapes = [x.shape.as_list() for x in tensors]
+        (words,), _ = comm.all_gather([quantising.pack_codes(codes)[None]], label=f"{label} {shapes}")
+        total = 0.0
+        for rank in range(comm.size):  # Whole numbers, so the order does not matter.
+            total += quantising.levels(quantising.unpack_codes(words[rank], codes.shape[0]), 1, tf.float32)
+        return [
+            tf.cast(steps, x.dtype) * self._residuals.threshold
+            for steps, x in zip(packing.unpack(total, tensors), tensors, strict=True)
+        ]

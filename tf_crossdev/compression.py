@@ -1,0 +1,5 @@
+"""Ways to send gradients between hosts in fewer bytes, for the `compression` argument."""
+
+from tf_crossdev.comm.compressed import TwoBit
+
+__all__ = ["TwoBit"]

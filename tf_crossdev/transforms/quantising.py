@@ -1,0 +1,31 @@
+"""Two bits a value, sixteen values in an int32."""
+
+import tensorflow as tf
+
+_SHIFTS = list(range(0, 32, 2))
+# The fourth code stands for a value that is not finite, so that loss scaling still sees it.
+_STEPS = [0.0, 1.0, -1.0, float("nan")]
+
+
+def quantise(values: tf.Tensor, residual: tf.Tensor, threshold: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """The codes of `values + residual`, and what they leave over for next time."""
+    total = values + residual
+    codes = tf.cast(total >= threshold, tf.int32) + 2 * tf.cast(total <= -threshold, tf.int32)
+    finite = tf.math.is_finite(total)
+    left = tf.where(finite, total - levels(codes, threshold, total.dtype), residual)
+    return tf.where(finite, codes, 3), left
+
+
+def levels(codes: tf.Tensor, threshold: float, dtype: tf.DType) -> tf.Tensor:
+    return tf.gather(tf.constant(_STEPS, dtype) * threshold, codes)
+
+
+def pack_codes(codes: tf.Tensor) -> tf.Tensor:
+    """From a vector of codes."""
+    padded = tf.pad(codes, [[0, -tf.size(codes, tf.int64) % 16]])
+    return tf.reduce_sum(tf.bitwise.left_shift(tf.reshape(padded, [-1, 16]), _SHIFTS), 1)
+
+
+def unpack_codes(words: tf.Tensor, count: int) -> tf.Tensor:
+    codes = tf.bitwise.bitwise_and(tf.bitwise.right_shift(words[:, None], _SHIFTS), 3)
+    return tf.reshape(codes, [-1])[:count]
