@@ -7,7 +7,9 @@ os.environ.pop("TF_CONFIG", None)
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("tests.workers", "tests.keras.parity", "tests.cross_device.contract", "tests.comm.conformance")
+pytest.register_assert_rewrite(
+    "tests.workers", "tests.keras.parity", "tests.cross_device.contract", "tests.comm.conformance"
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

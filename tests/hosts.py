@@ -45,7 +45,19 @@ class Hosts:
                 stack.callback(_ip, "netns", "delete", name)
             _ip("-n", self.switch, "link", "add", "bridge0", "up", "type", "bridge")
             for i, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
-                _ip("-n", name, "link", "add", "eth0", "type", "veth", "peer", f"port{i}", "netns", self.switch)
+                _ip(
+                    "-n",
+                    name,
+                    "link",
+                    "add",
+                    "eth0",
+                    "type",
+                    "veth",
+                    "peer",
+                    f"port{i}",
+                    "netns",
+                    self.switch,
+                )
                 _ip("-n", self.switch, "link", "set", f"port{i}", "master", "bridge0", "up")
                 _ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
                 _ip("-n", name, "link", "set", "eth0", "up")
@@ -56,7 +68,9 @@ class Hosts:
         _ip("-n", self.switch, "link", "set", f"port{host}", "nomaster")
 
     def bytes_sent(self):
-        links = [json.loads(_ip("-n", name, "-j", "-s", "link", "show", "eth0")) for name in self.names]
+        links = [
+            json.loads(_ip("-n", name, "-j", "-s", "link", "show", "eth0")) for name in self.names
+        ]
         return sum(link[0]["stats64"]["tx"]["bytes"] for link in links)
 
     def command_on(self, host, *command):

@@ -138,7 +138,9 @@ def run_strategy(function, count, devices=1, **options):
     """`function(strategy)` in each worker."""
 
     def work(_):
-        strategy = tf_crossdev.MultiWorkerStrategy(devices=cpus(devices), **{"timeout": 60, **options})
+        strategy = tf_crossdev.MultiWorkerStrategy(
+            devices=cpus(devices), **{"timeout": 60, **options}
+        )
         with contextlib.closing(strategy):
             return function(strategy)
 

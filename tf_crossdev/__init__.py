@@ -12,7 +12,7 @@ from tf_crossdev.errors import (
 )
 
 if TYPE_CHECKING:
-    from tf_crossdev import compression, testing
+    from tf_crossdev import compression, kvstore, testing
     from tf_crossdev.cross_device.collective import CollectiveAllReduce
     from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
     from tf_crossdev.cross_device.in_process import (
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         ReductionToOneDevice,
         choose_the_best,
     )
+    from tf_crossdev.kvstore import KVStore
     from tf_crossdev.multi_worker import MultiWorkerStrategy
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "CollectiveAllReduce",
     "CrossDevError",
     "HierarchicalAllReduce",
+    "KVStore",
     "MismatchError",
     "MultiWorkerAllReduce",
     "MultiWorkerStrategy",
@@ -37,15 +39,17 @@ __all__ = [
     "WorkerTimeoutError",
     "choose_the_best",
     "compression",
+    "kvstore",
     "testing",
 ]
 
 # These load on first use, so that the launcher starts without TensorFlow.
-_SUBMODULES = ("compression", "testing")
+_SUBMODULES = ("compression", "kvstore", "testing")
 _HOMES = {
     "AllReduce": "cross_device.in_process",
     "CollectiveAllReduce": "cross_device.collective",
     "HierarchicalAllReduce": "cross_device.in_process",
+    "KVStore": "kvstore",
     "MultiWorkerAllReduce": "cross_device.in_graph",
     "MultiWorkerStrategy": "multi_worker",
     "ReductionToOneDevice": "cross_device.in_process",

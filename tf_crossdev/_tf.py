@@ -23,7 +23,11 @@ from tensorflow.python.eager.context import anonymous_name, context
 from tensorflow.python.eager.def_function import Function
 from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.framework.composite_tensor import CompositeTensor
-from tensorflow.python.framework.ops import _default_graph_stack, colocate_with, executing_eagerly_outside_functions
+from tensorflow.python.framework.ops import (
+    _default_graph_stack,
+    colocate_with,
+    executing_eagerly_outside_functions,
+)
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.trackable.base import CheckpointInitialValue

@@ -145,7 +145,9 @@ def _resolver_of(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterReso
     for rank, address in enumerate(cluster.addresses):
         jobs.setdefault(cluster.task(rank)[0], []).append(str(address))
     if jobs:  # Most launchers tell only worker 0's address.
-        jobs.setdefault("worker", []).extend(["unknown:0"] * (cluster.size - len(cluster.addresses)))
+        jobs.setdefault("worker", []).extend(
+            ["unknown:0"] * (cluster.size - len(cluster.addresses))
+        )
     jobs = {job: tasks for job, tasks in jobs.items() if tasks}
     task_type, task_id = cluster.task(cluster.rank) if jobs else (None, None)
     return tf.distribute.cluster_resolver.SimpleClusterResolver(

@@ -14,7 +14,9 @@ SHAPES = [(), (0, 3), (1,), (3, 5), (1031,)]
 def sample(rank, shape, dtype=tf.float32):
     """Small whole numbers, whose sums are exact in every dtype."""
     numbers = np.random.default_rng([rank, *shape]).integers(0, 16, shape)
-    return np.asarray(numbers * (1 + 2j) if dtype.is_complex else numbers).astype(dtype.as_numpy_dtype)
+    return np.asarray(numbers * (1 + 2j) if dtype.is_complex else numbers).astype(
+        dtype.as_numpy_dtype
+    )
 
 
 def total(comm, shape, dtype=tf.float32):

@@ -25,7 +25,9 @@ def script(scope):
         model = keras.Sequential([keras.Input([3], dtype="int32"), *layers])
         model.compile("adam", "mse")
     ids = np.random.default_rng(0).integers(0, 5, [9, 3])
-    return parity.trained(model, ids, parity.data(9)[1], batch_size=4), model.predict(ids, verbose=0)
+    return parity.trained(model, ids, parity.data(9)[1], batch_size=4), model.predict(
+        ids, verbose=0
+    )
 
 
 def conform_and_fit(engine, hierarchical=True):
@@ -123,7 +125,7 @@ def test_only_the_configured_address_listens_and_strangers_are_turned_away(hosts
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_dead_proxy_and_a_second_strategy(hosts, engine):  # F8, F10
     def work(rank):
-        sums = [float(tf.constant(1.0) + 1)]
+        sums, earlier = [], tf.data.Dataset.from_tensors(tf.constant(1.0) + 1)
         for _ in range(2):
             strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=30)
             with strategy.scope():
@@ -131,10 +133,13 @@ def test_a_dead_proxy_and_a_second_strategy(hosts, engine):  # F8, F10
             sums.append(float(strategy.reduce("SUM", variable, None)))
             ports = listening(os.getpid())
             strategy.close()
+        sums += [float(x) for x in earlier]
         return sums, any(port.endswith(":4567") for port in ports)
 
     proxy = "http://127.0.0.1:9"
-    results = hosts.run(work, [0, 1], http_proxy=proxy, https_proxy=proxy, TF_CROSSDEV_ENGINE_PORT="4567")
+    results = hosts.run(
+        work, [0, 1], http_proxy=proxy, https_proxy=proxy, TF_CROSSDEV_ENGINE_PORT="4567"
+    )
     assert results == [([2, 2, 2], engine == "collective")] * 2
 
 
@@ -152,7 +157,9 @@ def test_the_collective_engine_refuses_to_break_earlier_variables(hosts):  # F8
 def test_without_a_library_collective_serves_after_one_warning(hosts, missing, placement, tmp_path):
     def work(_):
         path_of = _native.path_of
-        _native.path_of = lambda name: tmp_path / "none" if name in (missing, "gloo") else path_of(name)
+        _native.path_of = lambda name: (
+            tmp_path / "none" if name in (missing, "gloo") else path_of(name)
+        )
         with workers.logged() as lines:
             for _ in range(2):
                 strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)

@@ -37,7 +37,8 @@ class Setup:
         """`function(strategy)` in each worker."""
         engine = self.engine
         return self.started_bare(
-            lambda _: function(tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=timeout)), ranks
+            lambda _: function(tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=timeout)),
+            ranks,
         )
 
     def started_bare(self, function, ranks=None):
@@ -116,14 +117,19 @@ def test_a_partition_is_named(hosts, engine):  # F2
 
     for rank, (kind, message) in enumerate(hosts.run(work, [0, 1])):
         assert kind == "WorkerTimeoutError"
-        assert f"worker {1 - rank} (10.77.0.{2 - rank}:200{1 - rank}), which does not answer" in message
+        assert (
+            f"worker {1 - rank} (10.77.0.{2 - rank}:200{1 - rank}), which does not answer"
+            in message
+        )
 
 
 def test_a_worker_that_has_exited_is_named_with_its_last_operation(setup):  # F3
     def work(strategy):
         total(strategy, op="MEAN")
         if strategy.rank != 1:
-            return workers.error_of(strategy.run, lambda: tf.distribute.get_replica_context().all_reduce("SUM", 1))
+            return workers.error_of(
+                strategy.run, lambda: tf.distribute.get_replica_context().all_reduce("SUM", 1)
+            )
 
     with setup.started(work) as processes:
         for kind, message in but_worker_1(processes):
@@ -146,7 +152,9 @@ def test_disagreeing_workers_each_show_their_version(setup):  # F4
     def work(rank):
         errors = []
         for odd_one, _, _ in DISAGREEMENTS:
-            with contextlib.closing(tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=30)) as strategy:
+            with contextlib.closing(
+                tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=30)
+            ) as strategy:
                 usual = lambda s: total(s, tf.ones([2, 3]))  # noqa: E731
                 errors.append(workers.error_of(odd_one if rank == 1 else usual, strategy))
         return errors
@@ -271,9 +279,15 @@ def test_mpi_names_a_disagreeing_a_late_and_an_exited_worker(hosts, tmp_path):
                     errors.append(workers.error_of(total, strategy, tf.ones([1 + strategy.rank])))
                 elif fault == "is late":
                     time.sleep(3)
-        time.sleep(strategy.rank)  # mpiexec ends the job when the first worker exits after a failure.
+        time.sleep(
+            strategy.rank
+        )  # mpiexec ends the job when the first worker exits after a failure.
         return errors
 
     (errors,) = under_mpi.run(hosts, [0, 1], work, tmp_path, ranks=[0])
-    assert [kind for kind, _ in errors] == ["MismatchError", "WorkerTimeoutError", "WorkerLostError"]
+    assert [kind for kind, _ in errors] == [
+        "MismatchError",
+        "WorkerTimeoutError",
+        "WorkerLostError",
+    ]
     assert all("worker 1 (10.77.0.2)" in message for _, message in errors)

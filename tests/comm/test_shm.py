@@ -60,7 +60,9 @@ def test_other_ops_run_while_a_round_waits(tmp_path):
             while not flag.exists():
                 time.sleep(0.01)
             return int(comm.all_reduce([tf.constant(1)])[0])
-        touch = tf.function(lambda: tf.io.write_file(str(flag), "") and None).get_concrete_function()
+        touch = tf.function(
+            lambda: tf.io.write_file(str(flag), "") and None
+        ).get_concrete_function()
         threading.Timer(0.5, touch).start()
         return int(tf.function(lambda: comm.all_reduce([tf.constant(1)])[0])())
 
@@ -114,11 +116,16 @@ def test_another_user_can_neither_attach_nor_host():
             listener.listen()
             time.sleep(30)
 
-    with workers.ended([workers.Process(work, environment=cluster[0]), workers.Process(intrude)]) as job:
+    with workers.ended(
+        [workers.Process(work, environment=cluster[0]), workers.Process(intrude)]
+    ) as job:
         assert job[1].result() == (b"", [])
         job.append(workers.Process(work, environment=cluster[1]))
         assert job[0].result() == job[2].result() == 2
-        job += [workers.Process(pose_as_host), workers.Process(workers.error_of, work, environment=cluster[1])]
+        job += [
+            workers.Process(pose_as_host),
+            workers.Process(workers.error_of, work, environment=cluster[1]),
+        ]
         assert "Another user" in job[4].result()[1]
 
 
@@ -171,6 +178,10 @@ def test_more_than_2_to_the_31_elements():
         small, total = comm.all_reduce([tf.ones([3]), values])
         del values
         total = np.asarray(total)
-        return total[[0, 2**31, -1]].tolist(), np.count_nonzero(total.view("int16") != 0x4000), float(small[2])
+        return (
+            total[[0, 2**31, -1]].tolist(),
+            np.count_nonzero(total.view("int16") != 0x4000),
+            float(small[2]),
+        )
 
     assert workers.run(work, 2, timeout=600) == [([21, 2, 41], 2, 2)] * 2

@@ -28,8 +28,13 @@ def run(hosts, placement, function, folder, ranks=None):
     """With `ranks`, only those need to finish."""
     (folder / "function").write_bytes(cloudpickle.dumps(function))
     program = ["env", "-u", "MPI_LOCALNRANKS", sys.executable, "-m", __name__, folder]
-    subprocess.run(command(hosts, placement, *program), env=environment(hosts), check=not ranks, timeout=120)
-    return [cloudpickle.loads((folder / str(rank)).read_bytes()) for rank in ranks or range(len(placement))]
+    subprocess.run(
+        command(hosts, placement, *program), env=environment(hosts), check=not ranks, timeout=120
+    )
+    return [
+        cloudpickle.loads((folder / str(rank)).read_bytes())
+        for rank in ranks or range(len(placement))
+    ]
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 A `Setting` says where the replicas are. With several workers, each runs the same checks.
 """
 
+import collections
 import dataclasses
 import itertools
 
@@ -37,12 +38,8 @@ class Setting:
 
     def evaluate(self, function):
         """The results, as lists of (device, NumPy value) by destination."""
-        copies = [_copies(x) for x in function()]
-        for copy in itertools.chain(*copies):
-            if isinstance(copy, tf.IndexedSlices):
-                assert copy.indices.device == copy.values.device
-        devices = [[copy.device for copy in own] for own in copies]
-        arrays = [[_arrays(copy) for copy in own] for own in copies]
+        result = function()
+        devices, arrays = result if isinstance(result, Described) else describe(result)
         if self.session:
             values = self.session.run(arrays)
         else:
@@ -55,7 +52,9 @@ class Setting:
     def reduce(self, op, values):
         """NumPy results of the first device, the same in every mode."""
         results = [
-            self.evaluate(mode(lambda: self.ops.batch_reduce(op, [(x, self.devices) for x in values])))
+            self.evaluate(
+                mode(lambda: self.ops.batch_reduce(op, [(x, self.devices) for x in values]))
+            )
             for mode in self.modes()
         ]
         firsts = [copies[0][1] for copies in results[0]]
@@ -67,15 +66,31 @@ class Setting:
         return firsts
 
 
-def _copies(result):
-    if isinstance(result, list):
-        return result
-    return list(result.values) if isinstance(result, Mirrored) else [result]
+Described = collections.namedtuple("Described", ["devices", "arrays"])
+
+
+def describe(results):
+    copies = [list(x.values) if isinstance(x, Mirrored) else [x] for x in results]
+    for copy in itertools.chain(*copies):
+        if isinstance(copy, tf.IndexedSlices):
+            assert copy.indices.device == copy.values.device
+    devices = [[copy.device for copy in own] for own in copies]
+    return Described(devices, [[_arrays(copy) for copy in own] for own in copies])
 
 
 def traced(function):
-    """A tf.function would return only one of a mirrored value's copies."""
-    return tf.function(lambda *args: [_copies(x) for x in function(*args)], autograph=False)
+    """Looks at the results inside, since a tf.function returns one copy, on its own device."""
+
+    def call(*args):
+        devices = []
+
+        def body(*args):
+            devices[:], arrays = describe(function(*args))
+            return arrays
+
+        return Described(devices, tf.function(body, autograph=False)(*args))
+
+    return call
 
 
 def _placed(tensor):
@@ -130,10 +145,15 @@ def every_kind_of_destination(s):  # R1
     value = s.per_replica(float)
     total = s.replicas * (s.replicas - 1) / 2
     pairs = list(itertools.product(destinations, repeat=2))
-    operations = {tf.distribute.ReduceOp.SUM: total, tf.VariableAggregation.MEAN: total / s.replicas}
+    operations = {
+        tf.distribute.ReduceOp.SUM: total,
+        tf.VariableAggregation.MEAN: total / s.replicas,
+    }
     for (op, expected), mode in itertools.product(operations.items(), s.modes()):
         # Tracing is slow, so a trace takes every pair in one batch.
-        batches = pairs if mode is not traced and not s.session else [list(itertools.chain(*pairs))[::5]]
+        batches = (
+            pairs if mode is not traced and not s.session else [list(itertools.chain(*pairs))[::5]]
+        )
 
         def program(op=op, batches=batches):
             results = [s.ops.reduce(op, value, to) for to, _ in destinations]
@@ -146,7 +166,9 @@ def every_kind_of_destination(s):  # R1
             assert_on(copies, devices)
             assert [number for _, number in copies] == [expected] * len(devices)
 
-    copied = s.evaluate(lambda: [s.ops.broadcast(tf.constant(7.0 + s.rank), to) for to, _ in destinations])
+    copied = s.evaluate(
+        lambda: [s.ops.broadcast(tf.constant(7.0 + s.rank), to) for to, _ in destinations]
+    )
     for copies, (_, devices) in zip(copied, destinations, strict=True):
         assert_on(copies, devices)
         assert [number for _, number in copies] == [7 + s.rank] * len(devices)
@@ -206,7 +228,9 @@ def sparse_values_of_every_density(s):  # R6, R8
     ]
     values = [s.per_replica(lambda r, t=t: slices(t[0](r), r + 1.0, **t[1])) for t in tables]
     for op, divisor in (("SUM", 1), ("MEAN", n)):
-        for (indices, rows), (indices_of, options) in zip(s.reduce(op, values), tables, strict=True):
+        for (indices, rows), (indices_of, options) in zip(
+            s.reduce(op, values), tables, strict=True
+        ):
             touched, sums = summed_rows((indices_of(r), r + 1.0) for r in range(n))
             assert indices.tolist() == touched
             assert indices.dtype == options.get("dtype", tf.int32).as_numpy_dtype
@@ -220,9 +244,13 @@ def dense_and_sparse_replicas_add_up(s):  # R9
     last = s.replicas - 1
     for values in ([mixed(0)], [mixed(last), mixed(0), s.per_replica(lambda r: slices([r]))]):
         results = s.reduce("SUM", values)
-        for result, dense_replica in zip(results, [0] if len(values) == 1 else [last, 0], strict=False):
+        for result, dense_replica in zip(
+            results, [0] if len(values) == 1 else [last, 0], strict=False
+        ):
             expected = np.ones([10, 2])
-            touched, sums = summed_rows(([r, 4], 1) for r in range(s.replicas) if r != dense_replica)
+            touched, sums = summed_rows(
+                ([r, 4], 1) for r in range(s.replicas) if r != dense_replica
+            )
             expected[touched] += sums
             if isinstance(result, tuple):
                 assert result[0].tolist() == list(range(10))

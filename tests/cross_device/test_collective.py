@@ -13,7 +13,9 @@ from tests.workers import cpus
 def run(function, count, devices=1, **options):
     def work(_):
         ops = tf_crossdev.CollectiveAllReduce(devices=cpus(devices), timeout=60, **options)
-        return function(contract.Setting(ops, cpus(devices), ["/cpu:5", "/cpu:2"], ops.rank, ops.num_workers))
+        return function(
+            contract.Setting(ops, cpus(devices), ["/cpu:5", "/cpu:2"], ops.rank, ops.num_workers)
+        )
 
     return workers.run(work, count)
 
@@ -40,7 +42,9 @@ def test_duplicate_rows_are_merged_before_they_are_sent():  # R7
 def test_tables_that_overlap_are_exchanged_as_a_dense_block():
     def work(s):
         shared = tf.IndexedSlices(tf.ones([100, 256]), tf.range(100))
-        lopsided = tf.IndexedSlices(shared.values[: 100 * (s.rank > 0)], shared.indices[: 100 * (s.rank > 0)])
+        lopsided = tf.IndexedSlices(
+            shared.values[: 100 * (s.rank > 0)], shared.indices[: 100 * (s.rank > 0)]
+        )
         return spent(s.ops, [lopsided], "bytes_sent") // 1024
 
     assert run(work, 3) == [100] * 3  # Worker 0 has no rows, but sends its part of the block.
@@ -64,7 +68,9 @@ def test_concatenated_rows_come_in_worker_order():
 
 def test_tables_of_different_heights_are_a_mismatch():
     def work(s):
-        return workers.error_of(s.ops.reduce, "SUM", contract.slices([0], height=10 + s.rank), "/cpu:0")
+        return workers.error_of(
+            s.ops.reduce, "SUM", contract.slices([0], height=10 + s.rank), "/cpu:0"
+        )
 
     assert [kind for kind, _ in run(work, 2)] == ["MismatchError"] * 2
 
@@ -77,7 +83,9 @@ def test_the_contract_between_graphs_on_running_servers(has_chief):
         )
         own = [f"/job:{job}/task:{index}/device:CPU:{i}" for i in range(2)]
         with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{spec[job][index]}") as session:
-            ops = tf_crossdev.CollectiveAllReduce(resolver, devices=own[:devices], engine="collective", timeout=60)
+            ops = tf_crossdev.CollectiveAllReduce(
+                resolver, devices=own[:devices], engine="collective", timeout=60
+            )
             setting = contract.Setting(ops, own[:devices], own[::-1], rank, 3, session)
             contract.every_kind_of_destination(setting)
             if devices == 1 and has_chief:
@@ -92,7 +100,9 @@ def test_the_contract_between_graphs_on_running_servers(has_chief):
         tasks = [(job, index) for job in sorted(spec) for index in range(len(spec[job]))]
         with concurrent.futures.ThreadPoolExecutor(3) as pool:
             return [
-                list(pool.map(lambda rank, n=devices: client(spec, *tasks[rank], rank, n), range(3)))
+                list(
+                    pool.map(lambda rank, n=devices: client(spec, *tasks[rank], rank, n), range(3))
+                )
                 for devices in (2, 1)
             ]
 

@@ -20,7 +20,9 @@ def on_a_cluster(function):
         spec = tf_crossdev.testing.create_in_process_cluster(2, devices_per_worker=2)
         return function(spec)
 
-    with workers.ended([workers.Process(work, environment={"TF_NUM_INTEROP_THREADS": "16"})]) as job:
+    with workers.ended(
+        [workers.Process(work, environment={"TF_NUM_INTEROP_THREADS": "16"})]
+    ) as job:
         return job[0].result(200)
 
 
@@ -40,8 +42,13 @@ def connect(spec):
 def test_the_contract_across_two_workers(options):
     def check(spec):
         ops = tf_crossdev.MultiWorkerAllReduce(TASKS, **options)
-        with tf.Graph().as_default(), tf.compat.v1.Session(f"grpc://{spec['worker'][0]}") as session:
-            return contract.check_all(contract.Setting(ops, DEVICES, DEVICES[:0:-2], session=session))
+        with (
+            tf.Graph().as_default(),
+            tf.compat.v1.Session(f"grpc://{spec['worker'][0]}") as session,
+        ):
+            return contract.check_all(
+                contract.Setting(ops, DEVICES, DEVICES[:0:-2], session=session)
+            )
 
     assert on_a_cluster(check)
 

@@ -90,7 +90,9 @@ class OnText(keras.Model):
 
     def call(self, inputs):
         words = tf.gather(self.table, tf.strings.to_hash_bucket_fast(inputs["word"], 16))
-        bags = tf.reduce_sum(tf.ragged.map_flat_values(tf.gather, self.table.value, inputs["ids"]), 1)
+        bags = tf.reduce_sum(
+            tf.ragged.map_flat_values(tf.gather, self.table.value, inputs["ids"]), 1
+        )
         return self.head(words + bags + tf.sparse.sparse_dense_matmul(inputs["hot"], self.table))
 
 

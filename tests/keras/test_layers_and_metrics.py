@@ -25,11 +25,15 @@ def test_synchronized_statistics_of_3_1_and_0_rows():  # K7
 
     def work(strategy):
         with strategy.scope():
-            model = keras.Sequential([keras.Input([4]), BatchNormalization(synchronized=True, momentum=0)])
+            model = keras.Sequential(
+                [keras.Input([4]), BatchNormalization(synchronized=True, momentum=0)]
+            )
             model.compile("sgd", "mse")
         own = slice(*[(0, 3), (3, 4), (4, 4)][strategy.rank])
         batch = tf.data.Dataset.from_tensors((x[own], y[own]))
-        return trained(model, strategy.distribute_datasets_from_function(lambda _: batch))["weights"]
+        return trained(model, strategy.distribute_datasets_from_function(lambda _: batch))[
+            "weights"
+        ]
 
     results = workers.run_strategy(work, 3)
     np.testing.assert_allclose(results[0][2:], [x.mean(0), x.var(0)], rtol=1e-5)
@@ -40,7 +44,10 @@ def test_synchronized_batch_normalization_under_a_mask():
     def script(scope):
         ids = np.random.default_rng(0).integers(0, 3, [7, 4])
         with scope():
-            layers = [keras.layers.Embedding(3, 2, mask_zero=True), BatchNormalization(synchronized=True)]
+            layers = [
+                keras.layers.Embedding(3, 2, mask_zero=True),
+                BatchNormalization(synchronized=True),
+            ]
             model = keras.Sequential([keras.Input([4], dtype="int32"), *layers])
             model.compile("sgd", "mse")
         return trained(model, ids, data(7, outputs=8)[1].reshape(7, 4, 2), batch_size=5)
@@ -113,13 +120,21 @@ def test_rounds_do_not_grow_with_variables_or_metrics():
         rounds = []
         for count in (1, 5):
             with strategy.scope():
-                layers = [layer for _ in range(count) for layer in (keras.layers.Dense(2), BatchNormalization())]
+                layers = [
+                    layer
+                    for _ in range(count)
+                    for layer in (keras.layers.Dense(2), BatchNormalization())
+                ]
                 model = network(*layers)
-                metrics = [m for _ in range(count) for m in (keras.metrics.MeanSquaredError(), Highest())]
+                metrics = [
+                    m for _ in range(count) for m in (keras.metrics.MeanSquaredError(), Highest())
+                ]
                 model.compile("adam", "mse", metrics=metrics)
             seen = []
             note = keras.callbacks.LambdaCallback(
-                on_train_batch_begin=lambda _, logs, seen=seen: seen.append(strategy.stats()["rounds"])
+                on_train_batch_begin=lambda _, logs, seen=seen: seen.append(
+                    strategy.stats()["rounds"]
+                )
             )
             trained(model, *data(12), batch_size=4, epochs=1, callbacks=[note])
             rounds.append(seen[2] - seen[1])
@@ -135,7 +150,9 @@ class Total(keras.Layer):
     def __init__(self, of=tf.reduce_sum, aggregation="none"):
         super().__init__()
         self.of = of
-        self.total = self.add_weight(shape=[], initializer="zeros", trainable=False, aggregation=aggregation)
+        self.total = self.add_weight(
+            shape=[], initializer="zeros", trainable=False, aggregation=aggregation
+        )
 
     def call(self, x):
         self.total.assign_add(tf.cast(self.of(x), tf.float32))
@@ -172,7 +189,10 @@ def test_a_stateful_rnn_a_row_counter_and_a_running_mean():
         with scope():
             inputs = keras.Input(batch_shape=[4, 4, 1])
             recurrent = keras.Sequential([inputs, keras.layers.SimpleRNN(1, stateful=True)])
-            others = [network(Total(lambda x: tf.shape(x)[0])), network(Total(tf.reduce_mean, "mean"))]
+            others = [
+                network(Total(lambda x: tf.shape(x)[0])),
+                network(Total(tf.reduce_mean, "mean")),
+            ]
             for model in (recurrent, *others):
                 model.compile("sgd", "mse")
         return [
@@ -244,11 +264,16 @@ def test_xla_compiles_both_passes_or_says_why_not():
                 trained(model, *arrays, batch_size=4)
             (runner,) = model.train_function._runners.values()
             trace = runner._function._list_all_concrete_functions()[0]
-            calls = sum("_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile") for op in trace.graph.get_operations())
+            calls = sum(
+                "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
+                for op in trace.graph.get_operations()
+            )
             return calls, sum("jit_compile=True is ignored" in line for line in lines)
 
         return [
-            compiled_calls(lambda: network(BatchNormalization(), keras.layers.Dropout(0.1)), *data(8)),
+            compiled_calls(
+                lambda: network(BatchNormalization(), keras.layers.Dropout(0.1)), *data(8)
+            ),
             compiled_calls(lambda: network(BatchNormalization(synchronized=True)), *data(8)),
             compiled_calls(lambda: OwnStep(tf.reduce_mean), data(8)[0]),
         ]

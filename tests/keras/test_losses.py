@@ -34,7 +34,9 @@ def masked_outputs(scope):
     with scope():
         inputs = keras.Input([4], dtype="int32")
         hidden = keras.layers.Embedding(5, 2, mask_zero=True)(inputs)
-        model = keras.Model(inputs, [keras.layers.Dense(1, name=name)(hidden) for name in reductions])
+        model = keras.Model(
+            inputs, [keras.layers.Dense(1, name=name)(hidden) for name in reductions]
+        )
         losses = [keras.losses.MeanSquaredError(reduction) for reduction in reductions]
         model.compile(SGD(0.01), losses, [1.0, 0.1, 2.0], metrics=[["mae"]] * 3)
     return trained(model, ids, [y] * 3, sample_weight=[weights] * 3, batch_size=4)
@@ -183,7 +185,9 @@ class Gan(keras.Model):
                 tf.sqrt(self.loss_fn(tf.ones_like(fake), fake)),
             ]
         for i, part in enumerate([self.critic, self.generator]):
-            gradients, _ = tf.clip_by_global_norm(tape.gradient(losses[i], part.trainable_weights), 0.2)
+            gradients, _ = tf.clip_by_global_norm(
+                tape.gradient(losses[i], part.trainable_weights), 0.2
+            )
             self.optimizers[i].apply(gradients, part.trainable_weights)
             self.trackers[i].update_state(losses[i])
         return {tracker.name: tracker.result() for tracker in self.trackers}

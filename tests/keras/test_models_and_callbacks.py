@@ -49,7 +49,9 @@ def changes_after_the_scope(scope):
     first = trained(model, x, y, batch_size=4)
     model.layers[0].trainable = True
     model.add(keras.layers.Dense(1))
-    model.compile(keras.optimizers.Adam(0.1, clipnorm=0.1), "mse", metrics=[keras.metrics.MeanAbsoluteError()])
+    model.compile(
+        keras.optimizers.Adam(0.1, clipnorm=0.1), "mse", metrics=[keras.metrics.MeanAbsoluteError()]
+    )
     return first, trained(model, x, y, batch_size=4)
 
 
@@ -78,7 +80,9 @@ def test_callbacks_that_steer_training_keep_the_workers_in_step():
             callbacks.ReduceLROnPlateau(patience=1, min_delta=1.0),
             callbacks.EarlyStopping(patience=3, min_delta=1.0, restore_best_weights=True),
         ]
-        steered = trained(model, *data(9), batch_size=4, epochs=9, validation_data=data(5), callbacks=steering)
+        steered = trained(
+            model, *data(9), batch_size=4, epochs=9, validation_data=data(5), callbacks=steering
+        )
         x, y = data(12)
         x[7] = np.nan
         before = int(model.optimizer.iterations.numpy())
@@ -114,7 +118,9 @@ def test_one_worker_writes_and_any_may_save(layout, tmp_path):  # K11, K22
     for name in saved:
         model = keras.models.load_model(tmp_path / name)
         np.testing.assert_equal(model.get_weights(), results[0]["weights"])
-        np.testing.assert_equal([v.numpy() for v in model.optimizer.variables], results[0]["optimizer"])
+        np.testing.assert_equal(
+            [v.numpy() for v in model.optimizer.variables], results[0]["optimizer"]
+        )
 
 
 def test_a_saved_model_loads_without_this_package(tmp_path):  # K11
@@ -182,7 +188,9 @@ def test_the_chief_predicts_and_evaluates_alone(layout):  # K21
         together = model.predict(x, verbose=0), model.evaluate(x, y, verbose=0)
         if strategy.is_chief:
             with strategy.alone():
-                assert_close((model.predict(x, verbose=0), model.evaluate(x, y, verbose=0)), together)
+                assert_close(
+                    (model.predict(x, verbose=0), model.evaluate(x, y, verbose=0)), together
+                )
         assert_close(model.evaluate(x, y, verbose=0), together[1])
         if strategy.is_chief and strategy.num_workers > 1:
             return workers.error_of(model.predict, x)

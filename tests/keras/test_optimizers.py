@@ -51,7 +51,9 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all(layout):  # K4
 def accumulation(scope):
     with scope():
         model = network()
-        model.compile(keras.optimizers.Adam(0.1, gradient_accumulation_steps=4, clipnorm=0.1), "mse")
+        model.compile(
+            keras.optimizers.Adam(0.1, gradient_accumulation_steps=4, clipnorm=0.1), "mse"
+        )
     return trained(model, *data(40), batch_size=5, epochs=1), int(model.optimizer.iterations)
 
 
@@ -90,7 +92,9 @@ def test_every_built_in_optimizer():
             if is_optimizer and name not in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer"):
                 with scope():
                     model = embedding_model()
-                    model.compile(kind(learning_rate=0.01, weight_decay=0.1), "mse", run_eagerly=True)
+                    model.compile(
+                        kind(learning_rate=0.01, weight_decay=0.1), "mse", run_eagerly=True
+                    )
                 results[name] = trained(model, *repeated_ids(6), batch_size=5, epochs=1)
         return results
 
@@ -124,11 +128,15 @@ def test_merge_rows_decides_what_adam_sees(merge_rows, step):
     def work(strategy):
         with strategy.scope():
             table, adam = tf.Variable(tf.zeros([2, 1])), keras.optimizers.Adam(0.1)
-        row = tf.IndexedSlices(tf.constant([[strategy.rank + 1.0]]), tf.constant([0]), tf.shape(table))
+        row = tf.IndexedSlices(
+            tf.constant([[strategy.rank + 1.0]]), tf.constant([0]), tf.shape(table)
+        )
         strategy.run(lambda: adam.apply([row], [table]))
         return table.numpy()[0, 0]
 
-    assert workers.run_strategy(work, 2, merge_rows=merge_rows) == pytest.approx([-step] * 2, abs=1e-3)
+    assert workers.run_strategy(work, 2, merge_rows=merge_rows) == pytest.approx(
+        [-step] * 2, abs=1e-3
+    )
 
 
 def custom_loop(scope):
@@ -174,7 +182,7 @@ def test_a_custom_loop_refuses_what_was_made_outside_the_scope():
     with strategy.scope():
         inside, ours = tf.Variable(0.0), SGD()
     foreign.build([outside])
-    with pytest.raises(tf_crossdev.CrossDevError, match="optimizer .* outside"):
+    with pytest.raises(tf_crossdev.CrossDevError, match=r"optimizer .* outside"):
         strategy.run(lambda: foreign.apply([tf.constant(1.0)], [inside]))
-    with pytest.raises(tf_crossdev.CrossDevError, match="variable .* outside"):
+    with pytest.raises(tf_crossdev.CrossDevError, match=r"variable .* outside"):
         strategy.run(lambda: ours.apply([tf.constant(1.0)], [outside]))

@@ -40,7 +40,9 @@ def reduces_and_gathers(strategy):  # R3
     assert both(plain) == tf.function(both)(plain) == [mean * n, mean]
 
     rows = strategy.experimental_distribute_values_from_function(
-        lambda context: tf.fill([context.replica_id_in_sync_group + 1, 2], float(context.replica_id_in_sync_group))
+        lambda context: tf.fill(
+            [context.replica_id_in_sync_group + 1, 2], float(context.replica_id_in_sync_group)
+        )
     )
     expected = np.repeat(np.arange(n), np.arange(n) + 1)[:, None] * np.ones(2)
     np.testing.assert_array_equal(strategy.gather(rows, 0), expected)
@@ -62,7 +64,9 @@ def replicas_meet(strategy):
         assert len(context.devices) == 1
         return tf.concat([[nested["a"], tf.cast(nested["b"][0], tf.float32), merged], joined[0]], 0)
 
-    expected = [[total, total - n, total / n, *np.repeat(np.arange(n) + 1, 2)]] * len(own_ids(strategy))
+    expected = [[total, total - n, total / n, *np.repeat(np.arange(n) + 1, 2)]] * len(
+        own_ids(strategy)
+    )
     assert local(strategy, strategy.run(step)) == expected
     assert local(strategy, strategy.run(tf.function(step))) == expected
     assert local(strategy, tf.function(lambda: strategy.run(step))()) == expected
@@ -76,7 +80,9 @@ def gradients_flow_through_reductions(strategy):
         with tf.GradientTape() as tape:
             tape.watch(x)
             rows = context.all_reduce("SUM", tf.IndexedSlices(x, [-replica_id() + n]))
-            loss = number() * context.all_reduce("SUM", x) + tf.reduce_sum(context.all_gather(x, 0) ** 2)
+            loss = number() * context.all_reduce("SUM", x) + tf.reduce_sum(
+                context.all_gather(x, 0) ** 2
+            )
             loss += tf.reduce_sum(rows.values * tf.cast(rows.indices, tf.float32))
         return tape.gradient(loss, x)[0]
 
@@ -87,7 +93,11 @@ def gradients_flow_through_reductions(strategy):
 
 def variables_aggregate(strategy):
     n = strategy.num_replicas_in_sync
-    expected = {Aggregation.SUM: n * (n + 1) / 2, Aggregation.MEAN: (n + 1) / 2, Aggregation.ONLY_FIRST_REPLICA: 1}
+    expected = {
+        Aggregation.SUM: n * (n + 1) / 2,
+        Aggregation.MEAN: (n + 1) / 2,
+        Aggregation.ONLY_FIRST_REPLICA: 1,
+    }
     for aggregation, value in expected.items():
         with strategy.scope():
             mirrored = tf.Variable(10.0 + strategy.rank, aggregation=aggregation)
@@ -132,7 +142,11 @@ def datasets_are_divided(strategy):
 
     def own(context):
         assert (context.num_replicas_in_sync, context.input_pipeline_id) == (n, strategy.rank)
-        return tf.data.Dataset.range(11).shard(context.num_input_pipelines, context.input_pipeline_id).batch(2)
+        return (
+            tf.data.Dataset.range(11)
+            .shard(context.num_input_pipelines, context.input_pipeline_id)
+            .batch(2)
+        )
 
     @tf.function
     def sum_of_next(iterator):
@@ -152,7 +166,9 @@ def datasets_are_divided(strategy):
                 total += sum_of_next(iterator)
         assert total == 55
     assert tf.function(loop_over)(iter(whole)) == 55
-    signed = tf.function(lambda batch: strategy.reduce("SUM", batch, 0), input_signature=[whole.element_spec])
+    signed = tf.function(
+        lambda batch: strategy.reduce("SUM", batch, 0), input_signature=[whole.element_spec]
+    )
     assert [signed(batch) for batch in whole] == [10, 35, 10]
     with pytest.raises(ValueError, match="Batch it"):
         strategy.experimental_distribute_dataset(tf.data.Dataset.range(3))
@@ -176,7 +192,9 @@ def test_the_strategy_interface(layout):
         return strategy.rank, strategy.local_rank, task, strategy.is_chief, strategy.engine
 
     engine = "shm" if layout[0] > 1 else "local"
-    assert workers.run_strategy(work, *layout) == [(r, r, r, r == 0, engine) for r in range(layout[0])]
+    assert workers.run_strategy(work, *layout) == [
+        (r, r, r, r == 0, engine) for r in range(layout[0])
+    ]
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -187,7 +205,9 @@ def test_reductions_keep_their_order_in_nested_functions_and_conds(count):  # R1
         busy = tf.ones([400, 400] if strategy.rank == 0 else [1, 1])
 
         def reduced(i, extra=0.0):
-            return tf.distribute.get_replica_context().all_reduce("SUM", variables[i] * number() + extra)
+            return tf.distribute.get_replica_context().all_reduce(
+                "SUM", variables[i] * number() + extra
+            )
 
         slow = tf.function(lambda: reduced(0, 0 * tf.reduce_sum(busy @ busy @ busy)))
         quick = tf.function(lambda: reduced(1))
@@ -216,6 +236,24 @@ def test_reductions_keep_their_order_in_nested_functions_and_conds(count):  # R1
     for rank, runs in enumerate(workers.run_strategy(work, count)):
         gradients = [k * count * (rank + 1) for k in (1, 2, 3)]
         assert runs == [[total, 10 * total, 100 * total, *gradients]] * 40
+
+
+def test_gradients_flow_through_reductions_in_loops_and_in_functions_in_conds():
+    def work(strategy):
+        def reduced(x):
+            return tf.distribute.get_replica_context().all_reduce("SUM", x)
+
+        def step(yes):
+            x = number()
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                _, y = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, reduced(y)), (0, x))
+                y = tf.cond(yes, lambda: tf.function(reduced)(y), lambda: y)
+            return y, tape.gradient(y, x)
+
+        return [float(x) for x in tf.function(lambda yes: strategy.run(step, (yes,)))(tf.constant(True))]
+
+    assert workers.run_strategy(work, 2) == [[12, 8]] * 2
 
 
 def test_a_checkpoint_of_three_workers_restores_on_any_number(tmp_path):

@@ -14,7 +14,11 @@ class LabelledStream:
         self._on_line: int | None = None  # Whose unfinished line the cursor is on.
         self._at_margin = True
 
-    def write(self, rank: int, data: bytes) -> None:
+    def write(self, rank: int | None, data: bytes) -> None:
+        """Without a rank, the data passes as it is."""
+        if rank is None:
+            self._emit(data)
+            return
         pieces = []
         # Keras rubs out its bar before it returns to the margin, and would take the label along.
         for piece in _PIECES.findall(data.replace(b"\b", b"")):

@@ -1,13 +1,20 @@
 """`tf-crossdev run`: starts a script as several workers."""
 
 import argparse
+import json
 import os
+import shutil
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from tf_crossdev.cli.arguments import whole_number
 from tf_crossdev.cli.supervisor import supervise
-from tf_crossdev.cluster.launching import MAX_WORKERS_A_HOST, local_workers
+from tf_crossdev.cluster import ENGINE_VARIABLE, Address, launching
+from tf_crossdev.cluster.discovery import DEFAULT_PORT
+from tf_crossdev.cluster.launching import MAX_WORKERS_A_HOST, Worker
+from tf_crossdev.cluster.model import ENGINES, MAX_WORKERS
+from tf_crossdev.errors import CrossDevError
 
 
 def add_command(commands: Any) -> None:
@@ -16,15 +23,42 @@ def add_command(commands: Any) -> None:
         allow_abbrev=False,
         help="run a script on several workers",
         description="Runs a Python script on several workers, each with its share of the cores. "
-        "When one fails, the rest are stopped and its exit status is returned.",
+        "When one fails, the rest are stopped and its exit status is returned. For several hosts, "
+        "run it on each.",
     )
-    parser.add_argument(
+
+    def option(*names: str, **settings: Any) -> None:
+        """Also with underscores, as torchrun takes them."""
+        action = parser.add_argument(*names, **settings)
+        if others := [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]:
+            hidden = {"dest": action.dest, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            parser.add_argument(*others, **{**settings, **hidden})
+
+    workers = whole_number(1, MAX_WORKERS_A_HOST)
+    option(
         "-n",
         "--workers",
-        type=whole_number(1, MAX_WORKERS_A_HOST),
-        required=True,
+        "--nproc-per-node",
+        type=workers,
         metavar="N",
-        help="how many workers to start on this host",
+        help="workers on this host",
+    )
+    option("--nnodes", type=whole_number(1, MAX_WORKERS), default=1, help="hosts (default: 1)")
+    option("--node-rank", type=whole_number(0, MAX_WORKERS), help="this host's number, from 0")
+    option("--master-addr", help="the address of host 0")
+    option(
+        "--master-port",
+        type=whole_number(1, 65535),
+        default=DEFAULT_PORT,
+        help=f"a free port on host 0 (default: {DEFAULT_PORT})",
+    )
+    option("--engine", choices=ENGINES, help='for scripts that leave it at "auto"')
+    option(
+        "--max-restarts",
+        type=whole_number(0, 1_000_000),
+        default=0,
+        metavar="K",
+        help="how often to start all workers again after a failure (default: 0)",
     )
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script.py ...", help="with its arguments"
@@ -33,9 +67,72 @@ def add_command(commands: Any) -> None:
 
 
 def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command:
+    script = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if arguments.workers is None:
+        parser.error("say how many workers to start on this host, as in -n 2")
+    if not script:
         parser.error("name the script to run")
-    if not os.path.exists(command[0]):
-        parser.error(f"there is no script {command[0]!r}; give its path, without `python`")
-    return supervise([sys.executable, "--", *command], local_workers(arguments.workers))
+    if not os.path.exists(script[0]):
+        parser.error(f"there is no script {script[0]!r}; give its path, without `python`")
+    if arguments.nnodes > 1 and (arguments.node_rank is None or not arguments.master_addr):
+        parser.error("--nnodes needs --node-rank and --master-addr")
+    if (arguments.node_rank or 0) >= arguments.nnodes:
+        parser.error(f"--node-rank must be below --nnodes, which is {arguments.nnodes}")
+    if arguments.engine:
+        os.environ[ENGINE_VARIABLE] = arguments.engine
+    command = [sys.executable, "--", *script]
+    if arguments.engine == "mpi":
+        command = _through_mpiexec(parser, arguments, command)
+    try:
+        return _run(command, arguments)
+    except CrossDevError as error:
+        print(f"tf-crossdev: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _through_mpiexec(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, command: Sequence[str]
+) -> list[str]:
+    # An environment's own mpiexec belongs to the MPI that its mpi4py finds.
+    folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    if (mpiexec := shutil.which("mpiexec", path=folders)) is None:
+        parser.error("--engine mpi needs mpiexec; install an MPI, such as `pip install mpich`")
+    if arguments.nnodes > 1:
+        parser.error(
+            "mpiexec starts the workers of all hosts itself; run it once, as in "
+            "`mpiexec -hosts node-a,node-b -n 4 python train.py`"
+        )
+    # mpiexec would read a ":" among the script's arguments as the start of another program.
+    os.environ[launching.COMMAND_VARIABLE] = json.dumps(command)
+    return [
+        mpiexec,
+        "-n",
+        str(arguments.workers),
+        sys.executable,
+        "-m",
+        "tf_crossdev.cli.mpi_worker",
+    ]
+
+
+def _workers(arguments: argparse.Namespace) -> list[Worker]:
+    if arguments.engine == "mpi":
+        return [launching.mpi_launcher(arguments.workers)]
+    if arguments.nnodes == 1:
+        return launching.local_workers(arguments.workers)
+    host = arguments.master_addr.strip().strip("[]")
+    master = Address.parse(str(Address(host, arguments.master_port)), "--master-addr with its port")
+    return launching.workers_of_host(
+        arguments.workers, master, arguments.node_rank, arguments.nnodes
+    )
+
+
+def _run(command: Sequence[str], arguments: argparse.Namespace) -> int:
+    restarts = 0
+    while True:
+        outcome = supervise(command, _workers(arguments))
+        if outcome.status == 0 or outcome.was_signalled or restarts == arguments.max_restarts:
+            return outcome.status
+        restarts += 1
+        print(f"tf-crossdev: restart {restarts} of {arguments.max_restarts}.", file=sys.stderr)

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import re
 import selectors
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tf_crossdev.cli.output import LabelledStream
 from tf_crossdev.cluster.launching import Worker
@@ -16,11 +17,20 @@ from tf_crossdev.cluster.launching import Worker
 # After a failure the others get time to say what they saw, then to clean up, and are then killed.
 _STOPPING = ((2.0, signal.SIGTERM), (10.0, signal.SIGKILL))
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_KEPT_BYTES = 16384  # Of each worker's standard error.
+_SHOWN_LINES = 12
+_VICTIM = re.compile(r"WorkerLostError|WorkerTimeoutError|has given up| needs it for ")
 
 
-def supervise(command: Sequence[str], workers: Sequence[Worker]) -> int:
-    """Returns the exit status of the first worker that failed, or 0."""
-    job = _Job()
+class Outcome(NamedTuple):
+    status: int  # Of the worker at fault, or 0.
+    was_signalled: bool  # The launcher was told to stop.
+
+
+def supervise(
+    command: Sequence[str], workers: Sequence[Worker], *, label_stdout: bool = True
+) -> Outcome:
+    job = _Job(label_stdout)
     with job.passing_on_signals():
         try:
             for worker in workers:
@@ -32,9 +42,12 @@ def supervise(command: Sequence[str], workers: Sequence[Worker]) -> int:
 
 
 class _Job:
-    def __init__(self) -> None:
-        self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._failures: list[tuple[int, int]] = []  # Rank and status, in the order seen.
+    def __init__(self, label_stdout: bool) -> None:
+        self._label_stdout = label_stdout
+        self._running: dict[int | None, subprocess.Popen[bytes]] = {}
+        self._errors: dict[int | None, bytes] = {}
+        self._failures: list[tuple[int | None, int]] = []  # Rank and status, in the order seen.
+        self._is_stopping = False
         self._schedule: list[tuple[float, int]] = []
         self._signals_received = 0
         self._pipes = selectors.DefaultSelector()
@@ -47,9 +60,9 @@ class _Job:
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
         )
         self._running[worker.rank] = process
-        for pipe, stream in ((process.stdout, self._out), (process.stderr, self._err)):
+        for pipe in (process.stdout, process.stderr):
             assert pipe is not None
-            self._pipes.register(pipe, selectors.EVENT_READ, (worker.rank, stream))
+            self._pipes.register(pipe, selectors.EVENT_READ, (worker.rank, pipe is process.stderr))
 
     @contextlib.contextmanager
     def passing_on_signals(self) -> Iterator[None]:
@@ -81,12 +94,15 @@ class _Job:
                         _signal_group(process, signal.SIGKILL)  # Its data loaders.
                         self._note_failure(rank, status)
             while self._schedule and self._schedule[0][0] <= time.monotonic():
+                self._is_stopping = True
                 self.signal(self._schedule.pop(0)[1])
         deadline = time.monotonic() + 1  # A worker's child may keep a pipe open and busy.
         while self._copy_output(0) and time.monotonic() < deadline:
             pass
 
-    def _note_failure(self, rank: int, status: int) -> None:
+    def _note_failure(self, rank: int | None, status: int) -> None:
+        if self._is_stopping and -status in (signal.SIGTERM, signal.SIGKILL):
+            return  # Our own doing.
         if not self._failures:
             self._schedule = [(time.monotonic() + delay, number) for delay, number in _STOPPING]
         self._failures.append((rank, status))
@@ -94,24 +110,43 @@ class _Job:
     def _copy_output(self, timeout: float) -> bool:
         ready = self._pipes.select(timeout)
         for key, _ in ready:
-            rank, stream = key.data
-            if data := os.read(key.fd, 1 << 16):
-                stream.write(rank, data)
-            else:
+            rank, is_error = key.data
+            if not (data := os.read(key.fd, 1 << 16)):
                 self._pipes.unregister(key.fileobj)
+            elif is_error:
+                self._err.write(rank, data)
+                self._errors[rank] = (self._errors.get(rank, b"") + data)[-_KEPT_BYTES:]
+            else:
+                self._out.write(rank if self._label_stdout else None, data)
         return bool(ready)
 
-    def report(self) -> int:
+    def report(self) -> Outcome:
         self._out.end_line()
         self._err.end_line()
         if not self._failures:
-            return 0
-        rank, status = self._failures[0]
-        how = f"exited with status {status}"
+            return Outcome(0, self._signals_received > 0)
+        # A victim may exit before the worker that it has lost.
+        rank, status = min(self._failures, key=lambda failure: self._is_victim(*failure))
+        who = "mpiexec" if rank is None else f"worker {rank}"
         if status < 0:
-            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        print(f"tf-crossdev: worker {rank} {how}.", file=sys.stderr)
-        return status if status > 0 else 128 - status
+            lines = [f"{who} was ended by signal {-status} ({signal.strsignal(-status)})."]
+        elif (words := self._last_words(rank)) and not self._signals_received:
+            lines = [f"{who} failed first, with status {status}:", *words]
+        else:
+            lines = [f"{who} exited with status {status}."]
+        print("tf-crossdev: " + "\n  ".join(lines), file=sys.stderr)
+        return Outcome(status if status > 0 else 128 - status, self._signals_received > 0)
+
+    def _last_words(self, rank: int | None) -> list[str]:
+        text = self._errors.get(rank, b"").decode(errors="replace")
+        return (
+            text.rpartition("Traceback (most recent call last):")[2]
+            .strip("\n")
+            .splitlines()[-_SHOWN_LINES:]
+        )
+
+    def _is_victim(self, rank: int | None, status: int) -> bool:
+        return status > 0 and any(map(_VICTIM.search, self._last_words(rank)))
 
 
 def _signal_group(process: "subprocess.Popen[bytes]", number: int) -> None:

@@ -91,7 +91,9 @@ class _Board:
         self._lines: set[_Line] = set()
         address = cluster.addresses[0]
         try:
-            family, *_, where = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
+            family, *_, where = socket.getaddrinfo(
+                address.host, address.port, type=socket.SOCK_STREAM
+            )[0]
             self.listener = socket.create_server(where, family=family, backlog=cluster.size + 16)
         except OSError as error:
             raise ClusterConfigError(
@@ -203,7 +205,10 @@ class Channel:
             self.names = [f"worker {rank} ({host})" for rank, host in enumerate(self.hosts)]
 
     def _call_worker_0(self) -> _Line:
-        wait, address = StartWait(self.names, self.cluster.rank, self._timeout), self.cluster.addresses[0]
+        wait, address = (
+            StartWait(self.names, self.cluster.rank, self._timeout),
+            self.cluster.addresses[0],
+        )
         while True:
             line = None
             try:
@@ -267,7 +272,9 @@ class Channel:
             if not wait.missing:
                 return [self.posted(topic)[rank] for rank in range(self.cluster.size)]
             for rank, (kind, message) in self.posted("error").items():
-                raise error_named(kind, WorkerLostError)(f"{self.names[rank]} has given up: {message}")
+                raise error_named(kind, WorkerLostError)(
+                    f"{self.names[rank]} has given up: {message}"
+                )
             for rank in sorted(self.gone & {0, *wait.missing}):
                 raise WorkerLostError(f"{self.names[rank]} left before all workers had started.")
             wait.check()

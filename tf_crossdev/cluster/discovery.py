@@ -124,6 +124,8 @@ def _from_slurm(environ: Environment) -> Cluster | None:
     # Jobs that share a node must not share a port.
     first = _master(environ, nodes[0], 20000 + int("0" + re.sub("[^0-9]", "", job)[-9:]) % 10000)
     addresses = [
-        Address(node, first.port + i) for node, n in zip(nodes, counts, strict=True) for i in range(n)
+        Address(node, first.port + i)
+        for node, n in zip(nodes, counts, strict=True)
+        for i in range(n)
     ]
     return Cluster((first, *addresses[1:]), rank, job=job, one_host=len(nodes) == 1)

@@ -11,6 +11,7 @@ from tf_crossdev.errors import ClusterConfigError
 
 JOB_VARIABLE = "TF_CROSSDEV_JOB"
 ENGINE_VARIABLE = "TF_CROSSDEV_ENGINE"
+ENGINES = ("auto", "shm", "gloo", "collective", "mpi")
 MAX_WORKERS = 4096
 
 _ADDRESS = re.compile(

@@ -17,7 +17,9 @@ _MAX_BRACKETS = 8
 def expand_nodes(text: str, field: str) -> list[str]:
     """'gpu[08-10],login1' is gpu08, gpu09, gpu10 and login1."""
     if len(text) > _MAX_CHARACTERS:
-        raise ClusterConfigError(f"{field} is longer than the limit of {_MAX_CHARACTERS} characters.")
+        raise ClusterConfigError(
+            f"{field} is longer than the limit of {_MAX_CHARACTERS} characters."
+        )
     tidy = re.sub(r"\s*([][,])\s*", r"\1", " ".join(text.lower().split()))
     patterns = _NAME.findall(tidy)
     if not patterns or ",".join(patterns) != tidy.rstrip(","):

@@ -46,7 +46,9 @@ def from_jobs(jobs: object, task_type: object, task_index: object) -> Cluster:
         raise ClusterConfigError(f"cluster.chief has {len(chiefs)} addresses, not one.")
     addresses = (*chiefs, *by_job.get("worker", []))
     if len(addresses) > MAX_WORKERS:
-        raise ClusterConfigError(f"cluster has {len(addresses)} workers; the limit is {MAX_WORKERS}.")
+        raise ClusterConfigError(
+            f"cluster has {len(addresses)} workers; the limit is {MAX_WORKERS}."
+        )
     for address, count in Counter(addresses).items():
         if count > 1:
             raise ClusterConfigError(

@@ -27,7 +27,9 @@ class StartWait:
         who = ", ".join(self.names[rank] for rank in self.missing[:_MOST_NAMES])
         if len(self.missing) > _MOST_NAMES:
             who += f" and {len(self.missing) - _MOST_NAMES} more"
-        report = f"{self.names[self.rank]} has waited {waited:.1f} s for {who} to start. {self.hint}"
+        report = (
+            f"{self.names[self.rank]} has waited {waited:.1f} s for {who} to start. {self.hint}"
+        )
         if waited >= self._timeout:
             raise WorkerTimeoutError(
                 f"{report.strip()}\nStart every worker, as the same user and with the same cluster."
@@ -37,4 +39,6 @@ class StartWait:
 
 
 def running_twice(name: str) -> str:
-    return f"{name} is running twice. Give each worker its own task index, and each job its own ports."
+    return (
+        f"{name} is running twice. Give each worker its own task index, and each job its own ports."
+    )

@@ -49,7 +49,12 @@ class Communicator(abc.ABC):
     local_size: int = 1
 
     def all_reduce(
-        self, tensors: Tensors, *, divisor: int = 1, label: str = "", crossing: Crossing | None = None
+        self,
+        tensors: Tensors,
+        *,
+        divisor: int = 1,
+        label: str = "",
+        crossing: Crossing | None = None,
     ) -> list[tf.Tensor]:
         """Sums. Sums of floats are divided by `divisor` before they are narrowed to 16 bits.
 
@@ -105,6 +110,12 @@ class Communicator(abc.ABC):
             if failure := self.failure():
                 raise failure from None
             raise
+        except RuntimeError:
+            # So TensorFlow reports a KeyboardInterrupt that came while it built its own error.
+            failure = self.failure()
+            if type(failure) is CrossDevError and " was interrupted in " in str(failure):
+                raise KeyboardInterrupt from None
+            raise
 
     @abc.abstractmethod
     def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors: ...
@@ -150,7 +161,9 @@ class Communicator(abc.ABC):
             "rounds": progress.rounds,
             "bytes_sent": progress.bytes_sent,
             "seconds_waiting": sum(progress.waited),
-            "seconds_waiting_for": [0.0 if r == self.rank else x for r, x in enumerate(progress.waited)],
+            "seconds_waiting_for": [
+                0.0 if r == self.rank else x for r, x in enumerate(progress.waited)
+            ],
         }
 
     def close(self) -> None:  # noqa: B027

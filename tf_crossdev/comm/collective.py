@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import Address, Cluster, free_ports
@@ -71,7 +72,9 @@ class SessionCommunicator(_Collectives):
             graph = tf.compat.v1.get_default_graph()
         earlier = graph.get_collection_ref(("tf_crossdev", self._device, "rounds"))
         optional = tf.compat.v1.get_collection_ref(("tf_crossdev", self._device, "optional"))
-        round_ = CollectiveRound(self.rank, self._names, len(earlier) + 1, len(earlier), self._timeout)
+        round_ = CollectiveRound(
+            self.rank, self._names, len(earlier) + 1, len(earlier), self._timeout
+        )
         with tf.device(self._device), tf.control_dependencies(optional):
             results = body(round_, tensors)
         optional[:] = results if operation.startswith("optional") else []
@@ -119,7 +122,11 @@ class CollectiveCommunicator(_Collectives):
         if os.getpid() != self._process:
             raise CrossDevError("A forked process cannot take part in its parent's reductions.")
         if not self._running.acquire(blocking=False):
-            self.abort(CrossDevError(f"{me} started two rounds at once.\nRun all reductions from one thread."))
+            self.abort(
+                CrossDevError(
+                    f"{me} started two rounds at once.\nRun all reductions from one thread."
+                )
+            )
         if self._failure:
             raise self._failure
         before, start = self._progress, time.monotonic()
@@ -179,7 +186,9 @@ class _Server:
 
     def choose_port(self, task: int) -> int:
         if self.user is not None and self.user.failure() is None:
-            raise CrossDevError("The collective engine serves one cluster at a time; close the other.")
+            raise CrossDevError(
+                "The collective engine serves one cluster at a time; close the other."
+            )
         if task != self.task:
             gc.collect()
             if any(issubclass(type(item), tf.Variable) for item in gc.get_objects()):
@@ -212,6 +221,9 @@ class _Server:
             default_session_config=config,
             port=port,
         )
+        # TensorFlow warns of the danger that `choose_port` has ruled out.
+        is_news = lambda record: "after program startup" not in record.getMessage()  # noqa: E731
+        logging.get_absl_logger().addFilter(is_news)
         try:
             context.enable_collective_ops(definition)
         except tf.errors.OpError as error:
@@ -219,6 +231,8 @@ class _Server:
                 f"TensorFlow's server cannot start on port {port} ({error.message}). "
                 f"Set {PORT_VARIABLE} to a free one, or leave it unset."
             ) from None
+        finally:
+            logging.get_absl_logger().removeFilter(is_news)
         self.port, self.task = port, task
 
 

@@ -5,6 +5,7 @@ gathering fingerprints, and data travels in a few packs that are never empty.
 """
 
 import enum
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from tf_crossdev.transforms.numbers import HALVES, finish
 _SUMMABLE = (tf.float32, tf.float64, tf.int32, tf.int64, tf.float16, tf.bfloat16)
 _FIRST_GROUP_KEY = 1 << 24  # Far from the keys of TensorFlow's own strategies.
 _KEYS_A_ROUND = 32
+_MOST_OPTIONAL_IN_A_ROW = 2  # As in the exchange of sparse values.
+_NOT_AS_HERE = "did not ask for what this worker did, which is:"
 
 
 class _Use(enum.IntEnum):
@@ -64,7 +67,9 @@ class CollectiveRound:
         return [_from_summable(sums[i], tensor, divisor) for i, tensor in enumerate(tensors)]
 
     def broadcast(self, tensors: Tensors, root: int, label: str) -> list[tf.Tensor]:
-        with tf.control_dependencies([self._agree([f"broadcast from worker {root}", label], tensors)]):
+        with tf.control_dependencies(
+            [self._agree([f"broadcast from worker {root}", label], tensors)]
+        ):
             own = [wire.to_words(tensor) for tensor in tensors]
             words = packing.join(own)
             words = self._sum(words if self._rank == root else tf.zeros_like(words), _Use.WORDS)
@@ -89,7 +94,9 @@ class CollectiveRound:
                 shape = tf.concat([rows[rank, i : i + 1], shapes[i][1:]], 0)
                 return wire.from_words(pieces[rank][i], tensors[i].dtype, shape)
 
-            joined = [tf.concat([part(r, i) for r in range(self._size)], 0) for i in range(len(own))]
+            joined = [
+                tf.concat([part(r, i) for r in range(self._size)], 0) for i in range(len(own))
+            ]
             return [*joined, tf.transpose(rows)]
 
         def called_off() -> list[tf.Tensor]:
@@ -107,42 +114,52 @@ class CollectiveRound:
         text = tf.strings.reduce_join(tf.convert_to_tensor(lines), separator="\n")
         own = tf.concat([tf.bitcast(tf.fingerprint(text[None]), tf.int64), [int(optional)]], 0)
 
+        def gather() -> tf.Tensor:
+            return self._gather(own, _Use.ROWS)
+
         def mixed(openings: tf.Tensor) -> tf.Tensor:
             return tf.reduce_any(tf.not_equal(openings[:, 1], own[1]))
 
-        openings = self._gather(own, _Use.ROWS)
-        if not optional:
-            again = lambda _: [tf.ensure_shape(self._gather(own, _Use.ROWS), [self._size, 2])]  # noqa: E731
-            (openings,) = tf.nest.flatten(tf.while_loop(mixed, again, [openings], parallel_iterations=1))
-        go_on = tf.logical_not(mixed(openings))
-        differ = go_on & tf.reduce_any(tf.not_equal(openings[:, 0], own[0]))
-        return tf.cond(differ, lambda: self._mismatch(text), lambda: go_on)
+        openings = gather()
+        if tf.executing_eagerly():
+            while not optional and mixed(openings):
+                openings = gather()
+        elif not optional:  # No loop, since collectives match only within one iteration.
+            for _ in range(_MOST_OPTIONAL_IN_A_ROW):
+                openings = tf.cond(mixed(openings), gather, lambda same=openings: same)
+        go_on = tf.logical_not(mixed(openings) & optional)
+        differing = go_on & tf.not_equal(openings[:, 0], own[0])
+        if tf.executing_eagerly():
+            if tf.reduce_any(differing):
+                raise self._mismatch(text)
+            return go_on
+        others = tf.boolean_mask(self._names, differing)
+        report = [f"workers disagree in round {self._number}:", others, _NOT_AS_HERE, text]
+        with tf.control_dependencies(
+            [tf.raw_ops.Assert(condition=tf.equal(tf.size(others), 0), data=report, summarize=64)]
+        ):
+            return tf.identity(go_on)
 
-    def _mismatch(self, text: tf.Tensor) -> tf.Tensor:
+    def _mismatch(self, text: tf.Tensor) -> MismatchError:
         """Words the error as _native/core/round.cc does."""
         letters = tf.cast(tf.io.decode_raw(text, tf.uint8), tf.int32)
         lengths = self._gather(tf.size(letters, tf.int64)[None], _Use.ROWS)[:, 0]
-        texts = [wire.to_string(theirs) for theirs in self._gather_ragged(letters, lengths)]
-        lines = tf.strings.split(tf.stack(texts), "\n").to_tensor("no such tensor")
-        differs = tf.reduce_any(tf.not_equal(lines[:, 1:], lines[:1, 1:]), 0)
-        line = 1 + tf.argmax(tf.cast(differs, tf.int32), output_type=tf.int32)
-        which, count = tf.strings.as_string(line), tf.strings.as_string(tf.size(differs))
-        versions = tf.strings.join(["  ", self._names, ": ", lines[:, line], ", ", lines[:, 0], "\n"])
-        message = tf.strings.join(
-            [
-                f"workers disagree in round {self._number}",
-                tf.where(tf.size(differs) > 1, " (tensor " + which + " of " + count + ")", ""),
-                ":\n",
-                tf.strings.reduce_join(versions),
-                "Every worker must run the same reductions in the same order.",
-            ]
+        texts = [wire.to_string(x).numpy().decode() for x in self._gather_ragged(letters, lengths)]
+        headings, *tensors = itertools.zip_longest(
+            *map(str.splitlines, texts), fillvalue="no such tensor"
         )
-        if tf.executing_eagerly():
-            raise MismatchError(message.numpy().decode(errors="replace"))
-        with tf.control_dependencies([tf.debugging.Assert(False, [message])]):
-            return tf.constant(False)
+        first = next((i for i, versions in enumerate(tensors) if len(set(versions)) > 1), 0)
+        which = f" (tensor {first + 1} of {len(tensors)})" if len(tensors) > 1 else ""
+        versions = zip(self._names, tensors[first], headings, strict=True)
+        return MismatchError(
+            f"workers disagree in round {self._number}{which}:\n"
+            + "".join(f"  {name}: {tensor}, {heading}\n" for name, tensor, heading in versions)
+            + "Every worker must run the same reductions in the same order."
+        )
 
-    def _collective(self, op: Any, vector: tf.Tensor, use: int, hint: str, **options: Any) -> tf.Tensor:
+    def _collective(
+        self, op: Any, vector: tf.Tensor, use: int, hint: str, **options: Any
+    ) -> tf.Tensor:
         length = tf.size(vector, tf.int64)
         self.bytes_sent += (vector.shape.num_elements() or 0) * vector.dtype.size
         return op(
@@ -191,7 +208,9 @@ def _as_summable(tensor: tf.Tensor, widen: bool) -> tf.Tensor:
         return tf.bitcast(tensor, dtype.real_dtype)
     if dtype in HALVES and widen:
         return tf.cast(tensor, tf.float32)
-    return tensor if dtype in _SUMMABLE else tf.cast(tensor, tf.int64 if dtype.size > 2 else tf.int32)
+    return (
+        tensor if dtype in _SUMMABLE else tf.cast(tensor, tf.int64 if dtype.size > 2 else tf.int32)
+    )
 
 
 def _from_summable(total: tf.Tensor, like: tf.Tensor, divisor: int) -> tf.Tensor:

@@ -78,24 +78,31 @@ class Compressor:
                     rough = self._two_bit(comm, own, [keys[i] for i in chosen], label)
                 else:
                     rough = self._narrow(comm, own, label)
-                sums.update((i, x if divisor == 1 else x / divisor) for i, x in zip(chosen, rough, strict=True))
+                sums.update(
+                    (i, x if divisor == 1 else x / divisor)
+                    for i, x in zip(chosen, rough, strict=True)
+                )
             return [sums[i] for i in range(len(tensors))]
 
         return all_reduce
 
     def _narrow(self, comm: Communicator, tensors: Tensors, label: str) -> list[tf.Tensor]:
-        sums = comm.all_reduce_narrow([tf.cast(x, _NARROW[self._kind]) for x in tensors], label=label)
+        sums = comm.all_reduce_narrow(
+            [tf.cast(x, _NARROW[self._kind]) for x in tensors], label=label
+        )
         return [tf.cast(total, x.dtype) for total, x in zip(sums, tensors, strict=True)]
 
     def _two_bit(
         self, comm: Communicator, tensors: Tensors, keys: Sequence[Hashable], label: str
     ) -> list[tf.Tensor]:
-        codes = packing.pack([self._residuals.codes(*pair) for pair in zip(keys, tensors, strict=True)])
+        codes = packing.pack(
+            [self._residuals.codes(*pair) for pair in zip(keys, tensors, strict=True)]
+        )
         shapes = [x.shape.as_list() for x in tensors]
-        (words,), _ = comm.all_gather([quantising.pack_codes(codes)[None]], label=f"{label} {shapes}")
-        total = 0.0
-        for rank in range(comm.size):  # Whole numbers, so the order does not matter.
-            total += quantising.levels(quantising.unpack_codes(words[rank], codes.shape[0]), 1, tf.float32)
+        (words,), _ = comm.all_gather(
+            [quantising.pack_codes(codes)[None]], label=f"{label} {shapes}"
+        )
+        total = quantising.sum_codes(words, codes.shape[0])
         return [
             tf.cast(steps, x.dtype) * self._residuals.threshold
             for steps, x in zip(packing.unpack(total, tensors), tensors, strict=True)

@@ -22,8 +22,6 @@ from tf_crossdev.comm.shm import ShmCommunicator
 from tf_crossdev.comm.watchdog import Watchdog
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
 
-ENGINES = ("auto", "shm", "gloo", "collective", "mpi")
-
 
 class Wishes(NamedTuple):
     engine: str
@@ -34,7 +32,9 @@ class Wishes(NamedTuple):
 class Group:
     """A Communicator, and the watchdog that it needs between hosts."""
 
-    def __init__(self, comm: Communicator, wishes: Wishes, watchdog: Watchdog | None = None) -> None:
+    def __init__(
+        self, comm: Communicator, wishes: Wishes, watchdog: Watchdog | None = None
+    ) -> None:
         self.comm, self.wishes, self._watchdog = comm, wishes, watchdog
 
     def set_timeout(self, seconds: float) -> None:
@@ -79,11 +79,15 @@ def _connect_through(channel: Channel, wishes: Wishes, timeout: float) -> Group:
         everyone = channel.share("abilities", own)
         leader = next((r for r in range(rank) if _is_on_this_host(everyone[r]["beacon"])), rank)
         leaders = channel.share("leader", leader)
-    hosts = [[r for r, theirs in enumerate(leaders) if theirs == one] for one in sorted(set(leaders))]
+    hosts = [
+        [r for r, theirs in enumerate(leaders) if theirs == one] for one in sorted(set(leaders))
+    ]
     neighbours = next(host for host in hosts if rank in host)
 
     if differing := [r for r, one in enumerate(everyone) if one["wishes"] != everyone[0]["wishes"]]:
-        versions = [f"{channel.names[r]}: {Wishes(*everyone[r]['wishes'])}" for r in (0, differing[0])]
+        versions = [
+            f"{channel.names[r]}: {Wishes(*everyone[r]['wishes'])}" for r in (0, differing[0])
+        ]
         raise ClusterConfigError(f"The workers ask for different engines. {'; '.join(versions)}.")
 
     def lacking(engine: str) -> str | None:
@@ -132,7 +136,9 @@ def _connect_through(channel: Channel, wishes: Wishes, timeout: float) -> Group:
     return Group(comm, wishes, Watchdog(channel, comm, network, timeout))
 
 
-def _choose(wishes: Wishes, lacking: Callable[[str], str | None], say: Callable[[str], None]) -> str:
+def _choose(
+    wishes: Wishes, lacking: Callable[[str], str | None], say: Callable[[str], None]
+) -> str:
     if wishes.engine != "auto":
         if why := lacking(wishes.engine):
             raise CrossDevError(f'engine="{wishes.engine}" is not available on {why}')

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster
+from tf_crossdev.cluster.model import ENGINES
 from tf_crossdev.comm.base import Communicator
 from tf_crossdev.comm.collective import SessionCommunicator
-from tf_crossdev.comm.connecting import ENGINES, Group, Wishes, connect
+from tf_crossdev.comm.connecting import Group, Wishes, connect
 from tf_crossdev.errors import CrossDevError
 
 _lock = threading.Lock()

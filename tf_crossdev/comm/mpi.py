@@ -42,7 +42,10 @@ class MpiCommunicator(NativeCommunicator):
         try:
             requests = [
                 start(self._mpi.buffer.fromaddress(message.data, message.bytes), peer)
-                for start, messages in ((self._members.Irecv, receives), (self._members.Isend, sends))
+                for start, messages in (
+                    (self._members.Irecv, receives),
+                    (self._members.Isend, sends),
+                )
                 for peer in range(self.size)
                 if (message := messages[peer]).bytes
             ]

@@ -67,13 +67,18 @@ class Order:
             handle = made[0]
         if not graph.building_function:
             return handle
-        # From the outside in: the gradient of a cond or a loop can capture only what the
-        # functions around it already have. Each captures the handle itself, since a gradient
-        # that got it from its forward function would have a resource of another name.
+
+        def captured_by(function: tf.Graph) -> tf.Tensor:
+            # The gradient of a cond or a loop can capture only what the function around it has.
+            # That of a function must not, or it would get the handle from its forward function,
+            # as a resource of another name.
+            nested = function.is_control_flow_graph and function.outer_graph.building_function
+            return function.capture(captured_by(function.outer_graph) if nested else handle)
+
         for enclosing in _tf.graphs_being_built():
             if enclosing.building_function:
-                self._chain_when_built(enclosing, enclosing.capture(handle))
-        return graph.capture(handle)
+                self._chain_when_built(enclosing, captured_by(enclosing))
+        return captured_by(graph)
 
     def _chain_when_built(self, graph: tf.Graph, handle: tf.Tensor) -> None:
         """TensorFlow orders nothing in the function that it builds for a tape's gradient."""

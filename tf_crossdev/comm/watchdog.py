@@ -67,12 +67,15 @@ class Watchdog:
         if not (failure := self._comm.failure()):
             failure = self._verdict(progress, seconds, others)
             if interrupted and progress.busy:
-                failure = CrossDevError(f"{self._names[self._me]} was interrupted in {progress.place}.")
+                failure = CrossDevError(
+                    f"{self._names[self._me]} was interrupted in {progress.place}."
+                )
         if failure:
             self._comm.abort(failure)  # On both levels.
         unreachable = self._channel.gone | self._channel.silent
         return 0 in unreachable or all(
-            rank in unreachable or self._me in status.get("seen", ()) for rank, status in others.items()
+            rank in unreachable or self._me in status.get("seen", ())
+            for rank, status in others.items()
         )
 
     def _others(self) -> dict[int, dict[str, Any]]:
@@ -97,7 +100,9 @@ class Watchdog:
             return status | {"state": "moving"}
         return status | {"state": "waiting" if progress.busy else "away", "place": progress.place}
 
-    def _verdict(self, progress: Progress, seconds: float, others: dict[int, Any]) -> CrossDevError | None:
+    def _verdict(
+        self, progress: Progress, seconds: float, others: dict[int, Any]
+    ) -> CrossDevError | None:
         stuck = progress.busy and seconds >= _STILL_SECONDS
         needs = f"{self._names[self._me]} needs it for {progress.place}."
         network = None if self._network is None else self._network.progress()
@@ -122,7 +127,9 @@ class Watchdog:
                 return kind(f"{self._names[rank]} has given up: {status['why']}")
         return self._lateness(progress, seconds, others) if stuck else None
 
-    def _lateness(self, progress: Progress, seconds: float, others: dict[int, Any]) -> CrossDevError | None:
+    def _lateness(
+        self, progress: Progress, seconds: float, others: dict[int, Any]
+    ) -> CrossDevError | None:
         warn_at = min(WARN_EVERY_SECONDS, self.timeout / 2) + self._warnings * WARN_EVERY_SECONDS
         if seconds < min(warn_at, self.timeout):
             return None

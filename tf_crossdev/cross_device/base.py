@@ -133,7 +133,9 @@ class Ops(tf.distribute.CrossDeviceOps):
                 sums[i] = parts
             else:
                 dense[i] = [
-                    x if isinstance(x, tf.Tensor) else _where_it_is(sparse.to_dense, x, like)
+                    x
+                    if isinstance(x, tf.Tensor)
+                    else _where_it_is(sparse.to_dense, x, tf.shape(like, tf.int64))
                     for x in parts
                 ]
         if dense:

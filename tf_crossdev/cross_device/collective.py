@@ -79,7 +79,9 @@ class GroupOps(Ops):
         if self._compressor is not None and gradient_keys is not None:
             # The rows in a sparse value's block change from step to step, so it stays exact.
             keys = zip(gradient_keys, own, strict=True)
-            crossing = self._compressor.crossing([k if isinstance(x, tf.Tensor) else None for k, x in keys])
+            crossing = self._compressor.crossing(
+                [k if isinstance(x, tf.Tensor) else None for k, x in keys]
+            )
 
         def all_reduce(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
             def backward(_: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -158,7 +160,11 @@ class CollectiveAllReduce(GroupOps):
     def _batch_options(self, destinations: Sequence[Any]) -> dict[str, Any]:
         """A variable names its gradient; other values are known by their place in the batch."""
         count = len(destinations)
-        return {"gradient_keys": [getattr(to, "_unique_id", (i, count)) for i, to in enumerate(destinations)]}
+        return {
+            "gradient_keys": [
+                getattr(to, "_unique_id", (i, count)) for i, to in enumerate(destinations)
+            ]
+        }
 
     @property
     def rank(self) -> int:

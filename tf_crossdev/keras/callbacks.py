@@ -1,12 +1,16 @@
 """Lets callbacks work without code that asks for the rank."""
 
+import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from absl import logging
 
-from tf_crossdev.keras import adoption, optimizers
+from tf_crossdev.keras import adoption, loops, optimizers, preemption
 from tf_crossdev.keras.patching import Patch
 from tf_crossdev.strategy.extended import Extended
 
@@ -29,9 +33,12 @@ _STOP_FLAGS = ("stop_training", "stop_evaluating", "stop_predicting")
 class KeepInStep(keras.callbacks.Callback):
     """Runs after all other callbacks, and spreads what they did on one worker to all."""
 
-    def __init__(self) -> None:
+    def __init__(self, backup: Any) -> None:
+        """`backup` is this worker's `BackupAndRestore`, if it has one."""
         super().__init__()
-        self._in_fit = False
+        self._backup = backup
+        self._in_fit, self._epoch = False, 0
+        self._notice = preemption.Notice()
 
     @property
     def _comm(self) -> Any:
@@ -41,12 +48,19 @@ class KeepInStep(keras.callbacks.Callback):
         """The chief may have restored a backup."""
         self._in_fit, model = True, self.model
         built = model.optimizer is not None and model.optimizer.built
-        own = tf.constant([model._initial_epoch or 0, int(built)])
-        epoch, chief_built = self._comm.broadcast([own], label="first epoch")[0].numpy()
+        has_backup = self._backup is not None and self._comm.rank == 0
+        steps = preemption.steps_done(self._backup) if has_backup else 0
+        own = tf.constant([model._initial_epoch or 0, steps, int(built), int(has_backup)])
+        epoch, steps, chief_built, has_backup = self._comm.broadcast([own], label="backup")[
+            0
+        ].numpy()
         model._initial_epoch = int(epoch) or None
+        model.train_function.calls_to_skip = int(steps) // model.steps_per_execution
         if chief_built and not built:
             model.optimizer.build(model.trainable_variables)
         self._copy_weights(model, *optimizers.held_by(model))
+        if has_backup:
+            loops.until_the_loop_ends(self._notice)
 
     def on_test_begin(self, logs: Any = None) -> None:
         if not self._in_fit:
@@ -58,16 +72,44 @@ class KeepInStep(keras.callbacks.Callback):
         variables = [variable for owner in owners for variable in owner.variables]
         adoption.copy_from_chief(self.model.distribute_strategy, variables, "the chief's weights")
 
-    def _agree_on_stopping(self, index: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._agree_on_stopping() and not self.model.train_function.calls_to_skip:
+            self._save_and_exit(self._epoch, batch + 1)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._agree_on_stopping():
+            self._save_and_exit(epoch + 1, 0)
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._agree_on_stopping()
+
+    on_predict_batch_end = on_test_batch_end
+
+    def _agree_on_stopping(self) -> bool:
+        """Returns whether some worker has been pre-empted."""
         model = self.model
-        own = tf.constant([int(bool(getattr(model, flag, False))) for flag in _STOP_FLAGS])
+        flags = [*(getattr(model, flag, False) for flag in _STOP_FLAGS), self._notice.received]
+        own = tf.constant(np.array(flags, bool).astype("int32"))
         (votes,) = self._comm.all_reduce([own], label="whether a callback stops the loop")
-        for flag, count in zip(_STOP_FLAGS, votes.numpy(), strict=True):
+        *stops, preempted = votes.numpy()
+        for flag, count in zip(_STOP_FLAGS, stops, strict=True):
             if count:
                 setattr(model, flag, True)
+        return bool(preempted)
 
-    on_train_batch_end = on_test_batch_end = on_predict_batch_end = _agree_on_stopping
-    on_epoch_end = _agree_on_stopping
+    def _save_and_exit(self, epoch: int, steps_done: int) -> None:
+        if self._comm.rank == 0:
+            preemption.save(self._backup, epoch, steps_done)
+            logging.warning(
+                "tf_crossdev: SIGTERM: saved a backup after %d steps of epoch %d.",
+                steps_done,
+                epoch + 1,
+            )
+        self._comm.barrier("backup after SIGTERM")
+        sys.exit(128 + signal.SIGTERM)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._in_fit = False
@@ -76,12 +118,15 @@ class KeepInStep(keras.callbacks.Callback):
 
 def _arrange(callbacks: Any, model: Any) -> None:
     extended = getattr(getattr(model, "_distribute_strategy", None), "extended", None)
-    if not isinstance(extended, Extended) or extended.comm.size == 1:
+    if not isinstance(extended, Extended):
         return
     if any(isinstance(callback, KeepInStep) for callback in callbacks.callbacks[-1:]):
         return
+    backups = [c for c in callbacks.callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
+    if extended.comm.size == 1 and not backups:
+        return
     dropped = (KeepInStep, *(() if extended.comm.rank == 0 else _WRITERS))
-    last = KeepInStep()
+    last = KeepInStep(next(iter(backups), None))
     last.set_model(model)
     callbacks.callbacks = [*(c for c in callbacks.callbacks if not isinstance(c, dropped)), last]
     callbacks._configure_async_dispatch([last])  # Rounds must come from the loop's own thread.

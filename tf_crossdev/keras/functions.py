@@ -37,8 +37,11 @@ class _Function:
 class StepFunction(_Function):
     """Trains or tests on the next `steps_per_execution` batches, and returns the last logs."""
 
+    calls_to_skip = 0  # Their batches were trained on before the job was pre-empted.
+
     def __call__(self, iterator: Iterator[Any]) -> Any:
-        logs = []
+        skips, self.calls_to_skip = self.calls_to_skip > 0, max(0, self.calls_to_skip - 1)
+        logs: list[Any] = []
         for _ in range(self._model.steps_per_execution):
             if isinstance(iterator, DistributedIterator):
                 feed = iterator.next_feed()
@@ -48,7 +51,7 @@ class StepFunction(_Function):
                 feed = self._divide(batch)
             else:
                 break
-            logs = [self._run(feed)]
+            logs = [{} if skips else self._run(feed)]
         if not logs:
             raise StopIteration
         return logs[0]

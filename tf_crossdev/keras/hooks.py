@@ -46,24 +46,31 @@ def refusal(owner: Any, name: str, message: str) -> Patch:
     return Patch(owner, name, refuse)
 
 
-@functools.cache
-def _keras_patches() -> list[Patch]:
+def why_unsupported() -> str | None:
     import keras
 
-    if not keras.__version__.startswith("2.") and keras.backend.backend() != "tensorflow":
-        return []
     try:
         if tuple(map(int, keras.__version__.split(".")[:2])) < OLDEST_KERAS:
             raise ImportError("it is older than Keras {}.{}".format(*OLDEST_KERAS))
+        if keras.backend.backend() != "tensorflow":
+            return f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow."
         from tf_crossdev.keras import internals
 
         if unknown := internals.unrecognised():
             raise ImportError(f"these have changed: {', '.join(unknown)}")
     except ImportError as error:
-        message = (
+        return (
             f"tf_crossdev does not recognise the inside of Keras {keras.__version__} ({error}), "
             "and will not risk a wrong result. Install a Keras that its README lists."
         )
+    return None
+
+
+@functools.cache
+def _keras_patches() -> list[Patch]:
+    import keras
+
+    if message := why_unsupported():
         return [
             refusal(next(c for c in kind.__mro__ if "__init__" in vars(c)), "__init__", message)
             for kind in (keras.Model, keras.optimizers.Optimizer)

@@ -11,6 +11,7 @@ from tf_crossdev.keras import (
     adoption,
     hooks,
     internals,
+    loops,
     losses,
     metrics,
     optimizers,
@@ -83,7 +84,7 @@ def _loop(model: Any, loop: str, original: Original, *args: Any, **kwargs: Any) 
     if loop.startswith("predict"):
         model.make_predict_function()
         model.predict_function.gets_divided_batches = loop == "predict"
-    with hooks.active():
+    with hooks.active(), loops.running():
         return original(*args, **kwargs)
 
 

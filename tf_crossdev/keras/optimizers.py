@@ -107,7 +107,12 @@ def _is_linear(optimizer: Any) -> bool:
 
 
 def _sum(
-    replica: Replica, add_up: Original, gradients: list[Any], variables: Sequence[Any], places: Sequence[int], merge: bool
+    replica: Replica,
+    add_up: Original,
+    gradients: list[Any],
+    variables: Sequence[Any],
+    places: Sequence[int],
+    merge: bool,
 ) -> list[Value]:
     """`gradients`, with those at `places` summed over the replicas."""
     places = [i for i in places if i < len(gradients)]
@@ -139,7 +144,9 @@ def _tape_gradient(
         return gradients  # They are summed when they reach the optimizer.
     step.summed.update(id(variables[i]) for i in places)
     replica, merge = step.replica, step.settings.merge_rows is True
-    sums = _sum(replica, replica.differentiable_sum, tf.nest.flatten(gradients), variables, places, merge)
+    sums = _sum(
+        replica, replica.differentiable_sum, tf.nest.flatten(gradients), variables, places, merge
+    )
     return tf.nest.pack_sequence_as(gradients, sums)
 
 

@@ -7,7 +7,9 @@ _SHIFTS = list(range(0, 32, 2))
 _STEPS = [0.0, 1.0, -1.0, float("nan")]
 
 
-def quantise(values: tf.Tensor, residual: tf.Tensor, threshold: float) -> tuple[tf.Tensor, tf.Tensor]:
+def quantise(
+    values: tf.Tensor, residual: tf.Tensor, threshold: float
+) -> tuple[tf.Tensor, tf.Tensor]:
     """The codes of `values + residual`, and what they leave over for next time."""
     total = values + residual
     codes = tf.cast(total >= threshold, tf.int32) + 2 * tf.cast(total <= -threshold, tf.int32)
@@ -28,4 +30,14 @@ def pack_codes(codes: tf.Tensor) -> tf.Tensor:
 
 def unpack_codes(words: tf.Tensor, count: int) -> tf.Tensor:
     codes = tf.bitwise.bitwise_and(tf.bitwise.right_shift(words[:, None], _SHIFTS), 3)
-    return tf.reshape(codes, [-1])[:count]
+    return tf.ensure_shape(tf.reshape(codes, [-1])[:count], [count])
+
+
+def sum_codes(words: tf.Tensor, count: int) -> tf.Tensor:
+    """In units of the threshold, from a matrix with the packed codes of each giver in a row."""
+    return tf.foldl(
+        lambda total, row: total + levels(unpack_codes(row, count), 1.0, tf.float32),
+        words,
+        tf.zeros([count]),
+        parallel_iterations=1,
+    )

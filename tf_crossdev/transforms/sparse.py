@@ -40,10 +40,10 @@ def concatenate(parts: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:
     )
 
 
-def to_dense(slices: tf.IndexedSlices, like: tf.Tensor) -> tf.Tensor:
-    """An index outside of `like` is an error."""
+def to_dense(slices: tf.IndexedSlices, shape: tf.Tensor) -> tf.Tensor:
+    """An index outside of `shape`, which is int64, is an error."""
     indices = tf.cast(slices.indices, tf.int64)[:, None]
-    return tf.scatter_nd(indices, slices.values, tf.shape(like, tf.int64))
+    return tf.scatter_nd(indices, slices.values, shape)
 
 
 def dense_shape_of(slices: tf.IndexedSlices) -> tf.TensorShape:

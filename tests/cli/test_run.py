@@ -1,0 +1,246 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tf_crossdev.cli.output import LabelledStream
+
+COMMAND = [sys.executable, "-m", "tf_crossdev"]
+PRELUDE = """\
+import json, os, pathlib, signal, sys, time
+from tf_crossdev.cluster import find_cluster
+cluster = find_cluster()
+rank = cluster.rank
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(body):
+        Path("a script.py").write_text(PRELUDE + textwrap.dedent(body))
+        return "a script.py"
+
+    return write
+
+
+def start(*arguments, before=()):
+    def as_in_a_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [*before, *COMMAND, *map(str, arguments)], preexec_fn=as_in_a_terminal, **pipes
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=150)
+    finally:
+        process.kill()
+    print(out, err)
+    return process.returncode, out, err
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+def test_each_worker_gets_its_place_its_cores_and_the_arguments_as_they_are(script):
+    name = script(
+        "print(json.dumps([rank, cluster.size, sorted(os.sched_getaffinity(0)), sys.argv[1:]]))"
+    )
+    arguments = ["-n", "7", "--help", "a b", "$(touch x); `y`", "--", ""]
+    status, out, _ = finish(start("run", "-n", 2, name, *arguments))
+    lines = sorted(out.splitlines())
+    seen = [json.loads(line.removeprefix(f"[{rank}] ")) for rank, line in enumerate(lines)]
+    assert status == 0
+    assert [(rank, size, given) for rank, size, _, given in seen] == [
+        (r, 2, arguments) for r in (0, 1)
+    ]
+    assert len(os.sched_getaffinity(0)) < 2 or not set(seen[0][2]) & set(seen[1][2])
+
+
+def test_a_failure_stops_the_rest_and_the_last_lines_name_its_cause(script):
+    name = script(
+        """
+        if rank == 0:
+            sys.exit("WorkerLostError: worker 1 has exited")
+        if rank == 1:
+            time.sleep(0.5)
+            print("ValueError: the real cause", file=sys.stderr)
+            sys.exit(7)
+        time.sleep(100)
+        """
+    )
+    status, _, err = finish(start("run", "-n", 3, name))
+    assert status == 7
+    assert err.endswith(
+        "tf-crossdev: worker 1 failed first, with status 7:\n  ValueError: the real cause\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"), [(signal.SIGINT, 3), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_a_signal_to_the_launcher_ends_every_worker(script, sent, status):
+    name = script(
+        """
+        try:
+            pathlib.Path(f"pid{os.getpid()}").touch()
+            time.sleep(100)
+        except KeyboardInterrupt:
+            sys.exit(3)
+        """
+    )
+    launcher = start("run", "-n", 2, "--max-restarts", 5, name)
+    wait_for(lambda: len(list(Path().glob("pid*"))) == 2)
+    launcher.send_signal(sent)
+    assert finish(launcher)[0] == status
+    pids = [path.name.removeprefix("pid") for path in Path().glob("pid*")]
+    wait_for(lambda: not any(map(is_running, pids)))
+    assert len(pids) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-n", "0", "a script.py"], "from 1 to 64"),
+        (["a script.py"], "how many workers"),
+        (["-n", "2"], "name the script"),
+        (["-n", "2", "python", "a script.py"], "no script 'python'"),
+        (["-n", "2", "--nnodes", "2", "a script.py"], "--master-addr"),
+        (["-n", "2", "--node_rank", "1", "a script.py"], "below --nnodes"),
+    ],
+)
+def test_bad_arguments_are_explained(script, arguments, words):
+    script("")
+    status, _, err = finish(start("run", *arguments))
+    assert status == 2 and words in err
+
+
+def test_labels_survive_progress_bars_and_interruptions():
+    stream = io.BytesIO()
+    labelled = LabelledStream(stream)
+    for rank, data in [
+        (0, b"1/2"),
+        (0, b"\b\b\b\r2/"),
+        (0, b"2"),
+        (1, b"a\n\nb\xff\r\n"),
+        (0, b"c"),
+    ]:
+        labelled.write(rank, data)
+    labelled.end_line()
+    assert stream.getvalue() == b"[0] 1/2\r[0] 2/2\n[1] a\n[1] \n[1] b\xff\r\n[0] c\n"
+
+
+def test_mpiexec_starts_the_workers_on_request(script):
+    name = script(
+        "print(rank, cluster.size, os.environ['PMI_RANK'], os.environ['TF_CROSSDEV_ENGINE'], sys.argv[1:], end=';')"
+    )
+    status, out, _ = finish(start("run", "-n", 2, "--engine", "mpi", name, ":", "x"))
+    assert status == 0
+    assert all(f"{rank} 2 {rank} mpi [':', 'x']" in out for rank in (0, 1))
+
+
+TRAINING = """
+    import keras, numpy as np, tf_crossdev
+    from tests.keras.parity import data, network, trained
+
+    def disturb(step, logs):
+        for name, number in [("kill", signal.SIGKILL), ("term", signal.SIGTERM)]:
+            if rank == 1 and model.optimizer.iterations == 8 + (name == "term") * 3 and os.path.exists(name):
+                os.remove(name)
+                os.kill(os.getpid(), number)
+
+    keras.utils.set_random_seed(0)
+    strategy = tf_crossdev.MultiWorkerStrategy(timeout=60)
+    with strategy.scope():
+        model = network()
+        model.compile("adam", "mse")
+    hooks = [keras.callbacks.BackupAndRestore("backup"), keras.callbacks.LambdaCallback(on_train_batch_end=disturb)]
+    weights = trained(model, *data(11), batch_size=4, epochs=4, callbacks=hooks)["weights"]
+    np.savez(f"weights{rank}", *weights)
+    print(strategy.engine)
+"""
+
+
+def test_a_job_on_two_hosts_survives_a_kill_and_a_preemption(script, hosts, monkeypatch):  # F9
+    import keras
+
+    from tests.keras.parity import assert_close, data, network, trained
+
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    name = script(TRAINING)
+    Path("kill").touch()
+    Path("term").touch()
+    cluster = ["--nnodes", 2, "--master-addr", hosts.addresses[0], "--master_port", 2345]
+    launchers = [
+        start(
+            "run",
+            "-n",
+            1,
+            *cluster,
+            "--node-rank",
+            host,
+            "--max-restarts",
+            2,
+            name,
+            before=hosts.command_on(host),
+        )
+        for host in (1, 0)
+    ]
+    (status_1, out, err_1), (status_0, _, err_0) = map(finish, launchers)
+    assert (status_0, status_1) == (0, 0) and "[1] gloo" in out
+    assert "worker 1 was ended by signal 9" in err_1 and "restart 2 of 2" in err_1
+    assert "saved a backup after 2 steps of epoch 4" in err_0
+
+    keras.utils.set_random_seed(0)
+    model = network()
+    model.compile("adam", "mse")
+    undisturbed = trained(model, *data(11), batch_size=4, epochs=4)["weights"]
+    for rank in (0, 1):
+        assert_close(list(np.load(f"weights{rank}.npz").values()), undisturbed)
+
+
+def test_launchers_with_different_numbers_of_workers(script, hosts):
+    name = script("print(rank, cluster.identity, *cluster.addresses)")
+    cluster = ["--nnodes", 2, "--master-addr", hosts.addresses[0]]
+    launchers = [
+        start(
+            "run",
+            "--nproc_per_node",
+            count,
+            *cluster,
+            "--node-rank",
+            host,
+            name,
+            before=hosts.command_on(host),
+        )
+        for host, count in enumerate([2, 1])
+    ]
+    lines = sorted(
+        line.split() for launcher in launchers for line in finish(launcher)[1].splitlines()
+    )
+    addresses = ["10.77.0.1:29500", "10.77.0.1:29501", "10.77.0.2:29502"]
+    assert lines == [[f"[{rank}]", str(rank), lines[0][2], *addresses] for rank in range(3)]

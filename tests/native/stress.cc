@@ -1,0 +1,146 @@
+// Stresses the shared-memory protocol without TensorFlow. Workers are threads over one block of
+// memory, so that the sanitizers see every access. Exits with 0 if all is well.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <thread>
+
+#include "../../tf_crossdev/_native/core/group.h"
+#include "../../tf_crossdev/_native/shm/lockstep.h"
+
+using namespace crossdev;
+
+#define CHECK(condition) \
+  ((condition) ? (void)0 : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::_Exit(1)))
+
+namespace {
+
+constexpr Dtype kInt32{"int32", 4, Number::kI32};
+constexpr int kRounds = 12;
+
+struct Death {};
+
+// Dies before or after one of its steps, leaving rubbish where it was still allowed to write.
+class Mortal : public Lockstep {
+ public:
+  using Lockstep::Lockstep;
+  int moments_to_live = -1;
+
+  void step(const Route& route, const Opening* opening) override {
+    age();
+    Lockstep::step(route, opening);
+    age();
+  }
+
+ private:
+  void age() {
+    if (moments_to_live-- != 0) return;
+    std::memset(outbox(), 0x7f, 4096);
+    throw Death();
+  }
+};
+
+int32_t value(int rank, int round, size_t tensor, size_t i) {
+  return static_cast<int32_t>(1000003 * rank + 1009 * round + 31 * tensor + i);
+}
+
+// One round, drawn alike on all workers. Buffers are of exactly the right size.
+void run_round(Group& group, int rank, int number, unsigned seed) {
+  std::mt19937 random(seed + number);
+  const int workers = group.size();
+  Round round{static_cast<Operation>(random() % 3), "stress", {}};
+  round.root = round.operation == Operation::kBroadcast ? static_cast<int>(random() % workers) : 0;
+  const bool gathers = round.operation == Operation::kAllGather;
+  const bool in_place = !gathers && random() % 2;
+  const size_t count = 1 + random() % 4;
+
+  std::vector<std::vector<int32_t>> ins(count), outs(count), expected(count);
+  for (size_t t = 0; t < count; ++t) {
+    size_t length = random() % 3 ? random() % 300 : 0;
+    for (int worker = 0; worker < workers; ++worker) {
+      if (gathers) length = random() % 100;
+      if (!gathers) expected[t].resize(length);
+      for (size_t i = 0; i < length; ++i) {
+        const int32_t theirs = value(worker, number, t, i);
+        if (worker == rank) ins[t].push_back(theirs);
+        if (gathers) {
+          expected[t].push_back(theirs);
+        } else if (round.operation == Operation::kAllReduce || worker == round.root) {
+          expected[t][i] += theirs;
+        }
+      }
+    }
+    ins[t].shrink_to_fit();
+    outs[t].resize(expected[t].size());
+    round.tensors.push_back({kInt32, {static_cast<int64_t>(ins[t].size())},
+                             reinterpret_cast<char*>(ins[t].data()),
+                             reinterpret_cast<char*>((in_place ? ins : outs)[t].data())});
+  }
+  switch (round.operation) {
+    case Operation::kAllReduce: group.all_reduce(round); break;
+    case Operation::kBroadcast: group.broadcast(round); break;
+    case Operation::kAllGather: CHECK(group.all_gather(round, [](const std::vector<int64_t>&) {}));
+  }
+  CHECK((in_place ? ins : outs) == expected);
+}
+
+// Returns how many workers were told of the death.
+int run_job(unsigned seed, int victim_lives_for) {
+  const int workers = 2 + static_cast<int>(seed % 4);
+  const int victim = static_cast<int>(seed / 4 % workers);
+  char* memory = static_cast<char*>(std::aligned_alloc(4096, Lockstep::memory_bytes(workers)));
+  for (int rank = 0; rank < workers; ++rank) std::memset(memory + Lockstep::memory_bytes(rank), 0, 4096);
+  std::vector<std::string> names;
+  for (int rank = 0; rank < workers; ++rank) names.push_back("worker " + std::to_string(rank));
+  std::atomic<bool> dead{false};
+  std::atomic<int> told{0};
+
+  auto work = [&](int rank) {
+    auto medium = std::make_unique<Mortal>(memory, rank, names, [&](int peer) { return peer != victim || !dead; });
+    if (rank == victim) medium->moments_to_live = victim_lives_for;
+    Group group(std::move(medium));
+    group.set_chunk_bytes(64 << seed % 5);
+    try {
+      for (int number = 0; number < kRounds; ++number) run_round(group, rank, number, seed * 100);
+      group.medium().leave();
+    } catch (const Death&) {
+      dead = true;
+    } catch (const Failure& failure) {
+      CHECK(failure.fault == Fault::kLost);
+      CHECK(std::strstr(failure.what(), (names[victim] + " died").c_str()));
+      ++told;
+    }
+  };
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < workers; ++rank) threads.emplace_back(work, rank);
+  for (std::thread& thread : threads) thread.join();
+  std::free(memory);
+  return told;
+}
+
+void check_offsets_beyond_32_bits() {
+  constexpr uint64_t kLarge = (uint64_t{1} << 33) + 4;
+  CHECK((Tensor{kInt32, {3, int64_t{1} << 31}}.bytes() == uint64_t{12} << 31));
+  Pack pack;
+  for (uint64_t bytes : {uint64_t{12}, kLarge, uint64_t{0}, uint64_t{8}}) pack.add(bytes);
+  const uint64_t last_start = 64 + (uint64_t{1} << 33) + 64;
+  CHECK(pack.bytes() == last_start + 8);
+  std::vector<Piece> pieces;
+  pack.for_each_piece(last_start - 128, 256, [&](const Piece& piece) { pieces.push_back(piece); });
+  CHECK(pieces.size() == 2);
+  CHECK(pieces[0].tensor == 1 && pieces[0].in_tensor == kLarge - 68 && pieces[0].bytes == 68);
+  CHECK(pieces[1].tensor == 3 && pieces[1].in_range == 128 && pieces[1].bytes == 8);
+}
+
+}  // namespace
+
+int main() {
+  check_offsets_beyond_32_bits();
+  for (unsigned seed = 0; seed < 40; ++seed) CHECK(run_job(seed, -1) == 0);
+  // Every round has a step, so a victim that dies this early is missed by all the others.
+  for (unsigned seed = 0; seed < 3 * kRounds; ++seed) {
+    CHECK(run_job(seed, static_cast<int>(seed % (2 * kRounds - 2))) == 1 + static_cast<int>(seed % 4));
+  }
+  std::puts("ok");
+}

@@ -1,0 +1,77 @@
+import itertools
+
+import numpy as np
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tf_crossdev.transforms import packing, quantising, sparse, wire
+
+
+@given(st.integers(0, 2**40), st.integers(1, 64))
+def test_even_bounds_cover_everything_in_nearly_equal_pieces(total, pieces):
+    bounds = packing.even_bounds(total, pieces)
+    sizes = np.diff(bounds)
+    assert (bounds[0], bounds[-1], len(sizes)) == (0, total, pieces)
+    assert sizes.max() - sizes.min() <= 1
+    assert [int(x) for x in packing.even_bounds(tf.constant(total, tf.int64), pieces)] == bounds
+
+
+def test_offsets_beyond_2_to_the_31_do_not_wrap():
+    large = 2**31 + 7
+    with tf.Graph().as_default():
+        tensors = [tf.compat.v1.placeholder(tf.int8, shape) for shape in ([3], [2, large], [5])]
+        flat = packing.pack(tensors)
+        pieces, restored = packing.split(flat, 2), packing.unpack(flat, tensors)
+        last_start = tf.get_static_value(restored[2].op.inputs[0].op.inputs[1])
+    assert [piece.shape for piece in pieces] == [[large + 4], [large + 4]]
+    assert [x.shape for x in restored] == [x.shape for x in tensors]
+    assert last_start.tolist() == [2 * large + 3]
+
+
+@given(
+    st.lists(st.tuples(st.none() | st.integers(0, 2**33), st.sampled_from([tf.float32, tf.int8]))),
+    st.builds(packing.Packing, st.integers(0, 4), st.sampled_from([0, 1000]), st.integers(1, 3)),
+)
+def test_a_plan_puts_every_tensor_in_one_pack_of_its_dtype(kinds, rule):
+    specs = [tf.TensorSpec([size], dtype) for size, dtype in kinds]
+    plan = rule.plan(specs)
+    assert sorted(itertools.chain(*plan)) == list(range(len(specs)))
+    assert all(len({specs[i].dtype for i in members}) == 1 for members in plan)
+    if rule.agg_small_grads_max_bytes:
+        shared = [members for members in plan if len(members) > 1]
+        assert all(len(members) <= rule.agg_small_grads_max_group for members in shared)
+        assert all(kinds[i][0] * kinds[i][1].size <= 1000 for i in itertools.chain(*shared))
+    elif rule.num_packs:
+        assert len(plan) <= 2 * rule.num_packs + sum(size is None for size, _ in kinds)
+
+
+@given(st.lists(st.integers(0, 5) | st.integers(2**31, 2**31 + 2), max_size=20))
+def test_merged_rows_are_the_sorted_sums(indices):
+    rows = np.arange(2.0 * len(indices)).reshape(-1, 2)
+    merged = sparse.merge(tf.IndexedSlices(tf.constant(rows), tf.constant(indices, tf.int64)))
+    assert merged.indices.numpy().tolist() == sorted(set(indices))
+    sums = [rows[np.equal(indices, index)].sum(0).tolist() for index in sorted(set(indices))]
+    assert merged.values.numpy().tolist() == sums
+
+
+@given(st.lists(st.integers(-16, 16), min_size=1, max_size=40))
+def test_two_bit_codes_and_their_residual_add_up_to_the_values(eighths):
+    values = np.float32(eighths) / 8
+    codes, left = quantising.quantise(tf.constant(values), tf.fill(values.shape, 0.25), 0.5)
+    words = quantising.pack_codes(codes)
+    sent = 0.5 * quantising.sum_codes(words[None], len(values)).numpy()
+    assert words.shape == [-(-len(values) // 16)]
+    np.testing.assert_array_equal(sent, 0.5 * np.sign(values + 0.25) * (abs(values + 0.25) >= 0.5))
+    np.testing.assert_array_equal(sent + left, values + 0.25)
+
+
+@given(
+    st.sampled_from(["bool", "int8", "float16", "float32", "int64", "complex128"]),
+    st.integers(0, 9),
+)
+def test_words_carry_any_dtype(dtype, count):
+    array = (np.arange(3 * count) % 5).astype(dtype).reshape(count, 3)
+    words = wire.to_words(tf.constant(array))
+    restored = wire.from_words(words, tf.as_dtype(dtype), tf.constant(array.shape, tf.int64))
+    np.testing.assert_array_equal(restored.numpy(), array, strict=True)

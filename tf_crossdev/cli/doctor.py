@@ -1,0 +1,109 @@
+"""`tf-crossdev doctor`: checks an installation and its cluster."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+from tf_crossdev.cli.arguments import seconds
+from tf_crossdev.cluster import Cluster, find_cluster, mpi_world
+from tf_crossdev.cluster.model import ENGINES
+from tf_crossdev.errors import CrossDevError
+
+_MOST_WORKERS_SHOWN = 16
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check the installation and the cluster",
+        description="Shows versions, engines and the cluster, and tries an all-reduce. In a "
+        "cluster, run it on every worker in place of your script.",
+    )
+    parser.add_argument("--engine", choices=ENGINES, default="auto")
+    parser.add_argument(
+        "--timeout", type=seconds, default=30.0, help="seconds to wait for the others (default: 30)"
+    )
+    parser.set_defaults(main=_main)
+
+
+class _Report:
+    problems = 0
+
+    def line(self, topic: str, text: str) -> None:
+        print(f"{topic:<12}" + text.replace("\n", "\n" + " " * 12), flush=True)
+
+    @contextlib.contextmanager
+    def checking(self, topic: str) -> Iterator[None]:
+        try:
+            yield
+        except CrossDevError as error:
+            self.problems += 1
+            self.line(topic, f"PROBLEM: {error}")
+
+
+def _main(arguments: argparse.Namespace) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    report = _Report()
+    report.line("python", f"{platform.python_version()} on {platform.platform()}")
+    report.line("tf_crossdev", importlib.metadata.version("tf_crossdev"))
+    _check_libraries(report)
+    with report.checking("cluster"):
+        cluster = find_cluster()
+        _show(report, cluster)
+        with report.checking("peers"):
+            _try_a_round(report, arguments)
+    print(f"{report.problems} problem(s) found." if report.problems else "No problems found.")
+    return int(report.problems > 0)
+
+
+def _check_libraries(report: _Report) -> None:
+    import keras
+    import tensorflow as tf
+
+    from tf_crossdev import _native
+    from tf_crossdev.keras import hooks
+
+    report.line("tensorflow", f"{tf.__version__}, {len(tf.config.get_visible_devices('GPU'))} GPUs")
+    with report.checking("keras"):
+        if why := hooks.why_unsupported():
+            raise CrossDevError(why)
+        report.line("keras", f"{keras.__version__} on {keras.backend.backend()}")
+    with report.checking("shm"):
+        instructions = _native.load("shm").functions.crossdev_vector_instructions()
+        report.line("shm", f"built; sums with {instructions.decode()}")
+    # These two are needed only between hosts, and only for speed.
+    report.line("gloo", _native.why_unavailable("gloo") or "built")
+    why = mpi_world.why_unavailable()
+    report.line("mpi", f"not in use. {why}" if why else "available")
+
+
+def _show(report: _Report, cluster: Cluster) -> None:
+    if cluster.size == 1:
+        report.line("cluster", "none is described, so this process is a lone worker")
+        return
+    names = [cluster.name(rank) for rank in range(min(cluster.size, _MOST_WORKERS_SHOWN))]
+    report.line(
+        "cluster", "\n".join([f"{cluster.size} workers; this is worker {cluster.rank}", *names])
+    )
+
+
+def _try_a_round(report: _Report, arguments: argparse.Namespace) -> None:
+    import numpy as np
+
+    from tf_crossdev.multi_worker import MultiWorkerStrategy
+
+    strategy = MultiWorkerStrategy(engine=arguments.engine, timeout=arguments.timeout)
+    with contextlib.closing(strategy):
+        count, values = strategy.num_workers, np.arange(1 << 20, dtype="float64")
+        report.line("peers", f"{count} of {count} workers answer, over {strategy.engine}")
+        with report.checking("all-reduce"):
+            mean = strategy.reduce("MEAN", values + strategy.rank, None).numpy()
+            if not np.array_equal(mean, values + (count - 1) / 2):
+                raise CrossDevError(
+                    "The trial's result is wrong. Try another --engine, and report it."
+                )
+            report.line("all-reduce", f"{values.nbytes >> 20} MiB gave the right result")

@@ -1,0 +1,138 @@
+"""Reads and checks a call's arguments, all before the store changes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev.cross_device.base import parts_of
+from tf_crossdev.cross_device.devices import on, place_of
+from tf_crossdev.kvstore.tables import Stored
+from tf_crossdev.transforms import sparse
+from tf_crossdev.transforms.numbers import Value
+
+Key = int | str
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if is_list(value) else [value]
+
+
+def keys_of(key: Any) -> list[Key]:
+    keys = listed(key)
+    for one in keys:
+        if isinstance(one, bool) or not isinstance(one, numbers.Integral | str):
+            raise TypeError(f"A key must be an int or a str, not {one!r:.100}.")
+    return [str(one) if isinstance(one, str) else int(one) for one in keys]
+
+
+def by_key(key: Any, argument: Any, name: str) -> list[Any]:
+    """With a list of keys, `argument` has an entry for each."""
+    if not is_list(key):
+        return [argument]
+    if not is_list(argument) or len(argument) != len(key):
+        raise ValueError(f"There are {len(key)} keys but {len(listed(argument))} of {name}.")
+    return list(argument)
+
+
+def by_priority(key: Any, priority: Any) -> list[int]:
+    """The keys' positions, highest priority first."""
+    priorities = (
+        by_key(key, priority, "priority") if is_list(priority) else [priority] * len(listed(key))
+    )
+    if not all(isinstance(one, numbers.Real) for one in priorities):
+        raise TypeError(f"priority must be a number, or one for each key, not {priority!r:.100}.")
+    return sorted(range(len(priorities)), key=lambda i: -priorities[i])
+
+
+def device_values(key: Key, value: Any, dtype: tf.DType | None = None) -> list[Value]:
+    """One for each device."""
+    parts = []
+    for one in listed(value):
+        one = _inner(one)
+        if isinstance(one, tf.Variable) and not isinstance(one, tf.distribute.DistributedValues):
+            with tf.device(one.device):
+                one = one.read_value()
+        elif isinstance(one, int | float) and not hasattr(one, "dtype"):
+            one = tf.convert_to_tensor(one, dtype_hint=dtype)
+        parts += parts_of(one)
+    if not parts or not all(isinstance(part, tf.Tensor | tf.IndexedSlices) for part in parts):
+        raise TypeError(f"The value for key {key!r} must be one or more tensors or IndexedSlices.")
+    return parts
+
+
+def fitted(key: Key, value: Value, shape: tf.TensorShape, dtype: tf.DType) -> Value:
+    """`value`, checked against the key's. In a graph, it is ready only when the checks pass."""
+    if value.dtype != dtype:
+        raise TypeError(f"Key {key!r} holds {dtype.name}, but the value is {value.dtype.name}.")
+    is_sparse = isinstance(value, tf.IndexedSlices)
+    given = sparse.dense_shape_of(value) if is_sparse else value.shape
+    if not shape.is_compatible_with(given):
+        raise ValueError(f"Key {key!r} has the shape {shape}, but the value has {given}.")
+    with on(place_of(value)):
+        if not is_sparse:
+            return tf.ensure_shape(value, shape)
+        indices = row_indices(key, value.indices, shape)
+        if not value.indices.shape.is_compatible_with(value.values.shape[:1]):
+            raise ValueError(
+                f"The value for key {key!r} has indices of shape {value.indices.shape} "
+                f"for rows of shape {value.values.shape}."
+            )
+        rows = tf.ensure_shape(value.values, [None, *shape[1:]])
+        return tf.IndexedSlices(rows, indices, tf.constant(shape, tf.int64))
+
+
+def row_indices(key: Key, ids: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    if not ids.dtype.is_integer:
+        raise TypeError(f"The rows of key {key!r} must be given as integers, not {ids.dtype.name}.")
+    if not shape.rank:
+        raise ValueError(f"Key {key!r} holds a scalar, which has no rows.")
+    ids = tf.reshape(tf.cast(ids, tf.int64), [-1])
+    lowest, highest = tf.reduce_min(ids), tf.reduce_max(ids)
+    fits, culprit = (lowest >= 0) & (highest < shape[0]), tf.where(lowest < 0, lowest, highest)
+    message = f"A row is out of range for key {key!r}, which has {shape[0]} rows:"
+    if tf.executing_eagerly():
+        if not fits:
+            raise ValueError(f"{message} {int(culprit)}.")
+        return ids
+    with tf.control_dependencies([tf.debugging.Assert(fits, [message, culprit])]):
+        return tf.identity(ids)
+
+
+def row_id_tensors(row_ids: Any) -> tuple[list[tf.Tensor], bool]:
+    """The tensors of one key's `row_ids`, and whether they were given as a list of tensors."""
+    several = is_list(row_ids) and not all(isinstance(i, numbers.Number) for i in row_ids)
+    given = row_ids if several else [row_ids]
+    return [tf.convert_to_tensor(ids, dtype_hint=tf.int64) for ids in given], several
+
+
+def outputs(key: Any, out: Any, keys: Sequence[Key], stored: Sequence[Stored]) -> list[list[Any]]:
+    """For each key, the variables to write."""
+    if out is None:
+        return [[] for _ in keys]
+    results = []
+    for one, entry, given in zip(keys, stored, by_key(key, out, "out"), strict=True):
+        results.append([] if given is None else [_inner(variable) for variable in listed(given)])
+        for variable in results[-1]:
+            if not isinstance(variable, tf.Variable):
+                raise TypeError(
+                    f"out for key {one!r} must hold variables; {type(variable).__name__} cannot "
+                    "be written. Use the value that is returned instead."
+                )
+            if variable.dtype != entry.dtype or variable.shape != entry.shape:
+                raise ValueError(
+                    f"Key {one!r} holds {entry.dtype.name}{entry.shape}, but a variable in out is "
+                    f"{variable.dtype.name}{variable.shape}."
+                )
+    return results
+
+
+def _inner(value: Any) -> Any:
+    """A Keras variable's TensorFlow variable; anything else as it is."""
+    inner = getattr(value, "value", None)
+    return inner if isinstance(inner, tf.Variable) else value

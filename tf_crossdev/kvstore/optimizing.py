@@ -1,0 +1,60 @@
+"""A Keras optimizer's state for one key."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev.kvstore.tables import ByRow, RowTable, Stored, Whole, plain_variable
+from tf_crossdev.transforms.numbers import Value
+
+
+class KeyOptimizer:
+    """A copy of the user's optimizer, so that each key counts its own steps."""
+
+    def __init__(self, optimizer: Any, key: object, stored: Stored) -> None:
+        if not stored.dtype.is_floating:
+            raise TypeError(
+                f"Key {key!r} holds {stored.dtype.name}, which an optimizer cannot train."
+            )
+        self._stored = stored
+        self.row_tables: list[RowTable] = []
+        with tf.device(stored.device):
+            self._copy = type(optimizer).from_config(optimizer.get_config())
+            own_rate = self._copy._learning_rate
+            if isinstance(stored, Whole):
+                self._copy.build([stored.variable])
+            elif isinstance(stored, ByRow):
+                self._build_by_row(key, stored)
+        # Shared, so that the user's changes to it take effect.
+        vars(self._copy)["_learning_rate"] = optimizer._learning_rate
+        windows = [table.window for table in self.row_tables]
+        self.variables = [
+            variable.value
+            for variable in self._copy.variables
+            if variable is not own_rate and not any(variable.value is window for window in windows)
+        ]
+
+    def _build_by_row(self, key: object, stored: ByRow) -> None:
+        """Builds it for one row, and then lets each slot show the rows that a push touches."""
+        one_row = plain_variable(tf.zeros([1, *stored.shape[1:]], stored.dtype))
+        one_row._unique_id = stored.held.window._unique_id  # By which the optimizer knows it.
+        copy = self._copy
+        copy.build([one_row])
+        slots = [variable for variable in copy.variables if variable.ndim]
+        uses_all_rows = copy.use_ema or copy.gradient_accumulation_steps
+        if uses_all_rows or any(slot.shape != one_row.shape for slot in slots):
+            raise ValueError(
+                f"Key {key!r} is stored sparse, but this {type(copy).__name__} keeps state that "
+                "spans rows. Use an optimizer that treats each row by itself, or a dense init."
+            )
+        for slot in slots:
+            self.row_tables.append(RowTable(slot.value[0]))
+            slot._value, slot._shape = self.row_tables[-1].window, (None, *stored.shape[1:])
+
+    def apply(self, merged: Value) -> None:
+        def update(gradient: Value, variable: tf.Variable) -> None:
+            if isinstance(self._stored, ByRow) and isinstance(gradient, tf.IndexedSlices):
+                gradient = gradient.values  # It has every row of the window.
+            self._copy.apply([gradient], [variable])
+
+        self._stored.update(merged, update, self.row_tables)

@@ -1,0 +1,100 @@
+"""The file of `save_optimizer_states`.
+
+Format 1 is a NumPy .npz archive without pickles. Its array "manifest" is the JSON text
+{"format": 1, "optimizer": class name, "keys": [...]}. The state of the key at position k is in the
+arrays "k/variable/i" and, for a key that is stored sparse, "k/indices/i" and "k/rows/i". 16-bit
+floats are saved as float32.
+"""
+
+import json
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crossdev.kvstore.optimizing import KeyOptimizer
+from tf_crossdev.transforms.numbers import widen
+
+FORMAT = 1
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
+
+
+def save(path: Any, name: str, optimizers: Mapping[Any, KeyOptimizer]) -> None:
+    manifest = {"format": FORMAT, "optimizer": name, "keys": list(optimizers)}
+    arrays: dict[str, Any] = {"manifest": np.array(json.dumps(manifest))}
+    for k, optimizer in enumerate(optimizers.values()):
+        for i, variable in enumerate(optimizer.variables):
+            arrays[f"{k}/variable/{i}"] = widen(variable.value()).numpy()
+        for i, table in enumerate(optimizer.row_tables):
+            indices, rows = table.all()
+            arrays[f"{k}/indices/{i}"], arrays[f"{k}/rows/{i}"] = (
+                indices.numpy(),
+                widen(rows).numpy(),
+            )
+    target = Path(path).resolve()
+    scratch = target.with_name(f".saving-{secrets.token_hex(8)}")
+    try:
+        with scratch.open("wb") as file:
+            np.savez(file, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def load(path: Any, name: str, optimizers: Mapping[Any, KeyOptimizer]) -> None:
+    """Changes nothing unless the whole file fits."""
+    shown = repr(os.fspath(path))
+    manifest, arrays = _read(path, shown)
+    if manifest["optimizer"] != name:
+        raise ValueError(f"{shown} holds the state of {manifest['optimizer']}, not of {name}.")
+    if odd := set(manifest["keys"]) ^ set(optimizers):
+        raise ValueError(f"{shown} and the store differ in the keys {sorted(odd, key=str)!r:.300}.")
+
+    def take(array_name: str, shape: Any, dtype: tf.DType, key: object) -> tf.Tensor:
+        array = arrays.pop(array_name, None)
+        if array is None or not tf.TensorShape(shape).is_compatible_with(array.shape):
+            raise ValueError(f"The state of key {key!r} in {shown} does not fit the store's.")
+        return tf.cast(array, dtype)
+
+    changes: list[Callable[[], Any]] = []
+    for k, key in enumerate(manifest["keys"]):
+        for i, variable in enumerate(optimizers[key].variables):
+            value = take(f"{k}/variable/{i}", variable.shape, variable.dtype, key)
+            changes.append(partial(variable.assign, value))
+        for i, table in enumerate(optimizers[key].row_tables):
+            indices = take(f"{k}/indices/{i}", [None], tf.int64, key)
+            shape = [len(indices), *table.window.shape[1:]]
+            changes.append(
+                partial(
+                    table.replace, indices, take(f"{k}/rows/{i}", shape, table.window.dtype, key)
+                )
+            )
+    if arrays:
+        raise ValueError(f"{shown} holds more state than this {name} keeps; its settings differ.")
+    for change in changes:
+        change()
+
+
+def _read(path: Any, shown: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    with open(path, "rb") as file:
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            manifest = json.loads(str(arrays.pop("manifest")))
+            version = manifest["format"]
+        except (*_DAMAGE, OSError) as error:
+            raise ValueError(f"{shown} is damaged, or holds no optimizer states: {error}") from None
+    if version != FORMAT:
+        raise ValueError(
+            f"{shown} has format {version!r}; this tf_crossdev reads {FORMAT}. Upgrade it."
+        )
+    return manifest, arrays
