@@ -36,6 +36,12 @@ from tensorflow.python.trackable.base import CheckpointInitialValue
 # and all that it calls alone, yet still converts the user's functions that pass through it.
 
 
+def call_trace(trace: Any, *args: Any) -> Any:
+    """Calls a concrete function with arguments known to fit. Checking costs more than a step."""
+    signature = trace.function_type
+    return trace._call_flat(signature.unpack_inputs(signature.bind(*args)), trace.captured_inputs)
+
+
 def graphs_being_built() -> list[Any]:
     """This thread's default graph and those around it, the outermost first."""
     return list(_default_graph_stack.stack)

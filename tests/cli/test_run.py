@@ -156,7 +156,8 @@ def test_labels_survive_progress_bars_and_interruptions():
 
 def test_mpiexec_starts_the_workers_on_request(script):
     name = script(
-        "print(rank, cluster.size, os.environ['PMI_RANK'], os.environ['TF_CROSSDEV_ENGINE'], sys.argv[1:], end=';')"
+        "print(f'{rank} {cluster.size} {os.environ[\"PMI_RANK\"]} '"
+        "f'{os.environ[\"TF_CROSSDEV_ENGINE\"]} {sys.argv[1:]}')"
     )
     status, out, _ = finish(start("run", "-n", 2, "--engine", "mpi", name, ":", "x"))
     assert status == 0
@@ -168,8 +169,8 @@ TRAINING = """
     from tests.keras.parity import data, network, trained
 
     def disturb(step, logs):
-        for name, number in [("kill", signal.SIGKILL), ("term", signal.SIGTERM)]:
-            if rank == 1 and model.optimizer.iterations == 8 + (name == "term") * 3 and os.path.exists(name):
+        for name, number, at in [("kill", signal.SIGKILL, 8), ("term", signal.SIGTERM, 11)]:
+            if rank == 1 and model.optimizer.iterations == at and os.path.exists(name):
                 os.remove(name)
                 os.kill(os.getpid(), number)
 
@@ -178,7 +179,8 @@ TRAINING = """
     with strategy.scope():
         model = network()
         model.compile("adam", "mse")
-    hooks = [keras.callbacks.BackupAndRestore("backup"), keras.callbacks.LambdaCallback(on_train_batch_end=disturb)]
+    hooks = [keras.callbacks.BackupAndRestore("backup")]
+    hooks.append(keras.callbacks.LambdaCallback(on_train_batch_end=disturb))
     weights = trained(model, *data(11), batch_size=4, epochs=4, callbacks=hooks)["weights"]
     np.savez(f"weights{rank}", *weights)
     print(strategy.engine)

@@ -204,5 +204,7 @@ def test_workers_get_equal_and_separate_cores_while_there_are_enough(cores, coun
 
 
 def test_the_package_the_cluster_and_the_command_load_without_tensorflow():
-    script = "import sys, tf_crossdev, tf_crossdev.cli, tf_crossdev.testing; assert 'tensorflow' not in sys.modules"
+    script = (
+        "import sys, tf_crossdev.cli, tf_crossdev.testing; assert 'tensorflow' not in sys.modules"
+    )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -125,7 +125,7 @@ def test_only_the_configured_address_listens_and_strangers_are_turned_away(hosts
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_dead_proxy_and_a_second_strategy(hosts, engine):  # F8, F10
     def work(rank):
-        sums, earlier = [], tf.data.Dataset.from_tensors(tf.constant(1.0) + 1)
+        sums, earlier = [], tf.constant(1.0) + 1
         for _ in range(2):
             strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=30)
             with strategy.scope():
@@ -133,7 +133,7 @@ def test_a_dead_proxy_and_a_second_strategy(hosts, engine):  # F8, F10
             sums.append(float(strategy.reduce("SUM", variable, None)))
             ports = listening(os.getpid())
             strategy.close()
-        sums += [float(x) for x in earlier]
+        sums.append(float(earlier * 1))
         return sums, any(port.endswith(":4567") for port in ports)
 
     proxy = "http://127.0.0.1:9"

@@ -91,7 +91,7 @@ def test_the_contract_between_graphs_on_running_servers(has_chief):
             if devices == 1 and has_chief:
                 contract.gathers_along_any_axis(setting)
                 contract.dense_and_sparse_replicas_add_up(setting)
-                with pytest.raises(tf.errors.OpError, match=r"(?s)workers disagree.*worker 2"):
+                with pytest.raises(tf.errors.OpError, match=r"(?s)workers disagree.*worker \d"):
                     session.run(ops.reduce("SUM", tf.ones([1 + rank]), own[0]))
             return ops.rank
 

@@ -31,7 +31,11 @@ def test_tf_keras_runs_custom_loops_and_is_refused_fit():
             tf.data.Dataset.from_tensors((x, y)).repeat(2)
         ):
             tf.function(lambda batch=batch: strategy.run(step, batch))()
-        return model.get_weights()[0], int(optimizer.iterations), workers.error_of(model.fit, x, y)
+        return (
+            model.get_weights()[0],
+            optimizer.iterations.numpy(),
+            workers.error_of(model.fit, x, y),
+        )
 
     for kernel, iterations, (kind, message) in workers.run_strategy(work, 2, 2):
         np.testing.assert_allclose(kernel, -x.T @ y, rtol=1e-5)

@@ -136,7 +136,8 @@ def test_a_saved_model_loads_without_this_package(tmp_path):  # K11
     script = (
         "import sys; sys.modules['tf_crossdev'] = None; import keras, tensorflow as tf;"
         "x = tf.ones([1, 4]); exported = tf.saved_model.load('exported');"
-        "print(keras.models.load_model('model.keras')(x).numpy().item(), exported.serve(x).numpy().item())"
+        "print(keras.models.load_model('model.keras')(x).numpy().item());"
+        "print(exported.serve(x).numpy().item())"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert [float(word) for word in printed.split()] == pytest.approx([expected] * 2, abs=1e-6)

@@ -251,7 +251,9 @@ def test_gradients_flow_through_reductions_in_loops_and_in_functions_in_conds():
                 y = tf.cond(yes, lambda: tf.function(reduced)(y), lambda: y)
             return y, tape.gradient(y, x)
 
-        return [float(x) for x in tf.function(lambda yes: strategy.run(step, (yes,)))(tf.constant(True))]
+        return [
+            float(x) for x in tf.function(lambda yes: strategy.run(step, (yes,)))(tf.constant(True))
+        ]
 
     assert workers.run_strategy(work, 2) == [[12, 8]] * 2
 

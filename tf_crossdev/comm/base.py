@@ -70,7 +70,7 @@ class Communicator(abc.ABC):
         return _shaped(sums, tensors)
 
     def all_reduce_narrow(self, tensors: Tensors, *, label: str = "") -> list[tf.Tensor]:
-        """Sums 16-bit floats that must travel as such, even if the engine then rounds more often."""
+        """Sums 16-bit floats that must travel as such, even if that means more rounding."""
         with self.own_errors():
             return _shaped(self._all_reduce_narrow(_listed(tensors), 1, label), tensors)
 

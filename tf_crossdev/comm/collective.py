@@ -191,10 +191,12 @@ class _Server:
             )
         if task != self.task:
             gc.collect()
-            if any(issubclass(type(item), tf.Variable) for item in gc.get_objects()):
+            if any(
+                issubclass(type(item), tf.Variable | tf.data.Dataset) for item in gc.get_objects()
+            ):
                 raise CrossDevError(
                     "The collective engine renames this process's devices, which would break the "
-                    "variables that already exist. Make the strategy first, before any variable."
+                    "variables and datasets that already exist. Make the strategy first."
                 )
         if self.port is None:
             given = os.environ.get(PORT_VARIABLE, "").strip()

@@ -46,7 +46,7 @@ class Residuals:
 
 class Compressor:
     def __init__(self, compression: Any) -> None:
-        self._kind = TwoBit() if compression == "2bit" else compression
+        self._kind: Any = TwoBit() if compression == "2bit" else compression
         if isinstance(self._kind, TwoBit):
             self._residuals = Residuals(self._kind.threshold)
         elif not isinstance(compression, str) or compression not in _NARROW:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import numbers
 import os
 import threading
 from collections import Counter
@@ -24,6 +23,10 @@ _users: Counter[Group] = Counter()
 class Membership:
     """One user's hold on a group. The last `close()` in the process leaves the group."""
 
+    _cluster: Cluster
+    _group: Group
+    _closed: bool
+
     def __init__(
         self,
         cluster: Cluster,
@@ -37,7 +40,7 @@ class Membership:
             engine = os.environ.get(ENGINE_VARIABLE, "").strip().lower() or "auto"
         if engine not in ENGINES:
             raise ValueError(f"engine must be one of {ENGINES}, not {engine!r}.")
-        if not isinstance(timeout, numbers.Real) or not timeout > 0:
+        if not isinstance(timeout, int | float) or not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         if not isinstance(hierarchical, bool):
             raise ValueError(f"hierarchical must be True or False, not {hierarchical!r}.")

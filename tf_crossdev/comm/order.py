@@ -67,18 +67,10 @@ class Order:
             handle = made[0]
         if not graph.building_function:
             return handle
-
-        def captured_by(function: tf.Graph) -> tf.Tensor:
-            # The gradient of a cond or a loop can capture only what the function around it has.
-            # That of a function must not, or it would get the handle from its forward function,
-            # as a resource of another name.
-            nested = function.is_control_flow_graph and function.outer_graph.building_function
-            return function.capture(captured_by(function.outer_graph) if nested else handle)
-
         for enclosing in _tf.graphs_being_built():
             if enclosing.building_function:
-                self._chain_when_built(enclosing, captured_by(enclosing))
-        return captured_by(graph)
+                self._chain_when_built(enclosing, _captured_by(enclosing, handle))
+        return _captured_by(graph, handle)
 
     def _chain_when_built(self, graph: tf.Graph, handle: tf.Tensor) -> None:
         """TensorFlow orders nothing in the function that it builds for a tape's gradient."""
@@ -93,6 +85,20 @@ class Order:
         if graph not in self._unchained:
             self._unchained.add(graph)
             graph._add_scope_exit_callback(chain)
+
+
+def _captured_by(function: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
+    """The one placeholder that stands for `handle` in a function, for all who capture it there."""
+    captures, outer = function.function_captures, function.outer_graph
+    nested = function.is_control_flow_graph and outer.building_function
+    if nested and id(handle) not in captures.by_val_internal:
+        # The gradient of a cond or a loop can capture only what the function around it has. That
+        # of a function must not, or it would get the handle as a resource of another name.
+        source = _captured_by(outer, handle)
+        placeholder = function.capture(source)
+        captures.pop(id(source))
+        captures.add_or_replace(id(handle), source, placeholder)
+    return captures.by_val_internal[id(handle)] if nested else function.capture(handle)
 
 
 def _new_handle(name: str) -> tf.Tensor:

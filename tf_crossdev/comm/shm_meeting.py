@@ -134,7 +134,7 @@ class _Host:
         message, _ = _receive(guest)
         rank, names = self._guests[guest], self._wait.names
         if rank is None:
-            rank = message.get("rank")
+            rank = message.get("rank", -1)
             if message.get("version") != _VERSION or rank not in range(1, len(names)):
                 self._turn_away(guest, f"{names[0]} runs another version of tf_crossdev.")
             elif rank in self._guests.values():

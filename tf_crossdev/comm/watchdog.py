@@ -83,7 +83,7 @@ class Watchdog:
         return {rank: posted.get(rank, {}) for rank in range(len(self._names)) if rank != self._me}
 
     def _status(self, progress: Progress, seconds: float, others: dict[int, Any]) -> dict[str, Any]:
-        """It stays the same while training runs, so that the channel then carries almost nothing."""
+        """It stays the same while training runs, so the channel then carries almost nothing."""
         failure = self._comm.failure()
         rounds = None if self._network is None else self._network.progress().rounds
 
@@ -116,8 +116,9 @@ class Watchdog:
                         "see its output for an error."
                     )
             elif stuck and rank in self._channel.gone and status.get("state") != "failed":
+                place = status.get("place", "a recent round")
                 return WorkerLostError(
-                    f"{self._names[rank]} died in or after {status.get('place', 'a recent round')}; "
+                    f"{self._names[rank]} died in or after {place}; "
                     f"{needs}\nIt was killed or crashed: see its output, and the system's log for "
                     "a lack of memory."
                 )

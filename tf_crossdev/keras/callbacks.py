@@ -38,6 +38,7 @@ class KeepInStep(keras.callbacks.Callback):
         super().__init__()
         self._backup = backup
         self._in_fit, self._epoch = False, 0
+        self._no_flags = tf.constant([0] * (len(_STOP_FLAGS) + 1))
         self._notice = preemption.Notice()
 
     @property
@@ -92,7 +93,7 @@ class KeepInStep(keras.callbacks.Callback):
         """Returns whether some worker has been pre-empted."""
         model = self.model
         flags = [*(getattr(model, flag, False) for flag in _STOP_FLAGS), self._notice.received]
-        own = tf.constant(np.array(flags, bool).astype("int32"))
+        own = tf.constant(np.array(flags, bool).astype("int32")) if any(flags) else self._no_flags
         (votes,) = self._comm.all_reduce([own], label="whether a callback stops the loop")
         *stops, preempted = votes.numpy()
         for flag, count in zip(_STOP_FLAGS, stops, strict=True):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.keras import internals
 from tf_crossdev.keras.runner import Runner
-from tf_crossdev.strategy.batches import Feed, GlobalReader
+from tf_crossdev.strategy.batches import Feed, GlobalReader, make_feed
 from tf_crossdev.strategy.datasets import DistributedIterator
 from tf_crossdev.transforms import rows
 
@@ -74,4 +74,4 @@ class PredictFunction(_Function):
         batches = [_tf.distribute_utils.select_replica(i, divided) for i in replicas]
         own = tf.constant(sum(int(rows.count_rows(batch)) for batch in batches), tf.int64)
         (total,) = self._extended.comm.all_reduce([own], label="rows to predict")
-        return Feed(True, batches, int(total))
+        return make_feed(True, batches, int(total))

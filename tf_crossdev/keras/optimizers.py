@@ -1,4 +1,4 @@
-"""Sums the gradients before an optimizer, or a model's own `train_step`, does anything with them."""
+"""Sums the gradients before an optimizer, or a model's own `train_step`, can use them."""
 
 import contextlib
 import functools
@@ -24,7 +24,11 @@ def _adapt(optimizer: Any, strategy: tf.distribute.Strategy) -> None:
     internals.override(optimizer, "_distribution_strategy", strategy)
     if "apply" in vars(optimizer):
         return
-    replacements = {"apply": _apply, "apply_gradients": _apply_gradients, "build": _build}
+    replacements: dict[str, Original] = {
+        "apply": _apply,
+        "apply_gradients": _apply_gradients,
+        "build": _build,
+    }
     for name, replacement in replacements.items():
         method = wrap(getattr(optimizer, name), functools.partial(replacement, optimizer))
         internals.override(optimizer, name, method)

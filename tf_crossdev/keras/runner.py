@@ -46,31 +46,37 @@ class Runner:
         if self._plan.compiled and own_step:
             self._plan.stop_compiling(f"the model has its own {method}")
         self._tracing = False
-        self._function: Callable[..., Any] | None = None
+        self._function: Any = None
+        self._latest: tuple[Any, Any] | None = None  # The last batch's signature, and its trace.
         self._keras_state: dict[str, Any] = {}
 
     def __call__(self, feed: Feed) -> Any:
-        global_rows = tf.zeros([feed.total_rows, 0], tf.bool)
         while True:
             before = dataclasses.replace(self._plan)
             try:
                 with self._strategy.extended.comm.own_errors():
-                    if self._function is None:
-                        self._function = self._new_function(feed.batches, global_rows)
-                    return self._function(feed.batches, global_rows)
+                    return self._call(feed.batches, feed.global_rows)
             except Exception:
                 failed_to_trace, self._tracing = self._tracing, False
-                if not failed_to_trace or self._model.run_eagerly:
+                if not failed_to_trace:
                     raise
                 if self._plan == before:
                     if before.static_rows or before.whole_batch:
                         raise
                     self._plan.static_rows = True
-                self._function = None
+                self._function = self._latest = None
 
-    def _new_function(self, batches: list[Any], global_rows: tf.Tensor) -> Callable[..., Any]:
-        if self._model.run_eagerly:
-            return self._on_worker
+    def _call(self, *arguments: Any) -> Any:
+        if self._model.run_eagerly or tf.config.functions_run_eagerly():
+            return self._on_worker(*arguments)
+        if self._function is None:
+            self._function = self._new_function(*arguments)
+        signature = tf.nest.map_structure(_signature, arguments)
+        if self._latest is None or self._latest[0] != signature:
+            self._latest = signature, self._function.get_concrete_function(*arguments)
+        return _tf.call_trace(self._latest[1], *arguments)
+
+    def _new_function(self, batches: list[Any], global_rows: tf.Tensor) -> Any:
         function = tf.function(
             lambda batches, global_rows: self._on_worker(batches, global_rows),
             reduce_retracing=True,
@@ -85,7 +91,7 @@ class Runner:
         return function
 
     def _on_worker(self, batches: list[Any], global_rows: tf.Tensor) -> Any:
-        self._tracing = True
+        self._tracing = not tf.executing_eagerly()
         before = dataclasses.replace(self._plan)
         self._keras_state = _shareable_keras_state()
         with self._forward_compiled() if self._plan.compiled else contextlib.nullcontext():
@@ -150,6 +156,12 @@ class Runner:
         )
         leaves = [next(firsts) if isinstance(x, tf.Tensor) else x for x in leaves]
         return keras.tree.pack_sequence_as(results, leaves)
+
+
+def _signature(leaf: Any) -> Any:
+    if isinstance(leaf, tf.Tensor):
+        return leaf.dtype, leaf.shape
+    return None if leaf is None else tf.type_spec_from_value(leaf)
 
 
 def _forget_rows(tensor: Any) -> Any:

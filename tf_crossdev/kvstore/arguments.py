@@ -84,7 +84,7 @@ def fitted(key: Key, value: Value, shape: tf.TensorShape, dtype: tf.DType) -> Va
                 f"for rows of shape {value.values.shape}."
             )
         rows = tf.ensure_shape(value.values, [None, *shape[1:]])
-        return tf.IndexedSlices(rows, indices, tf.constant(shape, tf.int64))
+        return tf.IndexedSlices(rows, indices, tf.constant(shape.as_list(), tf.int64))
 
 
 def row_indices(key: Key, ids: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:

@@ -75,11 +75,11 @@ class Stored(abc.ABC):
         """`beside` holds more rows that `update` uses, such as an optimizer's."""
 
     def slices(self, indices: tf.Tensor, rows: tf.Tensor) -> tf.IndexedSlices:
-        return tf.IndexedSlices(rows, indices, tf.constant(self.shape, tf.int64))
+        return tf.IndexedSlices(rows, indices, tf.constant(self.shape.as_list(), tf.int64))
 
     def dense(self, value: Value) -> tf.Tensor:
         if isinstance(value, tf.IndexedSlices):
-            return sparse.to_dense(value, tf.constant(self.shape, tf.int64))
+            return sparse.to_dense(value, tf.constant(self.shape.as_list(), tf.int64))
         return value
 
 

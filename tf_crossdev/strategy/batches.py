@@ -13,13 +13,18 @@ from tf_crossdev.comm.base import Communicator
 from tf_crossdev.transforms import rows
 from tf_crossdev.transforms.packing import Count, even_bounds
 
+# Tracing costs about as much as it saves in this many reads.
+_READS_BEFORE_TRACING = 32
+
 PER_WORKER_ADVICE = "for data that differs by worker, use distribute_datasets_from_function"
 
 
 class Feed(NamedTuple):
     exists: Any  # False at the end of the data, on all workers alike.
     batches: list[Any]  # By local replica. Some may be empty.
-    total_rows: Count  # Of all replicas of all workers.
+    # Holds nothing, but has as many rows as all replicas of all workers together. As a shape, that
+    # number can be known to a trace or left open.
+    global_rows: tf.Tensor
 
     def per_replica(self) -> Any:
         if len(self.batches) == 1:
@@ -27,12 +32,29 @@ class Feed(NamedTuple):
         return tf.nest.map_structure(lambda *parts: _tf.PerReplica(parts), *self.batches)
 
 
+def make_feed(exists: Any, batches: list[Any], total_rows: Count) -> Feed:
+    return Feed(exists, batches, tf.zeros([total_rows, 0], tf.bool))
+
+
 class Reader(abc.ABC):
     def __init__(self, spec: Any, comm: Communicator, devices: Sequence[str]) -> None:
         self.spec, self.comm, self.devices = spec, comm, devices
+        self._eager_reads = 0
+        self._traced: Any = None
+
+    def read(self, iterator: tf.data.Iterator) -> Feed:
+        if not tf.executing_eagerly():
+            return self._read(iterator)
+        self._eager_reads += 1
+        if self._eager_reads <= _READS_BEFORE_TRACING or tf.config.functions_run_eagerly():
+            return self._read(iterator)
+        if self._traced is None:
+            self._traced = tf.function(self._read, autograph=False).get_concrete_function(iterator)
+        with self.comm.own_errors():
+            return Feed(*_tf.call_trace(self._traced, iterator))
 
     @abc.abstractmethod
-    def read(self, iterator: tf.data.Iterator) -> Feed: ...
+    def _read(self, iterator: tf.data.Iterator) -> Feed: ...
 
     def _next(self, iterator: tf.data.Iterator) -> tuple[Any, Any]:
         """Whether there was a batch, and the batch or an empty one."""
@@ -53,7 +75,7 @@ class GlobalReader(Reader):
     the chief's batch, so each example is still used once.
     """
 
-    def read(self, iterator: tf.data.Iterator) -> Feed:
+    def _read(self, iterator: tf.data.Iterator) -> Feed:
         return self.divide(*self._next(iterator))
 
     def divide(self, exists: Any, batch: Any) -> Feed:
@@ -61,9 +83,9 @@ class GlobalReader(Reader):
             batch = self._agreed(exists, batch)
         total, here = rows.count_rows(batch), len(self.devices)
         if self.comm.size * here == 1:
-            return Feed(exists, [batch], total)
+            return make_feed(exists, [batch], total)
         bounds = even_bounds(total, self.comm.size * here)[self.comm.rank * here :]
-        return Feed(
+        return make_feed(
             exists, [rows.slice_rows(batch, *bounds[i : i + 2]) for i in range(here)], total
         )
 
@@ -92,11 +114,11 @@ _DIFFERENT_BATCHES = (
 class PerWorkerReader(Reader):
     """Each replica takes one of its worker's batches, or an empty one when they have run out."""
 
-    def read(self, iterator: tf.data.Iterator) -> Feed:
+    def _read(self, iterator: tf.data.Iterator) -> Feed:
         taken = [self._next(iterator) for _ in self.devices]
         counts = [
             tf.cast(exists, tf.int64) * tf.convert_to_tensor([1, rows.count_rows(batch)], tf.int64)
             for exists, batch in taken
         ]
         (totals,) = self.comm.all_reduce([tf.add_n(counts)], label="next batch of each worker")
-        return Feed(totals[0] > 0, [batch for _, batch in taken], totals[1])
+        return make_feed(totals[0] > 0, [batch for _, batch in taken], totals[1])

@@ -28,7 +28,7 @@ class Extended(_tf.MirroredExtended):
         lone_ops: GroupOps,
         scope_hook: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`lone_ops` serve inside `alone()`. `scope_hook()` is entered with every scope of the strategy."""
+        """`lone_ops` serve inside `alone()`. `scope_hook()` is entered with every scope."""
         _tf.StrategyExtendedV1.__init__(self, strategy)
         self._devices = devices
         self._scope_hook = scope_hook

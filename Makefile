@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard tf_crossdev/_native/*/*.cc tf_crossdev/_native/*/*.h)
+GLOO := $(wildcard /usr/include/gloo/config.h)
+OLDEST_TENSORFLOW := 2.16.2
+MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_input.py \
+	-k "contracts or conforms or takes_arrays"
+
+.PHONY: demo test lint test-huge test-matrix bench soak wheel clean
+
+demo: $(VENV)/installed
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/tf-crossdev run -n 2 examples/keras_digits.py
+
+test: $(VENV)/installed
+	$(BIN)/pytest
+
+test-huge: $(VENV)/installed
+	$(BIN)/pytest -m huge
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wshadow -Wpedantic -Werror \
+		$(filter-out $(if $(GLOO),,%/gloo/library.cc),$(filter %.cc,$(NATIVE))) tests/native/stress.cc
+
+wheel: $(VENV)/installed
+	rm -rf build dist
+	$(BIN)/python -m build
+
+# The tests are copied out, so that they import the installed wheel and not the checkout.
+test-matrix: wheel
+	set -e; for tensorflow in "tensorflow==$(OLDEST_TENSORFLOW)" tensorflow; do \
+		folder=$$(mktemp -d); \
+		$(PYTHON) -m venv $$folder/venv; \
+		$$folder/venv/bin/pip install -q "$$tensorflow" dist/*.whl pytest hypothesis cloudpickle; \
+		cp -r tests pyproject.toml $$folder; \
+		(cd $$folder && venv/bin/pytest $(MATRIX_TESTS)); \
+		rm -rf $$folder; \
+	done
+
+bench: $(VENV)/installed
+	$(BIN)/pip install -q torch==2.13.0 matplotlib
+	$(BIN)/python -m benchmarks
+
+soak: $(VENV)/installed
+	$(BIN)/python -m benchmarks.soak
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml setup.py $(NATIVE) $(GLOO) | $(BIN)/pip
+	rm -f tf_crossdev/_native/*.so
+	$(BIN)/pip install -q -e ".[dev,examples,mpi]"
+	@test "$$(uname)" != Linux || test -f tf_crossdev/_native/libcrossdev_shm.so || \
+		{ echo "The shm library did not build; BUILD.md says how to see why."; exit 1; }
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info tf_crossdev/_native/*.so

@@ -1,0 +1,16 @@
+"""Runs every benchmark, prints its table, and draws the README's chart."""
+
+import os
+from pathlib import Path
+
+from benchmarks import all_reduce, chart, one_process, training
+
+chart.draw(all_reduce.main(), Path(__file__).parents[1] / "docs" / "all_reduce.svg")
+training.main()
+one_process.main()
+if os.geteuid() == 0:
+    from benchmarks import across_hosts
+
+    across_hosts.main()
+else:
+    print("\nThe benchmark between hosts is left out: its network namespaces need root.")
