@@ -1,4 +1,4 @@
-"""All-reduce on one host: ours, TensorFlow's own, MPICH, Gloo through PyTorch, and one local add."""
+"""All-reduce on one host: ours, stock, MPICH, Gloo through PyTorch, and one local add."""
 
 import functools
 import resource
@@ -64,7 +64,9 @@ def in_tensorflow(name: str, cases: Sequence[str]) -> Figures:
 
     def dense(sizes: list[int]) -> float:
         variables = [tf.Variable(tf.fill([size], rank + 1.0)) for size in sizes]
-        call = tf.function(lambda: reduce(lambda: [v.value() for v in variables]), autograph=False)
+        call = tf.function(
+            lambda: reduce(lambda: [v.read_value() for v in variables]), autograph=False
+        )
         assert all((np.asarray(total) == count * (count + 1) / 2).all() for total in call())
         return median_seconds(call, _repeats(sizes))
 
@@ -75,7 +77,7 @@ def in_tensorflow(name: str, cases: Sequence[str]) -> Figures:
 
         @tf.function(autograph=False)
         def call() -> tf.Tensor:
-            total = reduce(lambda: tf.IndexedSlices(rows.value(), ids.value(), shape))
+            total = reduce(lambda: tf.IndexedSlices(rows.read_value(), ids.read_value(), shape))
             distinct, positions = tf.unique(total.indices)  # As an optimizer must, for any peer.
             return tf.math.unsorted_segment_sum(total.values, positions, tf.size(distinct))
 

@@ -61,7 +61,7 @@ def collect(processes: Sequence["subprocess.Popen[bytes]"]) -> Any:
 def run(
     count: int, function: Callable[..., Any], *arguments: Any, mpi: bool = False, of: int = 0
 ) -> Any:
-    """On `count` workers of this host. With `of`, they get the share of that many and no cluster."""
+    """On `count` workers. With `of`, each gets the cores of one in that many, and no cluster."""
     command, workers = worker_command(function, *arguments), local_workers(of or count)[:count]
     port = str(free_ports(1)[0])
     for worker in workers:

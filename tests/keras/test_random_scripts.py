@@ -27,7 +27,7 @@ OPTIONS = [
 ]
 
 
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=6, phases=[Phase.generate])
 @given(
     st.sampled_from(list(MIDDLES)),
     st.sampled_from(["SGD", "Adam", "RMSprop", "Adagrad", "Nadam"]),

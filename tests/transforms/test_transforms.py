@@ -46,10 +46,12 @@ def test_a_plan_puts_every_tensor_in_one_pack_of_its_dtype(kinds, rule):
         assert len(plan) <= 2 * rule.num_packs + sum(size is None for size, _ in kinds)
 
 
-@given(st.lists(st.integers(0, 5) | st.integers(2**31, 2**31 + 2), max_size=20))
-def test_merged_rows_are_the_sorted_sums(indices):
+@given(st.lists(st.integers(0, 5) | st.integers(2**31, 2**31 + 2), max_size=20), st.booleans())
+def test_merged_rows_are_the_sorted_sums(indices, native):
     rows = np.arange(2.0 * len(indices)).reshape(-1, 2)
-    merged = sparse.merge(tf.IndexedSlices(tf.constant(rows), tf.constant(indices, tf.int64)))
+    merged = sparse.merge(
+        tf.IndexedSlices(tf.constant(rows), tf.constant(indices, tf.int64)), native=native
+    )
     assert merged.indices.numpy().tolist() == sorted(set(indices))
     sums = [rows[np.equal(indices, index)].sum(0).tolist() for index in sorted(set(indices))]
     assert merged.values.numpy().tolist() == sums

@@ -32,8 +32,10 @@ def sum_across(
     """`all_reduce` is `comm`'s, and divides floats by `divisor`."""
     if not any(isinstance(value, tf.IndexedSlices) for value in values):
         return all_reduce(values)
+    # The collective engine serves GPUs, remote sessions, and installations without our library.
+    native = comm.engine != "collective"
     shares = [
-        _Table(value, merge_rows) if isinstance(value, tf.IndexedSlices) else _Dense(value)
+        _Table(value, merge_rows, native) if isinstance(value, tf.IndexedSlices) else _Dense(value)
         for value in values
     ]
     held_dense = tf.constant([[isinstance(share, _Dense) for share in shares]])
@@ -77,9 +79,9 @@ class _Dense:
 
 
 class _Table:
-    def __init__(self, slices: tf.IndexedSlices, merge_rows: bool) -> None:
-        self._own = sparse.merge(slices, sort=False) if merge_rows else slices
-        self._merge_rows = merge_rows
+    def __init__(self, slices: tf.IndexedSlices, merge_rows: bool, native: bool) -> None:
+        self._own = sparse.merge(slices, sort=False, native=native) if merge_rows else slices
+        self._merge_rows, self._native = merge_rows, native
         self.indices = tf.cast(self._own.indices, tf.int64)
         shape = slices.dense_shape
         self._height = tf.zeros([1], tf.int64) if shape is None else tf.cast(shape[:1], tf.int64)
@@ -88,7 +90,7 @@ class _Table:
     def plan(self, everyones: tf.Tensor, own_start: tf.Tensor, whole: tf.Tensor) -> None:
         """Sets `rows` and `block`, of which one is empty."""
         if self._merge_rows:
-            touched, self._positions = sparse.sorted_unique(everyones)
+            touched, self._positions = sparse.sorted_unique(everyones, native=self._native)
             own = self._positions[own_start : own_start + tf.size(self.indices, tf.int64)]
             own = tf.cast(own, tf.int64)
             # An all-reduce moves each touched row about twice, but needs no sum afterwards.
@@ -102,7 +104,7 @@ class _Table:
         rows, none = self._own.values, _no_rows_like(self._own.values)
         self.rows, self.block = tf.cond(
             self._as_block,
-            lambda: (none, sparse.sum_rows(rows, own, tf.size(self._touched, tf.int64))),
+            lambda: (none, self._sum_rows(rows, own)),
             lambda: (rows, none),
         )
 
@@ -112,12 +114,16 @@ class _Table:
         def from_rows() -> tf.Tensor:
             if not self._merge_rows:
                 return finish(widen(everyones), by, everyones.dtype)
-            return sparse.sum_rows(everyones, self._positions, tf.size(self._touched), by)
+            return self._sum_rows(everyones, self._positions, by)
 
         rows = tf.cond(self._as_block, lambda: block, from_rows)
         if not tf.executing_eagerly():
             rows.set_shape(tf.TensorShape([None]).concatenate(self._own.values.shape[1:]))
         return tf.IndexedSlices(rows, self._narrow_indices(), self._own.dense_shape)
+
+    def _sum_rows(self, rows: tf.Tensor, positions: tf.Tensor, by: int | None = None) -> tf.Tensor:
+        count = tf.size(self._touched, tf.int64)
+        return sparse.sum_rows(rows, positions, count, by, native=self._native)
 
     def _narrow_indices(self) -> tf.Tensor:
         if self._own.indices.dtype == tf.int64:

@@ -1,32 +1,61 @@
-"""Functions on `IndexedSlices`."""
+"""Functions on `IndexedSlices`.
+
+With `native=True` our own kernels do the work. They are several times faster than TensorFlow's
+ops, but run only on this process's CPU and have no gradient.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev import _native
 from tf_crossdev.transforms.numbers import finish, widen
+from tf_crossdev.transforms.rows import any_rows
 
 
-def sorted_unique(indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def sorted_unique(indices: tf.Tensor, *, native: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
     """The distinct indices in ascending order, and the position of each index among them."""
+    if native:
+        results = _native.load("shm").ops.cross_dev_shm_sorted_unique(tf.cast(indices, tf.int64))
+        distinct, positions = (_with_shape(x, [None]) for x in results)
+        return tf.cast(distinct, indices.dtype), positions
     distinct, positions = tf.unique(indices)
     order = tf.argsort(distinct)
     return tf.gather(distinct, order), tf.gather(tf.math.invert_permutation(order), positions)
 
 
 def sum_rows(
-    rows: tf.Tensor, positions: tf.Tensor, count: tf.Tensor, divisor: int | None = None
+    rows: tf.Tensor,
+    positions: tf.Tensor,
+    count: tf.Tensor,
+    divisor: int | None = None,
+    *,
+    native: bool = False,
 ) -> tf.Tensor:
     """`count` rows, each the sum of the rows that have its position."""
-    total = tf.math.unsorted_segment_sum(widen(rows), positions, count)
+    if native and rows.dtype.is_floating:
+        arguments = widen(rows), tf.cast(positions, tf.int64), tf.cast(count, tf.int64)
+        total = _native.load("shm").ops.cross_dev_shm_sum_rows(*arguments)
+        total = _with_shape(total, any_rows(rows.shape))
+    else:
+        total = tf.math.unsorted_segment_sum(widen(rows), positions, count)
     return finish(total, divisor, rows.dtype)
 
 
-def merge(slices: tf.IndexedSlices, *, sort: bool = True) -> tf.IndexedSlices:
-    """Sums the rows that share an index."""
-    indices, positions = (sorted_unique if sort else tf.unique)(slices.indices)
-    rows = sum_rows(slices.values, positions, tf.size(indices))
+def merge(slices: tf.IndexedSlices, *, sort: bool = True, native: bool = False) -> tf.IndexedSlices:
+    """Sums the rows that share an index. Without `sort`, their order is left open."""
+    if sort or native:
+        indices, positions = sorted_unique(slices.indices, native=native)
+    else:
+        indices, positions = tf.unique(slices.indices)
+    rows = sum_rows(slices.values, positions, tf.size(indices), native=native)
     return tf.IndexedSlices(rows, indices, slices.dense_shape)
+
+
+def _with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+    tensor.set_shape(shape)
+    return tensor
 
 
 def concatenate(parts: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:

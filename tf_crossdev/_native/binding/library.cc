@@ -7,6 +7,7 @@
 
 #include "../core/sum.h"
 #include "buffer_pool.h"
+#include "call.h"
 
 namespace crossdev {
 namespace {
@@ -24,7 +25,11 @@ struct Registry {
 // Never destroyed: a round may still be running when the process exits.
 Registry& registry = *new Registry;
 
-const std::string load_error = error_of(register_kernels);
+const std::string load_error = error_of([] {
+  tf::find_functions();
+  register_round_kernels(kOpPrefix);
+  register_row_kernels(kOpPrefix);
+});
 
 // For calls that have nothing to do once the group is closed, or in a forked process.
 template <typename Action>

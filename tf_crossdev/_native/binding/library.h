@@ -11,9 +11,8 @@
 
 namespace crossdev {
 
-// Each library defines it. Its ops are <prefix>AllReduce, <prefix>AllGather and <prefix>Broadcast.
+// Each library defines it. The names of its ops start with it.
 extern const char* const kOpPrefix;
-void register_kernels();
 
 int64_t add_group(std::unique_ptr<Medium> medium);
 std::shared_ptr<Group> find_group(int64_t id);  // Throws Failure if the group is closed.

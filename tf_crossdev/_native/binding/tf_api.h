@@ -21,6 +21,7 @@ struct ShapeContext;
 struct Shape;
 
 constexpr int kOk = 0;
+constexpr int kInvalidArgument = 3;
 constexpr int kAborted = 10;
 constexpr int kInt64 = 9;
 
@@ -55,7 +56,6 @@ using Deallocator = void (*)(void* data, size_t bytes, void* argument);
     Status*)                                                                                       \
   F(void, OpKernelConstruction_GetAttrString, Construction*, const char*, char*, size_t, Status*)  \
   F(void, OpKernelConstruction_Failure, Construction*, Status*)                                    \
-  F(int, NumInputs, Context*)                                                                      \
   F(void, GetInput, Context*, int, Tensor**, Status*)                                              \
   F(Tensor*, AllocateOutput, Context*, int, int, const int64_t*, int, size_t, Status*)             \
   F(Tensor*, ForwardInputOrAllocateOutput, Context*, const int*, int, int, const int64_t*, int,    \

@@ -136,7 +136,28 @@ CROSSDEV_CLONES void sum_dispatched(Number number, const char* const* parts, int
   }
 }
 
+template <typename T>
+CROSSDEV_INLINE void add_rows_as(const char* rows, const int64_t* positions, uint64_t count,
+                                 uint64_t row_bytes, char* out) {
+  for (uint64_t row = 0; row < count; ++row) {
+    const T* __restrict from = reinterpret_cast<const T*>(rows + row * row_bytes);
+    T* __restrict to = reinterpret_cast<T*>(out + static_cast<uint64_t>(positions[row]) * row_bytes);
+    for (uint64_t i = 0; i < row_bytes / sizeof(T); ++i) to[i] += from[i];
+  }
+}
+
+CROSSDEV_CLONES void add_rows_dispatched(Number number, const char* rows, const int64_t* positions,
+                                         uint64_t count, uint64_t row_bytes, char* out) {
+  if (number == Number::kF64) return add_rows_as<double>(rows, positions, count, row_bytes, out);
+  add_rows_as<float>(rows, positions, count, row_bytes, out);
+}
+
 }  // namespace
+
+void add_rows(Number number, const char* rows, const int64_t* positions, uint64_t count,
+              uint64_t row_bytes, char* out) {
+  add_rows_dispatched(number, rows, positions, count, row_bytes, out);
+}
 
 void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
          char* out) {

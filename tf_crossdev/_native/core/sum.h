@@ -14,6 +14,10 @@ namespace crossdev {
 void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
          char* out);
 
+// Adds each of `count` rows to the row of `out` at its position. For float32 and float64.
+void add_rows(Number number, const char* rows, const int64_t* positions, uint64_t count,
+              uint64_t row_bytes, char* out);
+
 const char* vector_instructions();
 
 // Some of TensorFlow's threads flush subnormal numbers to zero. Workers must all round alike.

@@ -1,0 +1,98 @@
+#include "call.h"
+
+#include "buffer_pool.h"
+
+namespace crossdev {
+namespace {
+
+// By the numbers of TensorFlow's DataType, which its file formats fix.
+Dtype dtype_of(int type) {
+  switch (type) {
+    case 1: return {"float32", 4, Number::kF32};
+    case 2: return {"float64", 8, Number::kF64};
+    case 3: return {"int32", 4, Number::kI32};
+    case 4: return {"uint8", 1, Number::kI8};
+    case 5: return {"int16", 2, Number::kI16};
+    case 6: return {"int8", 1, Number::kI8};
+    case 8: return {"complex64", 8, Number::kF32};
+    case 9: return {"int64", 8, Number::kI64};
+    case 10: return {"bool", 1, Number::kOpaque};
+    case 14: return {"bfloat16", 2, Number::kBF16};
+    case 17: return {"uint16", 2, Number::kI16};
+    case 18: return {"complex128", 16, Number::kF64};
+    case 19: return {"float16", 2, Number::kF16};
+    case 22: return {"uint32", 4, Number::kI32};
+    case 23: return {"uint64", 8, Number::kI64};
+    default: throw std::runtime_error("cannot send TensorFlow's DataType " + std::to_string(type));
+  }
+}
+
+// The context keeps the data alive, and a reference of ours would prevent its reuse.
+char* release(tf::Tensor* tensor) {
+  char* data = static_cast<char*>(tf::TensorData(tensor));
+  tf::DeleteTensor(tensor);
+  return data;
+}
+
+}  // namespace
+
+Tensor Call::input(int index, int* type) {
+  tf::Tensor* tensor = nullptr;
+  tf::GetInput(context_, index, &tensor, status_);
+  status_.check();
+  std::vector<int64_t> dims(tf::NumDims(tensor));
+  for (size_t d = 0; d < dims.size(); ++d) dims[d] = tf::Dim(tensor, static_cast<int>(d));
+  const int number = tf::TensorType(tensor);
+  if (type) *type = number;
+  const char* data = release(tensor);
+  return {dtype_of(number), std::move(dims), data};
+}
+
+char* Call::allocate(int index, int type, const std::vector<int64_t>& dims) {
+  const uint64_t bytes = Tensor{dtype_of(type), dims}.bytes();
+  const int rank = static_cast<int>(dims.size());
+  if (bytes < BufferPool::kSmallest) {
+    tf::Tensor* output = tf::AllocateOutput(context_, index, type, dims.data(), rank, bytes, status_);
+    status_.check();
+    return release(output);
+  }
+  tf::Tensor* output = tf::NewTensor(
+      type, dims.data(), rank, BufferPool::instance().take(bytes), bytes,
+      [](void* data, size_t size, void*) { BufferPool::instance().give_back(data, size); }, nullptr);
+  tf::SetOutput(context_, index, output, status_);
+  char* data = release(output);
+  status_.check();
+  return data;
+}
+
+char* Call::forward(int index, const std::vector<int64_t>& dims, bool* forwarded) {
+  int source = -1;
+  tf::Tensor* output = tf::ForwardInputOrAllocateOutput(context_, &index, 1, index, dims.data(),
+                                                        static_cast<int>(dims.size()), &source, status_);
+  status_.check();
+  *forwarded = source >= 0;
+  return release(output);
+}
+
+void Call::fail(int code, const char* message) {
+  tf::SetStatus(status_, code, message);
+  tf::OpKernelContext_Failure(context_, status_);
+}
+
+void register_op(const OpDefinition& definition) {
+  tf::OwnedStatus status;
+  const char* name = definition.name.c_str();
+  tf::OpBuilder* op = tf::NewOpDefinitionBuilder(name);
+  for (const char* input : definition.inputs) tf::OpDefinitionBuilderAddInput(op, input);
+  for (const char* output : definition.outputs) tf::OpDefinitionBuilderAddOutput(op, output);
+  for (const char* attribute : definition.attributes) tf::OpDefinitionBuilderAddAttr(op, attribute);
+  tf::OpDefinitionBuilderSetIsStateful(op, definition.stateful);
+  tf::OpDefinitionBuilderSetShapeInferenceFunction(op, tf::ShapeInferenceContextSetUnknownShape);
+  tf::RegisterOpDefinition(op, status);
+  status.check();
+  tf::RegisterKernelBuilder(
+      name, tf::NewKernelBuilder(name, "CPU", definition.create, definition.compute, definition.destroy), status);
+  status.check();
+}
+
+}  // namespace crossdev
