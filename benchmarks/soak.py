@@ -19,7 +19,7 @@ import tf_crossdev
 from tests import workers
 
 KILLS, WORKERS, REDUCTIONS, STRATEGIES = 100, 3, 100_000, 50
-ENGINES = ({}, {"engine": "gloo", "hierarchical": False})
+ENGINES: tuple[dict[str, Any], ...] = ({}, {"engine": "gloo", "hierarchical": False})
 
 
 def _reduce_until_told(options: dict[str, Any], started: str, rank: int) -> tuple[str, str, float]:

@@ -25,7 +25,11 @@ def load_pairs() -> tuple[list[str], np.ndarray, np.ndarray]:
     generator = np.random.default_rng(0)  # Seeded: every worker must hold the same arrays.
     random = np.stack([near[:, 0], generator.permutation(near[:, 1])], 1)
     order = generator.permutation(2 * len(near))
-    return words.tolist(), np.concatenate([near, random])[order], np.float32(order < len(near))
+    return (
+        words.tolist(),
+        np.concatenate([near, random])[order],
+        (order < len(near)).astype("float32"),
+    )
 
 
 def build_model(vocabulary: int, width: int = 64) -> keras.Model:
