@@ -69,6 +69,18 @@ def test_other_ops_run_while_a_round_waits(tmp_path):
     assert workers.run(work, 2) == [2, 2]
 
 
+def test_rounds_appear_by_name_in_the_profiler(tmp_path):
+    def work(rank):
+        comm = connect()
+        step = tf.function(lambda: comm.all_reduce([tf.ones([4])], label="my gradients"))
+        with tf.profiler.experimental.Profile(str(tmp_path / str(rank))):
+            step()
+
+    workers.run(work, 2)
+    (trace,) = (tmp_path / "0").rglob("*.xplane.pb")
+    assert b"round_my_gradients" in trace.read_bytes()
+
+
 def test_a_job_has_small_anonymous_memory_and_no_tcp_port():
     def work(_):
         def files():

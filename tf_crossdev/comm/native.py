@@ -1,6 +1,7 @@
 """A Communicator whose rounds are the kernels of one of our native libraries."""
 
 import ctypes
+import re
 import signal
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,9 @@ class NativeCommunicator(Communicator):
             )
 
     def _round(self, op: Any, tensors: list[tf.Tensor], parameter: int, label: str) -> Any:
-        return self._order.run(lambda handle: op(tensors, handle, self._id, parameter, label))
+        # The name shows in TensorFlow's profiler.
+        name = None if tf.executing_eagerly() else "round_" + re.sub("[^A-Za-z]+", "_", label)[:40]
+        return self._order.run(lambda handle: op(tensors, handle, self._id, parameter, label, name))
 
     def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
         return self._round(self._all_reduce_op, tensors, divisor, label)
