@@ -29,7 +29,7 @@ using ShapeFunction = void (*)(ShapeContext*, Status*);
 using Deallocator = void (*)(void* data, size_t bytes, void* argument);
 
 #define CROSSDEV_TF_FUNCTIONS(F)                                                                   \
-  F(Status*, NewStatus)                                                                            \
+  F(Status*, NewStatus, void)                                                                      \
   F(void, DeleteStatus, Status*)                                                                   \
   F(void, SetStatus, Status*, int, const char*)                                                    \
   F(int, GetCode, const Status*)                                                                   \
