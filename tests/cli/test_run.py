@@ -8,9 +8,11 @@ import textwrap
 import time
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
+from tests.keras.parity import assert_close, data, network, trained
 from tf_crossdev.cli.output import LabelledStream
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
@@ -24,6 +26,7 @@ rank = cluster.rank
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     monkeypatch.chdir(tmp_path)
 
     def write(body):
@@ -187,15 +190,18 @@ TRAINING = """
 """
 
 
-def test_a_job_on_two_hosts_survives_a_kill_and_a_preemption(script, hosts, monkeypatch):  # F9
-    import keras
+def assert_undisturbed():
+    keras.utils.set_random_seed(0)
+    model = network()
+    model.compile("adam", "mse")
+    undisturbed = trained(model, *data(11), batch_size=4, epochs=4)["weights"]
+    for rank in (0, 1):
+        assert_close(list(np.load(f"weights{rank}.npz").values()), undisturbed)
 
-    from tests.keras.parity import assert_close, data, network, trained
 
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+def test_a_job_on_two_hosts_survives_a_kill(script, hosts):  # F9
     name = script(TRAINING)
     Path("kill").touch()
-    Path("term").touch()
     cluster = ["--nnodes", 2, "--master-addr", hosts.addresses[0], "--master_port", 2345]
     launchers = [
         start(
@@ -206,23 +212,27 @@ def test_a_job_on_two_hosts_survives_a_kill_and_a_preemption(script, hosts, monk
             "--node-rank",
             host,
             "--max-restarts",
-            2,
+            1,
             name,
             before=hosts.command_on(host),
         )
         for host in (1, 0)
     ]
-    (status_1, out, err_1), (status_0, _, err_0) = map(finish, launchers)
+    (status_1, out, err), (status_0, _, _) = map(finish, launchers)
     assert (status_0, status_1) == (0, 0) and "[1] gloo" in out
-    assert "worker 1 was ended by signal 9" in err_1 and "restart 2 of 2" in err_1
-    assert "saved a backup after 2 steps of epoch 4" in err_0
+    assert "worker 1 was ended by signal 9" in err and "restart 1 of 1" in err
+    assert_undisturbed()
 
-    keras.utils.set_random_seed(0)
-    model = network()
-    model.compile("adam", "mse")
-    undisturbed = trained(model, *data(11), batch_size=4, epochs=4)["weights"]
-    for rank in (0, 1):
-        assert_close(list(np.load(f"weights{rank}.npz").values()), undisturbed)
+
+def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script):  # F9
+    name = script(TRAINING)
+    Path("kill").touch()
+    Path("term").touch()
+    status, out, err = finish(start("run", "-n", 2, "--max-restarts", 2, name))
+    assert status == 0 and "[1] shm" in out
+    assert "worker 1 was ended by signal 9" in err
+    assert "saved a backup after 2 steps of epoch 4" in err
+    assert_undisturbed()
 
 
 def test_launchers_with_different_numbers_of_workers(script, hosts):

@@ -184,7 +184,7 @@ def test_more_than_2_to_the_31_elements():
 
     def work(rank):
         comm = connect(timeout=600)
-        values = np.ones(count, "float16")
+        values = np.ones(count, "int8")
         values[[0, -1]] = 10 + rank, 20 + rank
         values = tf.constant(values)
         small, total = comm.all_reduce([tf.ones([3]), values])
@@ -192,7 +192,7 @@ def test_more_than_2_to_the_31_elements():
         total = np.asarray(total)
         return (
             total[[0, 2**31, -1]].tolist(),
-            np.count_nonzero(total.view("int16") != 0x4000),
+            np.count_nonzero(total != 2),
             float(small[2]),
         )
 

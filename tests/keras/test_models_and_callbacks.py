@@ -1,5 +1,7 @@
 import contextlib
 import io
+import os
+import signal
 import subprocess
 import sys
 
@@ -121,6 +123,21 @@ def test_one_worker_writes_and_any_may_save(layout, tmp_path):  # K11, K22
         np.testing.assert_equal(
             [v.numpy() for v in model.optimizer.variables], results[0]["optimizer"]
         )
+
+
+def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_file(tmp_path):
+    path = tmp_path / "model.weights.h5"
+
+    def work():
+        model = compiled_network(tf_crossdev.MultiWorkerStrategy().scope)
+        model.save_weights(path)
+        (tmp_path / "before").write_bytes(path.read_bytes())
+        model.layers[-1].save_own_variables = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        model.save_weights(path)
+
+    with workers.ended([workers.Process(work)]) as (process,):
+        assert process.outcome(60) == (None, "it died with exit code -9")
+    assert path.read_bytes() == (tmp_path / "before").read_bytes()
 
 
 def test_a_saved_model_loads_without_this_package(tmp_path):  # K11
