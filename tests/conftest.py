@@ -15,7 +15,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_sessionstart():
+def pytest_collection():
     from tests import workers
 
     workers.warm_up()

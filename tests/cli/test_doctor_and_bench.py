@@ -26,7 +26,7 @@ def test_the_doctor_finds_a_healthy_cluster_healthy():
 
 
 def test_the_doctor_names_a_missing_peer_and_a_bad_description(monkeypatch):
-    with workers.started(lambda _: command("doctor", "--timeout", "0.5"), 3, ranks=[0, 1]) as job:
+    with workers.started(lambda _: command("doctor", "--timeout", "3"), 3, ranks=[0, 1]) as job:
         status, report = job[0].result()
     assert status == 1 and "for worker 2 (" in report and "Start every worker" in report
     monkeypatch.setenv("TF_CONFIG", "{'cluster': {}}")

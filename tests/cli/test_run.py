@@ -145,14 +145,14 @@ def test_bad_arguments_are_explained(script, arguments, words):
 def test_labels_survive_progress_bars_and_interruptions():
     stream = io.BytesIO()
     labelled = LabelledStream(stream)
-    for rank, data in [
+    for rank, piece in [
         (0, b"1/2"),
         (0, b"\b\b\b\r2/"),
         (0, b"2"),
         (1, b"a\n\nb\xff\r\n"),
         (0, b"c"),
     ]:
-        labelled.write(rank, data)
+        labelled.write(rank, piece)
     labelled.end_line()
     assert stream.getvalue() == b"[0] 1/2\r[0] 2/2\n[1] a\n[1] \n[1] b\xff\r\n[0] c\n"
 

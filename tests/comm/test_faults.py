@@ -188,14 +188,14 @@ def test_a_worker_that_never_starts_or_never_joins_is_named(setup):  # F7
     engine, last = setup.engine, setup.size - 1
 
     def make(_):
-        return workers.error_of(tf_crossdev.MultiWorkerStrategy, engine=engine, timeout=1.5)
+        return workers.error_of(tf_crossdev.MultiWorkerStrategy, engine=engine, timeout=3)
 
     def stay_away(strategy):
         return time.sleep(30) if strategy.rank == last else workers.error_of(total, strategy)
 
     with setup.started_bare(make, range(last)) as processes:
         never_started = workers.results(processes)
-    with setup.started(stay_away, timeout=3) as processes:
+    with setup.started(stay_away, timeout=4) as processes:
         never_joined = workers.results(processes[:last])
     for kind, message in never_started + never_joined:
         assert kind == "WorkerTimeoutError" and f"worker {last} (" in message.split(" for", 1)[1]
