@@ -53,7 +53,7 @@ def collect(processes: Sequence["subprocess.Popen[bytes]"]) -> Any:
     finally:
         for process in processes:
             process.kill()
-    if any(process.returncode for process in processes):
+    if not all(_MARK in output for output in outputs):  # The stock strategy may crash at exit.
         raise RuntimeError(f"A worker failed: {processes[0].args!r}")
     return json.loads(next(x for x in outputs[0].splitlines() if x.startswith(_MARK))[len(_MARK) :])
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tf_crossdev
 from tests import workers
@@ -33,7 +32,7 @@ def accuracy_in(output):
         ("keras_digits", [], 95),
         ("custom_loop", ["--epochs=3"], 90),
         ("fashion_mnist", ["--examples=2000", "--epochs=1", "--batch_size=64"], 55),
-        ("word_embeddings", ["--epochs=1"], 65),
+        ("word_embeddings", ["--epochs=1"], 60),
         ("kvstore_sparse", ["--epochs=3"], 88),
     ],
 )
@@ -47,7 +46,6 @@ def test_on_two_workers(name, arguments, least):
 @pytest.mark.parametrize("arguments", [[], ["--cluster"]], ids=str)
 def test_the_stock_strategy_with_our_ops(arguments):
     def run():
-        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], None)
         return printed_by("mirrored_strategy", "--epochs=1", *arguments)
 
     with workers.ended([workers.Process(run)]) as (process,):

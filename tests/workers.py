@@ -37,49 +37,52 @@ def cpus(count):
     return [f"/cpu:{i}" for i in range(count)]
 
 
-def _main(call, environment, pipe, prepare, log):
-    os.environ.update(environment)
+def _serve(pipe, threads, prepare, log):
+    os.environ.update(threads)
     with open(log, "ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    try:
-        if prepare:
-            cloudpickle.loads(prepare)()
-        configure_tensorflow()
-        function, args = cloudpickle.loads(call)
-        outcome = function(*args), None
-    except BaseException:
-        outcome = None, traceback.format_exc()
-    groups._leave_all()  # These processes skip Python's exit handlers.
-    sys.stdout.flush()
-    pipe.send_bytes(cloudpickle.dumps(outcome))
+    if prepare:
+        cloudpickle.loads(prepare)()
+    configure_tensorflow()
+    with contextlib.suppress(EOFError):
+        while True:
+            call = pipe.recv_bytes()
+            try:
+                function, args, environment = cloudpickle.loads(call)
+                os.environ.update(environment)
+                outcome = function(*args), None
+            except BaseException:
+                outcome = None, traceback.format_exc()
+            groups._leave_all()  # As at a program's exit.
+            sys.stdout.flush()
+            pipe.send_bytes(cloudpickle.dumps(outcome))
 
 
 class Process:
     def __init__(self, function, *args, environment=(), prepare=None):
-        self._pipe, theirs = _context.Pipe(duplex=False)
+        self._pipe, theirs = _context.Pipe()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         threads = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "2"}
+        arguments = threads | dict(environment), prepare and cloudpickle.dumps(prepare)
         self._process = _context.Process(
-            target=_main,
-            args=(
-                cloudpickle.dumps((function, args)),
-                {**threads, **dict(environment)},
-                theirs,
-                prepare and cloudpickle.dumps(prepare),
-                self._log.name,
-            ),
+            target=_serve, args=(theirs, *arguments, self._log.name), daemon=True
         )
         self._process.start()
         theirs.close()
         self.pid = self._process.pid
+        self.call(function, *args)
+
+    def call(self, function, *args, environment=()):
+        """A further call, once the previous one's outcome has been taken."""
+        self._pipe.send_bytes(cloudpickle.dumps((function, args, dict(environment))))
 
     def outcome(self, timeout):
         if not self._pipe.poll(max(0, timeout)):
             return None, "it did not finish in time"
         try:
             return cloudpickle.loads(self._pipe.recv_bytes())
-        except EOFError:
+        except (EOFError, ConnectionError):
             self._process.join(5)
             return None, f"it died with exit code {self._process.exitcode}"
 
@@ -134,9 +137,7 @@ def run(function, count, timeout=120):
         return results(processes, timeout)
 
 
-def run_strategy(function, count, devices=1, **options):
-    """`function(strategy)` in each worker."""
-
+def with_strategy(function, devices, options):
     def work(_):
         strategy = tf_crossdev.MultiWorkerStrategy(
             devices=cpus(devices), **{"timeout": 60, **options}
@@ -144,7 +145,36 @@ def run_strategy(function, count, devices=1, **options):
         with contextlib.closing(strategy):
             return function(strategy)
 
-    return run(work, count)
+    return work
+
+
+def run_strategy(function, count, devices=1, **options):
+    """`function(strategy)` in each worker."""
+    return run(with_strategy(function, devices, options), count)
+
+
+class Pool:
+    """Processes that serve one call after another, and so warm up only once."""
+
+    def __init__(self):
+        self._processes = []
+
+    def start(self, function, environments):
+        """`function(rank)` in as many processes as there are environments."""
+        for rank, environment in enumerate(environments):
+            if rank < len(self._processes):
+                self._processes[rank].call(function, rank, environment=environment)
+            else:
+                self._processes.append(Process(function, rank, environment=environment))
+        self._busy = self._processes[: len(environments)]
+
+    def results(self):
+        try:
+            return results(self._busy)
+        except BaseException:
+            with ended(self._processes):
+                self._processes = []
+            raise
 
 
 def error_of(function, *args, **kwargs):

@@ -29,6 +29,7 @@ def trained(model, *args, **options):
 
 
 def _seeded(script, scope):
+    keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(1)
     return script(scope)
 
@@ -40,15 +41,19 @@ def _in_one_process(script):
 
 
 _expected = {}
+_plain, _workers = workers.Pool(), workers.Pool()
 
 
 def assert_equals_one_process(script, layout, rtol=1e-4, atol=1e-5, **options):
     """`script(scope)` makes its model under `with scope():`. Returns the chief's result."""
-    plain = [] if script in _expected else [workers.Process(_in_one_process, script)]
-    with workers.ended(plain):
-        results = workers.run_strategy(lambda s: _seeded(script, s.scope), *layout, **options)
-        if plain:
-            _expected[script] = plain[0].result()
+    work = workers.with_strategy(lambda s: _seeded(script, s.scope), layout[1], options)
+    _workers.start(work, workers.environments(layout[0]))
+    try:
+        if script not in _expected:
+            _plain.start(lambda _: _in_one_process(script), [{}])
+            (_expected[script],) = _plain.results()
+    finally:
+        results = _workers.results()
     assert_close(results[0], _expected[script], rtol, atol)
     assert_identical(results)
     return results[0]

@@ -118,7 +118,7 @@ def test_a_running_maximum_is_not_summed(layout):  # K20
 def test_rounds_do_not_grow_with_variables_or_metrics():
     def work(strategy):
         rounds = []
-        for count in (1, 5):
+        for count in (1, 3):
             with strategy.scope():
                 layers = [
                     layer

@@ -142,6 +142,8 @@ class _Host:
             else:
                 self._guests[guest] = rank
                 _send(guest, [memory], missing=self._wait.missing)
+        elif "timeout" in message:  # The guest has left, but is not the one at fault.
+            raise WorkerTimeoutError(message["timeout"])
         elif message:
             self._cores.update(message["cores"])
             self._wait.missing.remove(rank)
@@ -171,7 +173,11 @@ def _visit(
         raise CrossDevError(f"Another user's process poses as {wait.names[0]}; use other ports.")
     _send(host, version=_VERSION, rank=wait.rank)
     while True:
-        wait.readable([host])
+        try:
+            wait.readable([host])
+        except WorkerTimeoutError as error:
+            _send(host, timeout=str(error))
+            raise
         message, files = _receive(host)
         if not message:
             raise WorkerLostError(f"{wait.names[0]} left before all workers had started.")

@@ -11,7 +11,10 @@ HALVES = (tf.float16, tf.bfloat16)
 
 
 def as_value(value: Any) -> Value:
-    return value if isinstance(value, tf.IndexedSlices) else tf.convert_to_tensor(value)
+    if not isinstance(value, tf.IndexedSlices):
+        return tf.convert_to_tensor(value)
+    fields = value.values, value.indices, value.dense_shape  # It keeps lists and arrays as given.
+    return tf.IndexedSlices(*(x if x is None else tf.convert_to_tensor(x) for x in fields))
 
 
 def map_numbers(function: Callable[[tf.Tensor], tf.Tensor], value: Value) -> Value:
