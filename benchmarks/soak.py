@@ -75,7 +75,7 @@ def _usage() -> str:
 def _use_for_long(options: dict[str, Any], _: int) -> list[str]:
     def reduce(strategy: Any, times: int) -> None:
         step = tf.function(lambda: strategy.reduce("SUM", tf.ones([50_000]), None), autograph=False)
-        assert all(step()[-1] == 2 for _ in range(times))
+        assert all(step().numpy()[-1] == 2 for _ in range(times))
 
     def come_and_go(times: int) -> None:
         for _ in range(times):
@@ -99,7 +99,7 @@ def main() -> None:
     kill_at_random()
     for options in ENGINES:
         lines = workers.run(functools.partial(_use_for_long, options), 2, timeout=600)[0]
-        print(options.get("engine", "shm"), *lines, sep="\n  ")
+        print(options.get("engine", "shm"), *lines, sep="\n  ", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras.patching import Patch, Patches
 from tf_crossdev.strategy.extended import Extended
 
-OLDEST_KERAS = (3, 14)  # Before it, activity regularizers were not averaged over the batch.
+OLDEST_KERAS = (3, 16)  # Older ones weigh some losses and logs differently.
 
 
 class Settings(NamedTuple):
