@@ -1,4 +1,4 @@
-"""Runs every benchmark, prints its table, and draws the README's chart."""
+"""Runs every benchmark, prints its table, and draws the all-reduce chart."""
 
 import os
 from pathlib import Path

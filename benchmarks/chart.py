@@ -1,4 +1,4 @@
-"""Draws the README's chart."""
+"""Draws the chart of all-reduce on one host."""
 
 import statistics
 from pathlib import Path

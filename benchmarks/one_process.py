@@ -38,8 +38,9 @@ def ops_by_size() -> dict[str, Figures]:
         'AllReduce("ring")': tf_crossdev.AllReduce("ring"),
     }
 
-    def reducer(ops: Any, sizes: list[int]) -> Callable[[], Any]:
-        strategy = tf.distribute.MirroredStrategy(devices, ops)
+    strategies = {name: tf.distribute.MirroredStrategy(devices, ops) for name, ops in peers.items()}
+
+    def reducer(strategy: Any, sizes: list[int]) -> Callable[[], Any]:
         values = [strategy.run(lambda n=size: tf.ones([n]) + 0) for size in sizes]
 
         @tf.function(autograph=False)
@@ -54,7 +55,7 @@ def ops_by_size() -> dict[str, Figures]:
     tf.config.optimizer.set_experimental_options({"constant_folding": False})
     return {
         case: _in_turns(
-            {name: reducer(ops, sizes) for name, ops in peers.items()},
+            {name: reducer(strategy, sizes) for name, strategy in strategies.items()},
             9 if sum(sizes) > 1 << 22 else 200,
         )
         for case, sizes in all_reduce.DENSE.items()

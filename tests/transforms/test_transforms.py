@@ -23,7 +23,7 @@ def test_offsets_beyond_2_to_the_31_do_not_wrap():
         tensors = [tf.compat.v1.placeholder(tf.int8, shape) for shape in ([3], [2, large], [5])]
         flat = packing.pack(tensors)
         pieces, restored = packing.split(flat, 2), packing.unpack(flat, tensors)
-        last_start = tf.get_static_value(restored[2].op.inputs[0].op.inputs[1])
+        last_start = tf.get_static_value(restored[2].op.inputs[1])
     assert [piece.shape for piece in pieces] == [[large + 4], [large + 4]]
     assert [x.shape for x in restored] == [x.shape for x in tensors]
     assert last_start.tolist() == [2 * large + 3]

@@ -25,6 +25,8 @@ def even_bounds(total: Count, pieces: int) -> list[Count]:
 def cut(flat: tf.Tensor, bounds: Sequence[Count]) -> list[tf.Tensor]:
     if len(bounds) == 2:
         return [flat]
+    if all(isinstance(bound, int) for bound in bounds) and bounds[-1] < 2**31:  # In one op.
+        return list(tf.split(flat, [end - begin for begin, end in itertools.pairwise(bounds)]))
     return [
         tf.slice(flat, _vector(begin), _vector(end - begin))
         for begin, end in itertools.pairwise(bounds)
@@ -40,13 +42,13 @@ def join(flats: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def pack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return join([tf.reshape(tensor, _vector(size_of(tensor))) for tensor in tensors])
+    return join([x if x.shape.rank == 1 else tf.reshape(x, _vector(size_of(x))) for x in tensors])
 
 
 def unpack(flat: tf.Tensor, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     pieces = cut(flat, list(itertools.accumulate(map(size_of, like), initial=0)))
     return [
-        tf.reshape(piece, tf.shape(tensor, tf.int64))
+        piece if tensor.shape.rank == 1 else tf.reshape(piece, tf.shape(tensor, tf.int64))
         for piece, tensor in zip(pieces, like, strict=True)
     ]
 
