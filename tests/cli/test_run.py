@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.keras.parity import assert_close, data, network, trained
-from tf_crossdev.cli.output import LabelledStream
+from tf_crossdev.cli.output import LabelledStream, WholeLines
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
 PRELUDE = """\
@@ -140,6 +140,31 @@ def test_bad_arguments_are_explained(script, arguments, words):
     script("")
     status, _, err = finish(start("run", *arguments))
     assert status == 2 and words in err
+
+
+def test_lines_that_workers_print_at_the_same_time_stay_whole(script):
+    name = script(
+        """
+        pathlib.Path(f"ready {rank}").touch()
+        while len(list(pathlib.Path().glob("ready *"))) < cluster.size:
+            time.sleep(0.01)
+        for _ in range(200):
+            print(*[rank] * 20)
+        print("unfinished", end="")
+        """
+    )
+    lines = finish(start("run", "-n", 3, name))[1].splitlines()
+    whole = [f"[{rank}]" + f" {rank}" * 20 for rank in range(3)] * 200
+    assert sorted(lines) == sorted([*whole, *(f"[{rank}] unfinished" for rank in range(3))])
+
+
+def test_an_unfinished_line_is_held_back_only_for_a_moment():
+    lines = WholeLines()
+    assert lines.take(b"one\nt", 10.0) == b"one\n"
+    assert lines.take(b"w", 10.1) == b""
+    assert lines.take(b"o\r1/9", 10.4) == b"two\r"
+    assert lines.take(b".", 10.8) == b""
+    assert lines.take(b"", 11.0) == b"1/9."
 
 
 def test_labels_survive_progress_bars_and_interruptions():

@@ -4,10 +4,34 @@ import re
 from typing import BinaryIO
 
 _PIECES = re.compile(rb"\r\n|\r|\n|[^\r\n]+")
+_SECONDS_TO_FINISH_A_LINE = 0.5
+
+
+class WholeLines:
+    """Holds back the start of a line for a moment: an unbuffered `print` writes word by word."""
+
+    def __init__(self) -> None:
+        self._held = b""
+        self._due = 0.0
+
+    def take(self, data: bytes, now: float) -> bytes:
+        """What is ready at the time `now`, given that `data` has arrived."""
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        ready = b""
+        if end:
+            ready, self._held = self._held + data[:end], b""
+        if not self._held:
+            self._due = now + _SECONDS_TO_FINISH_A_LINE
+        self._held += data[end:]
+        return ready + self.rest() if now >= self._due else ready
+
+    def rest(self) -> bytes:
+        held, self._held = self._held, b""
+        return held
 
 
 class LabelledStream:
-    """Passes on unfinished lines at once, so that a progress bar moves."""
+    """Takes unfinished lines too, so that a progress bar moves."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tf_crossdev.cli.output import LabelledStream
+from tf_crossdev.cli.output import LabelledStream, WholeLines
 from tf_crossdev.cluster.launching import Worker
 
 # After a failure the others get time to say what they saw, then to clean up, and are then killed.
@@ -25,6 +25,12 @@ _VICTIM = re.compile(r"WorkerLostError|WorkerTimeoutError|has given up| needs it
 class Outcome(NamedTuple):
     status: int  # Of the worker at fault, or 0.
     was_signalled: bool  # The launcher was told to stop.
+
+
+class _Source(NamedTuple):
+    rank: int | None
+    is_error: bool
+    lines: WholeLines
 
 
 def supervise(
@@ -62,7 +68,8 @@ class _Job:
         self._running[worker.rank] = process
         for pipe in (process.stdout, process.stderr):
             assert pipe is not None
-            self._pipes.register(pipe, selectors.EVENT_READ, (worker.rank, pipe is process.stderr))
+            source = _Source(worker.rank, pipe is process.stderr, WholeLines())
+            self._pipes.register(pipe, selectors.EVENT_READ, source)
 
     @contextlib.contextmanager
     def passing_on_signals(self) -> Iterator[None]:
@@ -99,6 +106,8 @@ class _Job:
         deadline = time.monotonic() + 1  # A worker's child may keep a pipe open and busy.
         while self._copy_output(0) and time.monotonic() < deadline:
             pass
+        for key in self._pipes.get_map().values():
+            self._show(key.data, key.data.lines.rest())
 
     def _note_failure(self, rank: int | None, status: int) -> None:
         if self._is_stopping and -status in (signal.SIGTERM, signal.SIGKILL):
@@ -108,17 +117,25 @@ class _Job:
         self._failures.append((rank, status))
 
     def _copy_output(self, timeout: float) -> bool:
-        ready = self._pipes.select(timeout)
-        for key, _ in ready:
-            rank, is_error = key.data
-            if not (data := os.read(key.fd, 1 << 16)):
+        arrived = {key.fd: os.read(key.fd, 1 << 16) for key, _ in self._pipes.select(timeout)}
+        for key in list(self._pipes.get_map().values()):
+            source, data = key.data, arrived.get(key.fd)
+            if data == b"":
                 self._pipes.unregister(key.fileobj)
-            elif is_error:
-                self._err.write(rank, data)
-                self._errors[rank] = (self._errors.get(rank, b"") + data)[-_KEPT_BYTES:]
+                self._show(source, source.lines.rest())
             else:
-                self._out.write(rank if self._label_stdout else None, data)
-        return bool(ready)
+                self._show(source, source.lines.take(data or b"", time.monotonic()))
+        return bool(arrived)
+
+    def _show(self, source: _Source, data: bytes) -> None:
+        rank = source.rank
+        if not data:
+            return
+        if source.is_error:
+            self._err.write(rank, data)
+            self._errors[rank] = (self._errors.get(rank, b"") + data)[-_KEPT_BYTES:]
+        else:
+            self._out.write(rank if self._label_stdout else None, data)
 
     def report(self) -> Outcome:
         self._out.end_line()
