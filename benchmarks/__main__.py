@@ -3,9 +3,11 @@
 import os
 from pathlib import Path
 
-from benchmarks import all_reduce, chart, one_process, training
+from benchmarks import all_reduce, chart, growth, one_process, training
 
-chart.draw(all_reduce.main(), Path(__file__).parents[1] / "docs" / "all_reduce.svg")
+chart.draw(all_reduce.two_workers(), Path(__file__).parents[1] / "docs" / "all_reduce.svg")
+all_reduce.four_workers()
+growth.main()
 training.main()
 one_process.main()
 if os.geteuid() == 0:

@@ -3,8 +3,7 @@
 import functools
 import subprocess
 
-from benchmarks import all_reduce, harness
-from benchmarks.harness import Figures
+from benchmarks import all_reduce, harness, tables
 from tests.comm import under_mpi
 from tests.hosts import Hosts
 from tf_crossdev.cluster.launching import local_workers
@@ -12,30 +11,29 @@ from tf_crossdev.cluster.launching import local_workers
 CASES = ["4 KiB", "4 MiB", "ResNet-50"]
 
 
-def _measure(hosts: Hosts, name: str) -> Figures:
-    command = harness.worker_command(all_reduce.in_tensorflow, name, CASES)
+def _launch(hosts: Hosts, name: str, command: list[str]) -> list["subprocess.Popen[bytes]"]:
     workers = local_workers(2)
     for worker, cluster in zip(workers, hosts.environments([0, 1]), strict=True):
-        worker.environment.update(cluster, TF_CPP_MIN_LOG_LEVEL="3")
+        worker.environment.update(cluster)
     if name == "mpi":
         environment = workers[0].environment | under_mpi.environment(hosts) | {"TF_CONFIG": ""}
         command = under_mpi.command(hosts, [0, 1], "env", "-u", "MPI_LOCALNRANKS", *command)
-        processes = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)]
-    else:
-        processes = [
-            worker.start(hosts.command_on(host, *command), stdout=subprocess.PIPE)
-            for host, worker in enumerate(workers)
-        ]
-    return dict(harness.collect(processes))
+        return [subprocess.Popen(command, env=environment)]
+    return [worker.start(hosts.command_on(host, *command)) for host, worker in enumerate(workers)]
 
 
 def main() -> None:
+    engines = ("collective", "gloo", "mpi")
     with Hosts(2).made() as hosts:
-        names = ("stock", "collective", "gloo", "mpi")
-        results = harness.interleaved(
-            {name: functools.partial(_measure, hosts, name) for name in names}
-        )
-    harness.show("Between two hosts, ms a call", results, 1e3)
+        peers = {
+            name: harness.Peer(
+                2, functools.partial(_launch, hosts, name), all_reduce.in_tensorflow, [name]
+            )
+            for name in ("stock", *engines)
+        }
+        results = harness.compare(peers, CASES)
+    ratios = {f"**stock / {name}**": tables.ratios(results, ["stock"], name) for name in engines}
+    tables.show("2 hosts, ms a call", results, 1e3, ratios)
 
 
 if __name__ == "__main__":

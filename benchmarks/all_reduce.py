@@ -1,14 +1,13 @@
 """All-reduce on one host: ours, stock, MPICH, Gloo through PyTorch, and one local add."""
 
 import functools
-import resource
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from benchmarks import harness
-from benchmarks.harness import Figures, median_seconds
+from benchmarks import harness, tables
+from benchmarks.harness import Measure, Prepare, timed
 
 SPARSE_ROWS, SPARSE_WIDTH, SPARSE_HEIGHT = 65536, 64, 1_000_000
 
@@ -35,11 +34,11 @@ DENSE = {
 }
 
 
-def _repeats(sizes: Sequence[int]) -> int:
-    return 200 if sum(sizes) < 1 << 20 else 30 if sum(sizes) < 1 << 22 else 7
+def repeats(sizes: Sequence[int]) -> int:
+    return 50 if sum(sizes) < 1 << 20 else 20 if sum(sizes) < 1 << 22 else 3
 
 
-def _reducer(name: str) -> tuple[Callable[[Any], Any], int, int]:
+def reducer(name: str) -> tuple[Callable[[Any], Any], int, int]:
     """An all-reduce of a structure, this worker's rank, and the number of workers."""
     import tensorflow as tf
 
@@ -53,24 +52,24 @@ def _reducer(name: str) -> tuple[Callable[[Any], Any], int, int]:
     def reduce(make: Callable[[], Any]) -> Any:
         return strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", make()))
 
-    return reduce, strategy.cluster_resolver.task_id, strategy.num_replicas_in_sync
+    return reduce, strategy.cluster_resolver.task_id or 0, strategy.num_replicas_in_sync
 
 
-def in_tensorflow(name: str, cases: Sequence[str]) -> Figures:
+def in_tensorflow(name: str) -> Prepare:
     """Each call is one of a tf.function, and reads variables, whose buffers it cannot reuse."""
     import tensorflow as tf
 
-    reduce, rank, count = _reducer(name)
+    reduce, rank, count = reducer(name)
 
-    def dense(sizes: list[int]) -> float:
+    def dense(sizes: list[int]) -> Measure:
         variables = [tf.Variable(tf.fill([size], rank + 1.0)) for size in sizes]
         call = tf.function(
             lambda: reduce(lambda: [v.read_value() for v in variables]), autograph=False
         )
         assert all((np.asarray(total) == count * (count + 1) / 2).all() for total in call())
-        return median_seconds(call, _repeats(sizes))
+        return timed(call, repeats(sizes))
 
-    def sparse() -> float:
+    def sparse() -> Measure:
         ids = tf.Variable(np.random.default_rng(rank).zipf(1.2, SPARSE_ROWS) % SPARSE_HEIGHT)
         rows = tf.Variable(tf.ones([SPARSE_ROWS, SPARSE_WIDTH]))
         shape = tf.constant([SPARSE_HEIGHT, SPARSE_WIDTH], tf.int64)
@@ -82,13 +81,14 @@ def in_tensorflow(name: str, cases: Sequence[str]) -> Figures:
             return tf.math.unsorted_segment_sum(total.values, positions, tf.size(distinct))
 
         assert np.asarray(call()).sum(dtype="float64") == count * SPARSE_ROWS * SPARSE_WIDTH
-        return median_seconds(call, 7)
+        return timed(call, 5)
 
-    return {case: sparse() if case == "sparse" else dense(DENSE[case]) for case in cases}
+    return lambda case: sparse() if case == "sparse" else dense(DENSE[case])
 
 
-def on_buffers(name: str) -> Figures:
+def on_buffers(name: str) -> Prepare:
     """Each case is one buffer that is already packed, and the output is reused."""
+    rank, count = 0, 2
     if name == "mpich":
         from mpi4py import MPI
 
@@ -101,78 +101,51 @@ def on_buffers(name: str) -> Figures:
 
         def reduce(own: Any, total: Any) -> None:  # type: ignore[misc]
             torch.distributed.all_reduce(torch.from_numpy(total).copy_(torch.from_numpy(own)))
-    else:
-        rank, count = 0, 2
-    figures = {}
-    for case, sizes in DENSE.items():
-        own, total = np.full(sum(sizes), rank + 1, "float32"), np.empty(sum(sizes), "float32")
+
+    def prepare(case: str) -> Measure:
+        own, total = (np.full(sum(DENSE[case]), rank + 1, "float32") for _ in range(2))
         call = (
             functools.partial(np.add, own, own + 1, total)
             if name == "add"
             else functools.partial(reduce, own, total)
         )
-        figures[case] = median_seconds(call, _repeats(sizes))
+        call()
         assert (total == count * (count + 1) / 2).all()
-    return figures
+        return timed(call, repeats(DENSE[case]))
+
+    return prepare
 
 
-def limits() -> Figures:
-    """How our cost grows. The peak of memory comes first, since it can only rise."""
-    import tensorflow as tf
-
-    reduce, _, count = _reducer("auto")
-
-    def chain(sizes: list[int], rounds: int, repeats: int) -> float:
-        """Seconds for tensors that are made in the graph, and then reduced in place."""
-
-        @tf.function(autograph=False)
-        def call(start: tf.Tensor) -> tf.Tensor:
-            values = [tf.fill([size], start + i % 2) for i, size in enumerate(sizes)]
-            for _ in range(rounds):
-                values = reduce(lambda values=values: values)
-            return values[0][-1]
-
-        tiny = tf.constant(2.0**-100)
-        assert call(tiny) == 2.0**-100 * count**rounds
-        return median_seconds(lambda: call(tiny), repeats)
-
-    def each(sizes: list[int], rounds: int, repeats: int) -> float:
-        return (chain(sizes, 1 + rounds, repeats) - chain(sizes, 1, repeats)) / rounds
-
-    def peak_mib() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-    reduce(lambda: tf.ones([1]))
-    before, large = peak_mib(), tf.ones([1 << 28])
-    assert reduce(lambda: large)[-1] == count
-    extra = peak_mib() - before - 2048
-    large = None
+def _in_tensorflow(count: int) -> dict[str, harness.Peer]:
     return {
-        "MiB beyond input and output, 1 GiB": extra,
-        "µs more for a 4 KiB round in a graph": 1e6 * each([1024], 100, 200),
-        "640 MiB against 64 MiB": each([10 << 24], 8, 3) / each([1 << 24], 8, 7),
-        "1,610 tensors against 161": each([1024] * 1610, 4, 30) / each([1024] * 161, 4, 100),
+        "tf_crossdev": harness.cluster(count, in_tensorflow, "auto"),
+        "stock": harness.cluster(count, in_tensorflow, "stock"),
     }
 
 
-def main() -> harness.Results:
-    def peers(count: int, cases: list[str]) -> dict[str, Callable[[], Figures]]:
-        return {
-            "tf_crossdev": lambda: harness.run(count, in_tensorflow, "auto", cases),
-            "stock": lambda: harness.run(count, in_tensorflow, "stock", cases),
-        }
-
-    others = {
-        "MPICH": lambda: harness.run(2, on_buffers, "mpich", mpi=True),
-        "Gloo": lambda: harness.run(2, on_buffers, "gloo"),
-        "one local add": lambda: harness.run(1, on_buffers, "add", of=2),
+def two_workers() -> harness.Results:
+    dense_only = {
+        "MPICH": harness.under_mpiexec(2, on_buffers, "mpich"),
+        "Gloo": harness.cluster(2, on_buffers, "gloo"),
+        "one local add": harness.unconnected(1, 2, on_buffers, "add"),
+        "the `tf.function` alone": harness.unconnected(2, 2, in_tensorflow, "auto"),
     }
-    results = harness.interleaved(peers(2, [*DENSE, "sparse"]) | others)
-    harness.show("All-reduce on 2 workers, µs a call", results, 1e6)
-    harness.show("On 4 workers, µs a call", harness.interleaved(peers(4, list(DENSE))), 1e6)
-    harness.show("Growth", harness.interleaved({"tf_crossdev": lambda: harness.run(2, limits)}))
+    peers = {name: peer._replace(without=["sparse"]) for name, peer in dense_only.items()}
+    results = harness.compare(_in_tensorflow(2) | peers, [*DENSE, "sparse"])
+    ratios = {
+        "**stock / ours**": tables.ratios(results, ["stock"], "tf_crossdev"),
+        "**best of MPICH, Gloo / ours**": tables.ratios(results, ["MPICH", "Gloo"], "tf_crossdev"),
+    }
+    tables.show("2 workers, µs a call", results, 1e6, ratios)
     return results
 
 
+def four_workers() -> None:
+    results = harness.compare(_in_tensorflow(4), list(DENSE))
+    ratios = {"**stock / ours**": tables.ratios(results, ["stock"], "tf_crossdev")}
+    tables.show("4 workers, µs a call", results, 1e6, ratios)
+
+
 if __name__ == "__main__":
-    main()
+    two_workers()
+    four_workers()

@@ -1,109 +1,146 @@
-"""Starts every peer's workers alike, takes turns among the peers, and prints the results."""
+"""Starts every peer's workers alike, and lets the peers take turns.
 
+A shared machine changes its speed from one minute to the next. So all peers stay up, asleep
+between their turns, and each case is timed on one right after the other, pass after pass.
+"""
+
+import contextlib
+import functools
+import importlib
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tf_crossdev.cluster import free_ports
 from tf_crossdev.cluster.launching import local_workers, share_of
 
-PASSES = int(os.environ.get("PASSES", 3))
-MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
-_MARK = "result "
-_SECONDS_A_JOB = 900
+PASSES = int(os.environ.get("PASSES", 7))
+_SECONDS_A_TURN = 300
 
-Figures = dict[str, float]  # By case.
+Measure = Callable[[], float]
+Prepare = Callable[[str], Measure]  # Called once for each case.
+Launch = Callable[[list[str]], list["subprocess.Popen[bytes]"]]  # Takes a worker's command.
 Results = dict[str, dict[str, list[float]]]  # By peer and case, a figure for each pass.
 
 
-def median_seconds(call: Callable[[], Any], repeats: int) -> float:
-    times = []
-    for _ in range(3 + repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[3:])
+class Peer(NamedTuple):
+    workers: int
+    launch: Launch
+    setup: Callable[..., Prepare]  # Called in each worker.
+    arguments: Sequence[Any] = ()
+    without: Sequence[str] = ()  # Cases that it has no way to run.
 
 
-def worker_command(function: Callable[..., Any], *arguments: Any) -> list[str]:
-    """The command of a process that calls `function(*arguments)`."""
-    module = sys.modules[function.__module__].__spec__
-    assert module is not None
-    script = f"import {module.name}, {__name__} as h; h._serve({module.name}.{function.__name__})"
-    return [sys.executable, "-c", script, json.dumps(arguments)]
+def cluster(count: int, setup: Callable[..., Prepare], *arguments: Any) -> Peer:
+    """Workers as `tf-crossdev run` starts them, with the variables that PyTorch reads too."""
+
+    def launch(command: list[str]) -> list["subprocess.Popen[bytes]"]:
+        workers, port = local_workers(count), str(free_ports(1)[0])
+        for worker in workers:
+            worker.environment.update(RANK=str(worker.rank), WORLD_SIZE=str(count))
+            worker.environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+            worker.environment.update(GLOO_SOCKET_IFNAME="lo")
+        return [worker.start(command) for worker in workers]
+
+    return Peer(count, launch, setup, arguments)
 
 
-def _serve(function: Callable[..., Any]) -> None:
-    if "PMI_RANK" in os.environ:  # The same share of the cores as our launcher gives.
-        rank, size = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
-        os.sched_setaffinity(0, share_of(sorted(os.sched_getaffinity(0)), rank, size))
-    print(f"\n{_MARK}{json.dumps(function(*json.loads(sys.argv[1])))}", flush=True)
+def unconnected(count: int, of: int, setup: Callable[..., Prepare], *arguments: Any) -> Peer:
+    """Processes without a cluster. Each has the cores and threads of one worker in `of`."""
+
+    def launch(command: list[str]) -> list["subprocess.Popen[bytes]"]:
+        return [w.start(["env", "-u", "TF_CONFIG", *command]) for w in local_workers(of)[:count]]
+
+    return Peer(count, launch, setup, arguments)
 
 
-def collect(processes: Sequence["subprocess.Popen[bytes]"]) -> Any:
-    """The first worker's result."""
-    try:
-        outputs = [process.communicate(timeout=_SECONDS_A_JOB)[0].decode() for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    if not all(_MARK in output for output in outputs):  # The stock strategy may crash at exit.
-        raise RuntimeError(f"A worker failed: {processes[0].args!r}")
-    return json.loads(next(x for x in outputs[0].splitlines() if x.startswith(_MARK))[len(_MARK) :])
+def under_mpiexec(count: int, setup: Callable[..., Prepare], *arguments: Any) -> Peer:
+    def launch(command: list[str]) -> list["subprocess.Popen[bytes]"]:
+        mpiexec = [str(Path(sys.executable).with_name("mpiexec")), "-n", str(count)]
+        environment = local_workers(count)[0].environment | {"TF_CONFIG": ""}
+        return [subprocess.Popen([*mpiexec, *command], env=environment)]
+
+    return Peer(count, launch, setup, arguments)
 
 
-def run(
-    count: int, function: Callable[..., Any], *arguments: Any, mpi: bool = False, of: int = 0
-) -> Any:
-    """On `count` workers. With `of`, each gets the cores of one in that many, and no cluster."""
-    command, workers = worker_command(function, *arguments), local_workers(of or count)[:count]
-    port = str(free_ports(1)[0])
-    for worker in workers:
-        worker.environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        if of or mpi:
-            del worker.environment["TF_CONFIG"]
-        else:  # For PyTorch.
-            worker.environment.update(
-                RANK=str(worker.rank), WORLD_SIZE=str(count), MASTER_PORT=port
-            )
-            worker.environment.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    if mpi:
-        command = [MPIEXEC, "-n", str(count), *command]
-        return collect(
-            [subprocess.Popen(command, env=workers[0].environment, stdout=subprocess.PIPE)]
-        )
-    return collect([worker.start(command, stdout=subprocess.PIPE) for worker in workers])
-
-
-def interleaved(peers: Mapping[str, Callable[[], Figures]]) -> Results:
+def compare(peers: Mapping[str, Peer], cases: Sequence[str]) -> Results:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     results: Results = {name: {} for name in peers}
-    for _ in range(PASSES):
-        for name, measure in peers.items():
-            for case, figure in measure().items():
-                results[name].setdefault(case, []).append(figure)
+    with contextlib.ExitStack() as stack:
+        turns = {name: stack.enter_context(_started(name, peer)) for name, peer in peers.items()}
+        for _ in range(PASSES):
+            for case in cases:
+                for name, take_turn in turns.items():
+                    if case not in peers[name].without:
+                        results[name].setdefault(case, []).append(take_turn(case))
     return results
 
 
-def show(title: str, results: Results, scale: float = 1.0) -> None:
-    """A Markdown table of medians over the passes, each with half its range."""
+def timed(call: Callable[[], Any], repeats: int) -> Measure:
+    """Measures the median seconds of a call. The first two wake the workers and their caches."""
 
-    def cell(figures: list[float] | None) -> str:
-        if not figures:
-            return ""
-        median = statistics.median(figures)
-        text = f"{median * scale:,.0f}" if median * scale >= 100 else f"{median * scale:.3g}"
-        spread = (max(figures) - min(figures)) / 2 / median if median else 0
-        return f"{text} ±{spread:.0%}" if len(figures) > 1 else text
+    def seconds() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
 
-    cases = list(dict.fromkeys(case for figures in results.values() for case in figures))
-    rows = [["", *cases], ["---"] * (len(cases) + 1)]
-    rows += [
-        [name, *(cell(figures.get(case)) for case in cases)] for name, figures in results.items()
-    ]
-    print(f"\n{title}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows), flush=True)
+    return lambda: statistics.median([seconds() for _ in range(2 + repeats)][2:])
+
+
+@contextlib.contextmanager
+def _started(name: str, peer: Peer) -> Iterator[Callable[[str], float]]:
+    """Gives what measures a case, as the mean over the workers."""
+    module = sys.modules[peer.setup.__module__].__spec__
+    assert module is not None
+    with contextlib.ExitStack() as stack:
+        path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/socket"
+        listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+        listener.settimeout(_SECONDS_A_TURN)
+        job = json.dumps([path, module.name, peer.setup.__name__, peer.arguments])
+        for process in peer.launch([sys.executable, "-m", __name__, job]):
+            stack.enter_context(process)
+            stack.callback(process.kill)  # The stock strategy may hang or crash at its exit.
+        lines = []
+        for _ in range(peer.workers):
+            connection = stack.enter_context(listener.accept()[0])
+            connection.settimeout(_SECONDS_A_TURN)
+            lines.append(stack.enter_context(connection.makefile("rw")))
+
+        def answers() -> list[str]:
+            if not all(texts := [line.readline() for line in lines]):
+                raise RuntimeError(f"A worker of {name!r} has failed; its error is above.")
+            return texts
+
+        def take_turn(case: str) -> float:
+            for line in lines:
+                print(case, file=line, flush=True)
+            return statistics.mean(map(float, answers()))
+
+        answers()
+        yield take_turn
+
+
+def _serve(path: str, module: str, setup: str, arguments: Sequence[Any]) -> None:
+    if "PMI_RANK" in os.environ:  # The same share of the cores as our launcher gives.
+        rank, size = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
+        os.sched_setaffinity(0, share_of(sorted(os.sched_getaffinity(0)), rank, size))
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(path)
+        with connection.makefile("r") as cases, connection.makefile("w") as figures:
+            prepare = functools.cache(getattr(importlib.import_module(module), setup)(*arguments))
+            print("ready", file=figures, flush=True)
+            for case in cases:
+                print(prepare(case.strip())(), file=figures, flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(*json.loads(sys.argv[1]))

@@ -1,23 +1,27 @@
 """Whole training steps, in examples a second. Each worker gets the same number of examples."""
 
 import functools
-import statistics
 import time
 from typing import Any
 
 import numpy as np
 
-from benchmarks import harness
-from benchmarks.harness import Figures
+from benchmarks import harness, tables
+from benchmarks.harness import Measure, Prepare
 
-STEPS, WARM_UP = 40, 8
+# The steps of a turn: those before the clock starts, and those that are timed.
+_STEPS = {"dense": (2, 8), "Fashion-MNIST": (36, 30), "embedding": (36, 60)}
 
 
 def _task(case: str) -> tuple[Any, str, Any, int]:
     """What builds the model, its loss, its data, and the examples a worker takes in a step."""
     import keras
+    from absl.testing import flagsaver
 
-    from examples import fashion_mnist, word_embeddings
+    with flagsaver.flagsaver():  # Both examples define flags of the same names.
+        from examples import fashion_mnist
+    with flagsaver.flagsaver():
+        from examples import word_embeddings
 
     if case == "embedding":
         words, pairs, labels = word_embeddings.load_pairs()
@@ -33,43 +37,50 @@ def _task(case: str) -> tuple[Any, str, Any, int]:
     return make, "sparse_categorical_crossentropy", fashion_mnist.load_data()[0], 64
 
 
-def _examples_a_second(strategy: Any, case: str, own_loop: bool) -> float:
+def _examples_a_second(strategy: Any, own_loop: bool, case: str) -> Measure:
     import keras
     import tensorflow as tf
 
     build, loss_name, arrays, batch = _task(case)
     batch *= strategy.num_replicas_in_sync
-    x, y = (array[: batch * (WARM_UP + STEPS)] for array in arrays)
+    untimed, steps = _STEPS[case]
+    x, y = (array[: batch * (untimed + steps)] for array in arrays)
     with strategy.scope():
         model = build()
         model.compile(keras.optimizers.SGD(0.01), loss_name)
-    ends = []
-    if own_loop:
-        loss_of = keras.losses.get(loss_name)
+    ends: list[float] = []
 
-        def replica_step(x: Any, y: Any) -> Any:
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(loss_of(y, model(x, training=True))) / batch
-            model.optimizer.apply(
-                tape.gradient(loss, model.trainable_weights), model.trainable_weights
-            )
-            return loss
+    def replica_step(x: Any, y: Any) -> Any:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(keras.losses.get(loss_name)(y, model(x, training=True))) / batch
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
 
-        step = tf.function(lambda own: strategy.run(replica_step, own), autograph=False)
-        dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch).prefetch(2)
-        for own in strategy.experimental_distribute_dataset(dataset):
-            loss = float(step(own))
+    step = tf.function(lambda batches: strategy.run(replica_step, next(batches)), autograph=False)
+    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch, True).prefetch(2)
+    divided = strategy.experimental_distribute_dataset(dataset)
+
+    def loop() -> Any:
+        batches = iter(divided)
+        for _ in range(untimed + steps):
+            loss = float(step(batches))
             ends.append(time.perf_counter())
-    else:
+        return loss
+
+    def fit() -> Any:
         clock = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
         )
-        loss = model.fit(x, y, batch, verbose=0, callbacks=[clock]).history["loss"][0]
-    assert np.isfinite(loss)
-    return float(batch / statistics.median(np.diff(ends[WARM_UP:])))
+        return model.fit(x, y, batch, verbose=0, callbacks=[clock]).history["loss"][0]
+
+    def measure() -> float:
+        assert np.isfinite(loop() if own_loop else fit())
+        return float(batch * steps / (ends[-1] - ends[-1 - steps]))
+
+    return measure
 
 
-def train(name: str) -> Figures:
+def train(name: str) -> Prepare:
     import tensorflow as tf
 
     import tf_crossdev
@@ -79,20 +90,24 @@ def train(name: str) -> Figures:
         "stock": tf.distribute.MultiWorkerMirroredStrategy,  # Its fit fails with Keras 3.
         "ours": tf_crossdev.MultiWorkerStrategy,
     }
-    strategy = kinds[name]()
-    cases = ("dense", "Fashion-MNIST", "embedding")
-    return {case: _examples_a_second(strategy, case, name == "stock") for case in cases}
+    return functools.partial(_examples_a_second, kinds[name](), name == "stock")
 
 
 def main() -> None:
+    ours, stock = "tf_crossdev, 2 workers", "stock, 2 workers"
+    one, on_all = "one process, half the cores", "one process, all cores"
     peers = {
-        "one process, a worker's cores": lambda: harness.run(1, train, "plain", of=2),
-        "two such processes, unconnected (each)": lambda: harness.run(2, train, "plain", of=2),
-        "one process, all cores": lambda: harness.run(1, train, "plain", of=1),
-        "stock, 2 workers (own loop)": lambda: harness.run(2, train, "stock"),
-        "tf_crossdev, 2 workers": lambda: harness.run(2, train, "ours"),
+        one: harness.unconnected(1, 2, train, "plain"),
+        ours: harness.cluster(2, train, "ours"),
+        "each of two unconnected processes": harness.unconnected(2, 2, train, "plain"),
+        on_all: harness.unconnected(1, 1, train, "plain"),
+        stock: harness.cluster(2, train, "stock"),
     }
-    harness.show("Training, examples a second", harness.interleaved(peers))
+    results = harness.compare(peers, list(_STEPS))
+    ratios = {
+        f"**ours / {name}**": tables.ratios(results, [ours], name) for name in (stock, one, on_all)
+    }
+    tables.show("examples a second", results, derived=ratios)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,20 @@ def test_every_16_bit_float_is_summed_as_numpy_does_in_float32(dtype):
             np.testing.assert_array_equal([x.astype("float32") for x in results], expected)
 
 
+def test_results_too_large_for_the_cache_have_the_same_bits():
+    def values(rank):
+        generator = np.random.default_rng(rank)
+        return [generator.random(size, "float32") for size in (5, (4 << 20) + 3, 64)]
+
+    def work(rank):
+        comm, own = connect(), [tf.constant(x) for x in values(rank)]
+        for divisor in (1, 3):
+            expected = [(a + b) / divisor for a, b in zip(values(0), values(1), strict=True)]
+            conformance.assert_same(comm.all_reduce(own, divisor=divisor), expected)
+
+    workers.run(work, 2)
+
+
 def test_other_ops_run_while_a_round_waits(tmp_path):
     flag = tmp_path / "ran"
 

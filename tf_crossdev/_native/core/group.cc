@@ -11,6 +11,9 @@ namespace {
 // Below this, one step in which everyone sums everything beats two steps with the sums shared out.
 constexpr uint64_t kSplitFromBytes = 32 << 10;
 
+// A result this large leaves the cache before anyone reads it.
+constexpr uint64_t kUncachedFromBytes = 16 << 20;
+
 constexpr uint64_t kDescriptionBytes = 256 << 10;
 
 struct CalledOff {};
@@ -39,6 +42,13 @@ void for_each_chunk(uint64_t total, uint64_t chunk_bytes, Visit visit) {
 void receive(const Round& round, const Pack& pack, uint64_t begin, uint64_t length, const char* from) {
   pack.for_each_piece(begin, length, [&](const Piece& piece) {
     std::memcpy(round.tensors[piece.tensor].out + piece.in_tensor, from + piece.in_range, piece.bytes);
+  });
+}
+
+void keep(const Round& round, const Pack& pack, uint64_t begin, uint64_t length) {
+  pack.for_each_piece(begin, length, [&](const Piece& piece) {
+    const Tensor& tensor = round.tensors[piece.tensor];
+    if (tensor.out != tensor.in) std::memcpy(tensor.out + piece.in_tensor, tensor.in + piece.in_tensor, piece.bytes);
   });
 }
 
@@ -117,7 +127,8 @@ void Group::agree() {
   medium_->step(all_to_all(kDescriptionBytes), nullptr);
   std::vector<std::string> descriptions;
   for (int rank = 0; rank < size(); ++rank) {
-    descriptions.emplace_back(medium_->inbox(rank), strnlen(medium_->inbox(rank), kDescriptionBytes));
+    const char* text = rank == medium_->rank() ? mine.c_str() : medium_->inbox(rank);
+    descriptions.emplace_back(text, strnlen(text, kDescriptionBytes - 1));
   }
   throw mismatch(rounds_ + 1, medium_->names(), descriptions);
 }
@@ -141,7 +152,8 @@ void Group::sum_range(const Round& round, const Pack& pack, uint64_t chunk, uint
     }
     parts_[medium_->rank()] = tensor.in + piece.in_tensor;
     char* out = tensor.out + piece.in_tensor;
-    sum(tensor.dtype.number, parts_.data(), size(), piece.bytes, round.divisor, out);
+    const bool uncached = pack.bytes() >= kUncachedFromBytes && tensor.out != tensor.in && !copy;
+    sum(tensor.dtype.number, parts_.data(), size(), piece.bytes, round.divisor, out, uncached);
     if (copy) {
       std::memcpy(copy + piece.in_range, out, piece.bytes);
       bytes_sent_ += piece.bytes;
@@ -202,10 +214,15 @@ void Group::broadcast(Round& round) {
       throw Failure(Fault::kOther, "there is no worker " + std::to_string(round.root) + " to broadcast from");
     }
     const Pack pack = pack_of(round);
+    const bool is_root = medium_->rank() == round.root;
     for_each_chunk(pack.bytes(), chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
-      step([&](char* outbox) { send(round, pack, chunk, medium_->rank() == round.root ? length : 0, outbox); },
+      step([&](char* outbox) { send(round, pack, chunk, is_root ? length : 0, outbox); },
            [&](int from, int) { return Span{0, from == round.root ? length : 0}; });
-      receive(round, pack, chunk, length, medium_->inbox(round.root));
+      if (is_root) {
+        keep(round, pack, chunk, length);
+      } else {
+        receive(round, pack, chunk, length, medium_->inbox(round.root));
+      }
     });
   });
 }
@@ -217,8 +234,9 @@ std::vector<int64_t> Group::gather_numbers(const std::vector<int64_t>& mine) {
   for_each_chunk(mine.size(), chunk_bytes_ / sizeof(int64_t), [&](uint64_t first, uint64_t count) {
     step([&](char* outbox) { std::copy_n(mine.data() + first, count, reinterpret_cast<int64_t*>(outbox)); },
          all_to_all(count * sizeof(int64_t)));
-    for (size_t rank = 0; rank < workers; ++rank) {
-      const auto* theirs = reinterpret_cast<const int64_t*>(medium_->inbox(static_cast<int>(rank)));
+    for (int rank = 0; rank < size(); ++rank) {
+      const int64_t* theirs =
+          rank == medium_->rank() ? mine.data() + first : reinterpret_cast<const int64_t*>(medium_->inbox(rank));
       for (uint64_t i = 0; i < count; ++i) all[(first + i) * workers + rank] = theirs[i];
     }
   });
@@ -244,11 +262,11 @@ void Group::gather_rows(Round& round, const std::vector<int64_t>& rows) {
   for_each_chunk(longest, chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
     step([&](char* outbox) { send(round, packs[medium_->rank()], chunk, length, outbox); },
          [&](int from, int) { return Span{0, std::clamp(packs[from].bytes(), chunk, chunk + length) - chunk}; });
-    for (size_t rank = 0; rank < workers; ++rank) {
-      const char* inbox = medium_->inbox(static_cast<int>(rank));
+    for (int rank = 0; rank < size(); ++rank) {
       packs[rank].for_each_piece(chunk, length, [&](const Piece& piece) {
-        std::memcpy(targets[piece.tensor * workers + rank] + piece.in_tensor, inbox + piece.in_range,
-                    piece.bytes);
+        const char* from = rank == medium_->rank() ? round.tensors[piece.tensor].in + piece.in_tensor
+                                                   : medium_->inbox(rank) + piece.in_range;
+        std::memcpy(targets[piece.tensor * workers + rank] + piece.in_tensor, from, piece.bytes);
       });
     }
   });

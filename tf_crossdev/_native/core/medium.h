@@ -1,7 +1,8 @@
 // How a group's workers show each other bytes. This is all that differs between the engines.
 //
 // Workers move through numbered steps. In a step each fills its outbox, waits for all the others
-// to have filled theirs, and then reads those as its inboxes.
+// to have filled theirs, and then reads those as its inboxes. It never reads its own, and of two
+// workers each must be done with its inbox before it fills its next outbox.
 #pragma once
 
 #include <atomic>

@@ -4,6 +4,10 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 // The dispatcher of target_clones runs before ThreadSanitizer has started, and musl has none.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
 #define CROSSDEV_DISPATCHED 1
@@ -136,6 +140,20 @@ CROSSDEV_CLONES void sum_dispatched(Number number, const char* const* parts, int
   }
 }
 
+#ifdef __x86_64__
+// Non-temporal stores spare reading `out` before it is overwritten. Memory sets the pace here, so
+// the narrowest vectors do.
+void sum_two_floats_uncached(const char* a, const char* b, uint64_t bytes, int64_t divisor, char* out) {
+  const __m128 by = _mm_set1_ps(static_cast<float>(divisor));
+  for (uint64_t i = 0; i < bytes; i += sizeof(__m128)) {
+    const __m128 total = _mm_add_ps(_mm_loadu_ps(reinterpret_cast<const float*>(a + i)),
+                                    _mm_loadu_ps(reinterpret_cast<const float*>(b + i)));
+    _mm_stream_ps(reinterpret_cast<float*>(out + i), divisor == 1 ? total : _mm_div_ps(total, by));
+  }
+  _mm_sfence();  // No release store orders non-temporal ones.
+}
+#endif
+
 template <typename T>
 CROSSDEV_INLINE void add_rows_as(const char* rows, const int64_t* positions, uint64_t count,
                                  uint64_t row_bytes, char* out) {
@@ -160,8 +178,13 @@ void add_rows(Number number, const char* rows, const int64_t* positions, uint64_
 }
 
 void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
-         char* out) {
+         char* out, [[maybe_unused]] bool uncached) {
   if (number == Number::kOpaque) throw Failure(Fault::kOther, "values of this dtype cannot be summed");
+#ifdef __x86_64__
+  if (uncached && number == Number::kF32 && count == 2 && (reinterpret_cast<uintptr_t>(out) | bytes) % sizeof(__m128) == 0) {
+    return sum_two_floats_uncached(parts[0], parts[1], bytes, divisor, out);
+  }
+#endif
   sum_dispatched(number, parts, count, bytes, divisor, out);
 }
 

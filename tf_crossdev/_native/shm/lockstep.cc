@@ -82,6 +82,7 @@ Lockstep::Desk& Lockstep::desk(int worker) const {
 }
 
 char* Lockstep::outbox_of(int worker, uint32_t step) const {
+  if (size() == 2) return memory_ + kDeskBytes + (step + static_cast<uint32_t>(worker)) % 2 * kOutboxBytes;
   return memory_ + memory_bytes(worker) + kDeskBytes + step % 2 * kOutboxBytes;
 }
 

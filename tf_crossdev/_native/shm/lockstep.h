@@ -2,6 +2,9 @@
 //
 // Each worker has two outboxes and alternates. That is enough: whoever fills the outbox of step
 // s + 2 has seen all announce s + 1, which they do only after reading s.
+//
+// Two workers instead trade one pair of outboxes: each fills the one that it has just read. That
+// memory is already in its cache, which halves the traffic between the cores.
 #pragma once
 
 #include <chrono>
