@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,21 +109,21 @@ def _started(name: str, peer: Peer) -> Iterator[Callable[[str], float]]:
         for process in peer.launch([sys.executable, "-m", __name__, job]):
             stack.enter_context(process)
             stack.callback(process.kill)  # The stock strategy may hang or crash at its exit.
-        lines = []
-        for _ in range(peer.workers):
-            connection = stack.enter_context(listener.accept()[0])
-            connection.settimeout(_SECONDS_A_TURN)
-            lines.append(stack.enter_context(connection.makefile("rw")))
+        workers = [Connection(listener.accept()[0].detach()) for _ in range(peer.workers)]
 
-        def answers() -> list[str]:
-            if not all(texts := [line.readline() for line in lines]):
-                raise RuntimeError(f"A worker of {name!r} has failed; its error is above.")
-            return texts
+        def answers() -> list[float]:
+            figures: dict[Any, float] = {}
+            while silent := [worker for worker in workers if worker not in figures]:
+                ready: list[Any] = wait(silent, _SECONDS_A_TURN)
+                if not ready:
+                    raise TimeoutError(f"A worker of {name!r} hangs.")
+                figures |= {worker: worker.recv() for worker in ready}
+            return list(figures.values())
 
         def take_turn(case: str) -> float:
-            for line in lines:
-                print(case, file=line, flush=True)
-            return statistics.mean(map(float, answers()))
+            for worker in workers:
+                worker.send(case)
+            return statistics.mean(answers())
 
         answers()
         yield take_turn
@@ -132,14 +133,12 @@ def _serve(path: str, module: str, setup: str, arguments: Sequence[Any]) -> None
     if "PMI_RANK" in os.environ:  # The same share of the cores as our launcher gives.
         rank, size = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
         os.sched_setaffinity(0, share_of(sorted(os.sched_getaffinity(0)), rank, size))
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(path)
-        with connection.makefile("r") as cases, connection.makefile("w") as figures:
-            prepare = functools.cache(getattr(importlib.import_module(module), setup)(*arguments))
-            print("ready", file=figures, flush=True)
-            for case in cases:
-                print(prepare(case.strip())(), file=figures, flush=True)
-    os._exit(0)
+    harness = Client(path)
+    prepare = functools.cache(getattr(importlib.import_module(module), setup)(*arguments))
+    harness.send(0.0)  # Ready.
+    with contextlib.suppress(EOFError):
+        while True:
+            harness.send(float(prepare(harness.recv())()))
 
 
 if __name__ == "__main__":

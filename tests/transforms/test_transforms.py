@@ -57,6 +57,25 @@ def test_merged_rows_are_the_sorted_sums(indices, native):
     assert merged.values.numpy().tolist() == sums
 
 
+@given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 5000), max_size=50))
+def test_our_sorted_unique_is_numpys(indices):
+    ours = sparse.sorted_unique(tf.constant(indices, tf.int64), native=True)
+    expected = np.unique(np.int64(indices), return_inverse=True)
+    assert [x.numpy().tolist() for x in ours] == [x.tolist() for x in expected]
+
+
+@given(st.lists(st.integers(0, 99), max_size=30))
+def test_rows_that_get_no_sum_are_zero_in_a_recycled_buffer(positions):
+    def sum_rows(rows, positions):
+        positions = tf.constant(positions, tf.int64)
+        return sparse.sum_rows(tf.constant(rows), positions, tf.constant(100), native=True)
+
+    sum_rows(np.ones([100, 300]), list(range(100)))
+    rows, expected = np.arange(300.0 * len(positions)).reshape(-1, 300), np.zeros([100, 300])
+    np.add.at(expected, np.int64(positions), rows)
+    np.testing.assert_array_equal(sum_rows(rows, positions), expected)
+
+
 @given(st.lists(st.integers(-16, 16), min_size=1, max_size=40))
 def test_two_bit_codes_and_their_residual_add_up_to_the_values(eighths):
     values = np.float32(eighths) / 8

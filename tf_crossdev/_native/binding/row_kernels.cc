@@ -1,6 +1,5 @@
 // TensorFlow kernels that merge the duplicate rows of a sparse gradient.
 #include <algorithm>
-#include <cstring>
 
 #include "../core/rows.h"
 #include "../core/sum.h"
@@ -36,9 +35,9 @@ void compute_sum_rows(Call& call) {
   char* out = call.allocate(0, type, dims);
   const uint64_t row_bytes = rows.bytes(1);
   if (height == 0 || row_bytes == 0) return;
-  std::memset(out, 0, static_cast<uint64_t>(height) * row_bytes);
   const DefaultRounding rounding;
-  add_rows(rows.dtype.number, rows.in, places, static_cast<uint64_t>(rows.dims[0]), row_bytes, out);
+  sum_rows(rows.dtype.number, rows.in, places, static_cast<uint64_t>(rows.dims[0]), row_bytes,
+           static_cast<uint64_t>(height), out);
 }
 
 template <void (*body)(Call&)>

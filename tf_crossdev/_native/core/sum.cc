@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -155,26 +157,40 @@ void sum_two_floats_uncached(const char* a, const char* b, uint64_t bytes, int64
 #endif
 
 template <typename T>
-CROSSDEV_INLINE void add_rows_as(const char* rows, const int64_t* positions, uint64_t count,
-                                 uint64_t row_bytes, char* out) {
+CROSSDEV_INLINE void sum_rows_as(const char* rows, const int64_t* positions, uint64_t count,
+                                 uint64_t row_bytes, char* begun, char* out) {
+  constexpr uint64_t kAhead = 8, kLineBytes = 64, kMostPrefetched = 512;
+  auto target = [&](uint64_t row) { return out + static_cast<uint64_t>(positions[row]) * row_bytes; };
   for (uint64_t row = 0; row < count; ++row) {
+    for (uint64_t i = 0; row + kAhead < count && i < std::min(row_bytes, kMostPrefetched); i += kLineBytes) {
+      __builtin_prefetch(target(row + kAhead) + i, 1);
+      __builtin_prefetch(rows + (row + kAhead) * row_bytes + i);
+    }
     const T* __restrict from = reinterpret_cast<const T*>(rows + row * row_bytes);
-    T* __restrict to = reinterpret_cast<T*>(out + static_cast<uint64_t>(positions[row]) * row_bytes);
-    for (uint64_t i = 0; i < row_bytes / sizeof(T); ++i) to[i] += from[i];
+    T* __restrict to = reinterpret_cast<T*>(target(row));
+    if (std::exchange(begun[positions[row]], true)) {
+      for (uint64_t i = 0; i < row_bytes / sizeof(T); ++i) to[i] += from[i];
+    } else {
+      for (uint64_t i = 0; i < row_bytes / sizeof(T); ++i) to[i] = T{0} + from[i];
+    }
   }
 }
 
-CROSSDEV_CLONES void add_rows_dispatched(Number number, const char* rows, const int64_t* positions,
-                                         uint64_t count, uint64_t row_bytes, char* out) {
-  if (number == Number::kF64) return add_rows_as<double>(rows, positions, count, row_bytes, out);
-  add_rows_as<float>(rows, positions, count, row_bytes, out);
+CROSSDEV_CLONES void sum_rows_dispatched(Number number, const char* rows, const int64_t* positions,
+                                         uint64_t count, uint64_t row_bytes, char* begun, char* out) {
+  if (number == Number::kF64) return sum_rows_as<double>(rows, positions, count, row_bytes, begun, out);
+  sum_rows_as<float>(rows, positions, count, row_bytes, begun, out);
 }
 
 }  // namespace
 
-void add_rows(Number number, const char* rows, const int64_t* positions, uint64_t count,
-              uint64_t row_bytes, char* out) {
-  add_rows_dispatched(number, rows, positions, count, row_bytes, out);
+void sum_rows(Number number, const char* rows, const int64_t* positions, uint64_t count,
+              uint64_t row_bytes, uint64_t height, char* out) {
+  std::vector<char> begun(height);  // Spares zeroing the rows that get a sum.
+  sum_rows_dispatched(number, rows, positions, count, row_bytes, begun.data(), out);
+  for (uint64_t row = 0; row < height; ++row) {
+    if (!begun[row]) std::memset(out + row * row_bytes, 0, row_bytes);
+  }
 }
 
 void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,

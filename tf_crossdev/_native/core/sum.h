@@ -15,9 +15,10 @@ namespace crossdev {
 void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
          char* out, bool uncached);
 
-// Adds each of `count` rows to the row of `out` at its position. For float32 and float64.
-void add_rows(Number number, const char* rows, const int64_t* positions, uint64_t count,
-              uint64_t row_bytes, char* out);
+// Sets each of the `height` rows of `out` to the sum of those of the `count` rows that have its
+// position. For float32 and float64.
+void sum_rows(Number number, const char* rows, const int64_t* positions, uint64_t count,
+              uint64_t row_bytes, uint64_t height, char* out);
 
 const char* vector_instructions();
 

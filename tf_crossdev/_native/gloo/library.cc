@@ -2,9 +2,11 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/device.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <chrono>
 #include <cstring>
+#include <future>
 
 #include "../binding/library.h"
 #include "../network/messages.h"
@@ -19,14 +21,25 @@ static_assert(gloo::transport::Address::kMaxByteSize < kAddressBytes);
 constexpr std::chrono::seconds kToConnect(60);
 constexpr std::chrono::hours kNever(24 * 365);  // The control channel keeps the time.
 
+// Gloo's thread spins while the caller holds a connection's lock. If it takes the caller's core,
+// that lasts a whole time slice. A thread under SCHED_BATCH takes nobody's core when it wakes, and
+// Gloo's inherits that from the thread that makes the device.
+std::shared_ptr<gloo::transport::Device> make_device(const char* host) {
+  return std::async(std::launch::async, [host] {
+    const sched_param unused{};
+    sched_setscheduler(0, SCHED_BATCH, &unused);
+    gloo::transport::tcp::attr where;
+    where.hostname = host;
+    return gloo::transport::tcp::CreateDevice(where);
+  }).get();
+}
+
 class GlooMedium : public MessageMedium {
  public:
   // Listens on `host` alone, with one port for each peer, until that peer has connected.
   GlooMedium(int rank, std::vector<std::string> names, const char* host, char* addresses)
       : MessageMedium(rank, std::move(names)) {
-    gloo::transport::tcp::attr where;
-    where.hostname = host;
-    context_ = gloo::transport::tcp::CreateDevice(where)->createContext(rank, size());
+    context_ = make_device(host)->createContext(rank, size());
     context_->setTimeout(kToConnect);
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank) continue;
