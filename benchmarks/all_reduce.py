@@ -35,7 +35,7 @@ DENSE = {
 
 
 def repeats(sizes: Sequence[int]) -> int:
-    return 50 if sum(sizes) < 1 << 20 else 20 if sum(sizes) < 1 << 22 else 3
+    return 150 if sum(sizes) < 1 << 20 else 50 if sum(sizes) < 1 << 22 else 3
 
 
 def reducer(name: str) -> tuple[Callable[[Any], Any], int, int]:

@@ -1,6 +1,7 @@
 """Real worker processes, forked from a server that has already imported TensorFlow."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import multiprocessing.forkserver
@@ -29,6 +30,7 @@ def warm_up():
 
 
 def configure_tensorflow():
+    gc.set_threshold(100_000)  # Tracing makes so many objects that collecting them dominates.
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * CPUS)
 
