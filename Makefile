@@ -7,6 +7,9 @@ OLDEST_TENSORFLOW := 2.16.2
 MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_input.py \
 	-k "contracts or conforms or takes_arrays"
 
+# Python then compiles the modules that are used, once. pip would spend minutes on all of them.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-huge test-matrix bench soak wheel clean
 
 demo: $(VENV)/installed
@@ -52,7 +55,7 @@ $(BIN)/pip:
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE) $(GLOO) | $(BIN)/pip
 	rm -f tf_crossdev/_native/*.so
-	$(BIN)/pip install -q -e ".[dev,examples,mpi]"
+	$(BIN)/pip install -q --no-compile -e ".[dev,examples,mpi]"
 	@test "$$(uname)" != Linux || test -f tf_crossdev/_native/libcrossdev_shm.so || \
 		{ echo "The shm library did not build; BUILD.md says how to see why."; exit 1; }
 	touch $@

@@ -150,11 +150,6 @@ def with_strategy(function, devices, options):
     return work
 
 
-def run_strategy(function, count, devices=1, **options):
-    """`function(strategy)` in each worker."""
-    return run(with_strategy(function, devices, options), count)
-
-
 class Pool:
     """Processes that serve one call after another, and so warm up only once."""
 
@@ -177,6 +172,18 @@ class Pool:
             with ended(self._processes):
                 self._processes = []
             raise
+
+
+pool = Pool()
+
+
+def run_strategy(function, count, devices=1, *, fresh=False, **options):
+    """`function(strategy)` in each worker. `fresh` is for what happens only once in a process."""
+    work = with_strategy(function, devices, options)
+    if fresh:
+        return run(work, count)
+    pool.start(work, environments(count))
+    return pool.results()
 
 
 def error_of(function, *args, **kwargs):

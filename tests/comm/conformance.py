@@ -28,8 +28,13 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
 
 
+def traced(function):
+    # Users reach a Communicator only through functions that AutoGraph leaves alone.
+    return tf.function(function, autograph=False)
+
+
 def eager_and_traced(function):
-    return [function(), tf.function(function, autograph=False)()]
+    return [function(), traced(function)()]
 
 
 def sums_a_list_of_all_dtypes_and_shapes_in_one_round(comm):
@@ -45,8 +50,8 @@ def sums_a_list_of_all_dtypes_and_shapes_in_one_round(comm):
 def sums_tensors_of_many_chunks_and_keeps_earlier_results(comm):
     shapes = [(1_300_021,), (7,), (300, 1001)]
     variables = [tf.Variable(sample(comm.rank, shape)) for shape in shapes]
-    shared = tf.function(lambda: comm.all_reduce([v.read_value() for v in variables]))
-    reusable = tf.function(lambda k: comm.all_reduce([v * k for v in variables]))
+    shared = traced(lambda: comm.all_reduce([v.read_value() for v in variables]))
+    reusable = traced(lambda k: comm.all_reduce([v * k for v in variables]))
     results = [(k, reusable(tf.constant(k))) for k in (2.0, 3.0)] + [(1, shared()) for _ in "abc"]
     for k, sums in results:
         assert_same(sums, [k * total(comm, shape) for shape in shapes])
@@ -123,21 +128,23 @@ def keeps_rounds_in_program_order(comm):  # R11
     variables = [tf.Variable(float(10**i * (comm.rank + 1))) for i in range(4)]
     work = tf.ones([400, 400] if comm.rank == 0 else [1, 1])
 
-    @tf.function
+    @traced
     def slow():
         return comm.all_reduce([variables[0] + 0 * tf.reduce_sum(work @ work @ work)])[0]
 
-    @tf.function
+    @traced
     def quick():
         return comm.all_reduce([variables[1] * 1])[0]
 
-    @tf.function
+    @traced
     def program(yes):
         first, second = slow(), quick()
         third = tf.cond(yes, lambda: comm.all_reduce([variables[2] * 1])[0], lambda: 0.0)
-        fourth = 0.0
-        for _ in tf.range(2):
-            fourth += comm.all_reduce([variables[3] * 0.5])[0]
+        _, fourth = tf.while_loop(
+            lambda i, _: i < 2,
+            lambda i, so_far: (i + 1, so_far + comm.all_reduce([variables[3] * 0.5])[0]),
+            (0, 0.0),
+        )
         return first, second, third, fourth
 
     for _ in range(10):

@@ -28,7 +28,7 @@ def steps(compression, gradients, **options):
             taken.append(-weight.numpy())
         return taken, strategy.reduce("SUM", own, None).numpy()
 
-    results = workers.run_strategy(work, 2, compression=compression, **options)
+    results = workers.run_strategy(work, 2, fresh=True, compression=compression, **options)
     assert_identical(results)
     return results[0]
 

@@ -41,19 +41,19 @@ def _in_one_process(script):
 
 
 _expected = {}
-_plain, _workers = workers.Pool(), workers.Pool()
+_plain = workers.Pool()
 
 
 def assert_equals_one_process(script, layout, rtol=1e-4, atol=1e-5, **options):
     """`script(scope)` makes its model under `with scope():`. Returns the chief's result."""
     work = workers.with_strategy(lambda s: _seeded(script, s.scope), layout[1], options)
-    _workers.start(work, workers.environments(layout[0]))
+    workers.pool.start(work, workers.environments(layout[0]))
     try:
         if script not in _expected:
             _plain.start(lambda _: _in_one_process(script), [{}])
             (_expected[script],) = _plain.results()
     finally:
-        results = _workers.results()
+        results = workers.pool.results()
     assert_close(results[0], _expected[script], rtol, atol)
     assert_identical(results)
     return results[0]

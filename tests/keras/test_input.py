@@ -149,6 +149,7 @@ def test_each_example_is_used_once_however_it_is_shuffled(layout, tmp_path):  # 
         (tmp_path / name).write_text("".join(f"{number}\n" for number in numbers))
 
     def work(strategy):
+        keras.utils.set_random_seed(strategy.rank)
         x, y = data(23)[0], np.arange(23, dtype="float32")[:, None]
         model, tally = counting_model(strategy, 23)
         lines = tf.data.TextLineDataset(tf.data.Dataset.list_files(str(tmp_path / "*")))

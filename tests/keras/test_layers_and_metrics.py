@@ -100,19 +100,29 @@ def users_metrics(scope):
     y = np.float32([[1], [2], [3], [4]])
     with scope():
         strategy = tf.distribute.get_strategy()
-        model, of_rows, of_numbers = network(activation="sigmoid"), Highest(), Highest()
-        built_in = [keras.metrics.AUC(), keras.metrics.R2Score(), keras.metrics.Precision()]
-        model.compile(loss="mse", metrics=[Highest(), Hits(), *built_in])
+        model, of_rows, of_numbers = network(), Highest(), Highest()
+        model.compile(loss="mse", metrics=[Highest()])
     for batch in strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors(y)):
         strategy.run(of_rows.update_state, (batch,))
         strategy.run(lambda own: of_numbers.update_state(tf.reduce_max(own)), (batch,))
     logs = model.evaluate(data(4)[0], y, verbose=0, return_dict=True)
-    more = model.evaluate(data(9)[0], data(9)[1] > 0, batch_size=4, verbose=0)
-    return [logs["highest"], of_rows.result().numpy(), of_numbers.result().numpy()], more
+    return [logs["highest"], of_rows.result().numpy(), of_numbers.result().numpy()]
 
 
 def test_a_running_maximum_is_not_summed(layout):  # K20
-    assert assert_equals_one_process(users_metrics, layout)[0] == [4, 4, 4]
+    assert assert_equals_one_process(users_metrics, layout) == [4, 4, 4]
+
+
+def test_metrics_with_much_state_and_metrics_made_of_others():
+    def script(scope):
+        x, y = data(9)
+        with scope():
+            model = network(activation="sigmoid")
+            built_in = [keras.metrics.AUC(), keras.metrics.R2Score(), keras.metrics.Precision()]
+            model.compile(loss="mse", metrics=[Highest(), Hits(), *built_in])
+        return model.evaluate(x, y > 0, batch_size=4, verbose=0)
+
+    assert_equals_one_process(script, (2, 2))
 
 
 def test_rounds_do_not_grow_with_variables_or_metrics():
@@ -221,7 +231,7 @@ def test_only_state_that_depends_on_the_rows_costs_the_speed_up():
             workers.error_of(warnings, lambda: network(Total()), run_eagerly=True),
         ]
 
-    *counts, (kind, message) = workers.run_strategy(work, 2)[0]
+    *counts, (kind, message) = workers.run_strategy(work, 2, fresh=True)[0]
     assert counts == [0, 0, 1]
     assert kind == "CrossDevError" and "its copies differ" in message
 
@@ -278,7 +288,7 @@ def test_xla_compiles_both_passes_or_says_why_not():
             compiled_calls(lambda: OwnStep(tf.reduce_mean), data(8)[0]),
         ]
 
-    assert workers.run_strategy(work, 2) == [[(2, 0), (0, 1), (0, 1)]] * 2
+    assert workers.run_strategy(work, 2, fresh=True) == [[(2, 0), (0, 1), (0, 1)]] * 2
 
 
 def test_a_lone_worker_is_plain_keras():

@@ -37,7 +37,7 @@ def test_tf_keras_runs_custom_loops_and_is_refused_fit():
             workers.error_of(model.fit, x, y),
         )
 
-    for kernel, iterations, (kind, message) in workers.run_strategy(work, 2, 2):
+    for kernel, iterations, (kind, message) in workers.run_strategy(work, 2, 2, fresh=True):
         np.testing.assert_allclose(kernel, -x.T @ y, rtol=1e-5)
         assert iterations == 2
         assert kind == "CrossDevError" and "Use Keras 3" in message

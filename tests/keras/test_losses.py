@@ -157,7 +157,7 @@ def test_assuming_a_mean_is_said_once(own_loss, notices):
             own_mean(strategy.scope)
         return lines
 
-    for lines in workers.run_strategy(work, 2, own_loss=own_loss):
+    for lines in workers.run_strategy(work, 2, fresh=True, own_loss=own_loss):
         assert sum("written by hand" in line for line in lines) == notices
 
 

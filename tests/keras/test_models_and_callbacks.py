@@ -160,8 +160,9 @@ def test_a_saved_model_loads_without_this_package(tmp_path):  # K11
     assert [float(word) for word in printed.split()] == pytest.approx([expected] * 2, abs=1e-6)
 
 
-def test_training_goes_on_from_a_loaded_model(layout, tmp_path):  # K22
-    path = tmp_path / "model.keras"
+@pytest.fixture(scope="module")
+def second_part(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "model.keras"
 
     def first_part(strategy):
         model = compiled_network(strategy.scope)
@@ -174,7 +175,11 @@ def test_training_goes_on_from_a_loaded_model(layout, tmp_path):  # K22
         return trained(model, *data(9), batch_size=4)
 
     workers.run_strategy(first_part, 2)
-    assert assert_equals_one_process(script, layout)["optimizer"][0] == 9
+    return script
+
+
+def test_training_goes_on_from_a_loaded_model(layout, second_part):  # K22
+    assert assert_equals_one_process(second_part, layout)["optimizer"][0] == 9
 
 
 def test_a_backup_that_only_the_chief_has_restores_all(tmp_path):

@@ -13,7 +13,7 @@ SANITIZERS = ["thread", "address,undefined"]
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stress")
-    flags = ["-std=c++17", "-O1", "-g1", "-pthread", "-fno-sanitize-recover=all"]
+    flags = ["-std=c++17", "-O0", "-g1", "-pthread", "-fno-sanitize-recover=all"]
     builds = [
         subprocess.Popen(["g++", *flags, f"-fsanitize={name}", *SOURCES, "-o", folder / name])
         for name in SANITIZERS
