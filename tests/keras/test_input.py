@@ -64,6 +64,45 @@ def test_replicas_with_few_rows_or_none_count_for_just_those(layout):  # K6, K8,
     assert len(result[3]) == len(result[6]) == 7
 
 
+def convolution_and_pooling():
+    layers = keras.layers
+    middle = layers.Reshape([3, 1]), layers.Conv1D(2, 2), layers.MaxPool1D(), layers.Flatten()
+    return network(*middle)
+
+
+def test_convolution_and_pooling_are_not_given_an_empty_share():
+    def script(scope):
+        with scope():
+            single = convolution_and_pooling()
+            model = keras.Model(single.inputs, [single.outputs[0], 2 * single.outputs[0]])
+            model.compile("adam", ["mse", "mae"], metrics=[["mae"], []])
+        x, y = data(10)
+        results = [trained(model, x, [y, y], batch_size=8), model.predict(x, 8, verbose=0)]
+        model.run_eagerly = True
+        return results, model.train_on_batch(x[:1], [y[:1], y[:1]])
+
+    assert_equals_one_process(script, (2, 2))
+
+
+def test_a_convolution_goes_on_when_one_worker_has_run_out():
+    x, y = data(6)
+
+    def script(scope):
+        with scope():
+            model, strategy = convolution_and_pooling(), tf.distribute.get_strategy()
+            model.compile("sgd", "mse")
+
+        def own(context):
+            rows = [[0, 1], [2, 3, 4, 5]][context.input_pipeline_id]
+            return tf.data.Dataset.from_tensor_slices((x[rows], y[rows])).batch(2)
+
+        if strategy.num_replicas_in_sync == 1:
+            return trained(model, x, y, batch_size=4)
+        return trained(model, strategy.distribute_datasets_from_function(own))
+
+    assert_equals_one_process(script, (2, 1))
+
+
 def loop_options(scope):
     x, y = data(30)
     with scope():

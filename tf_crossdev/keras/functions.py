@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.keras import internals
 from tf_crossdev.keras.runner import Runner
-from tf_crossdev.strategy.batches import Feed, GlobalReader, make_feed
+from tf_crossdev.strategy.batches import Feed, GlobalReader, feed_of_shares
 from tf_crossdev.strategy.datasets import DistributedIterator
 from tf_crossdev.transforms import rows
 
@@ -71,7 +71,5 @@ class PredictFunction(_Function):
 
     def _feed_of(self, divided: Any) -> Feed:
         replicas = range(len(self._extended.worker_devices))
-        batches = [_tf.distribute_utils.select_replica(i, divided) for i in replicas]
-        own = tf.constant(sum(int(rows.count_rows(batch)) for batch in batches), tf.int64)
-        (total,) = self._extended.comm.all_reduce([own], label="rows to predict")
-        return make_feed(True, batches, int(total))
+        taken = [(True, _tf.distribute_utils.select_replica(i, divided)) for i in replicas]
+        return feed_of_shares(self._extended.comm, taken, "rows to predict")

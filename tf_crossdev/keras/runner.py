@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,9 @@ from tf_crossdev.keras.step import Plan, Step
 from tf_crossdev.strategy.batches import Feed
 from tf_crossdev.strategy.replica import Replica
 from tf_crossdev.transforms import rows
+
+# With oneDNN, these give a wrong shape or end the process when a batch has no rows.
+_NEEDS_ROWS = re.compile(r"Conv[23]D|DepthwiseConv|Pool")
 
 
 def overrides(model: Any, method: str) -> bool:
@@ -48,6 +52,7 @@ class Runner:
         self._tracing = False
         self._function: Any = None
         self._latest: tuple[Any, Any] | None = None  # The last batch's signature, and its trace.
+        self._for_idle: dict[Any, Any] = {}  # By trace, what to run if a replica has no rows.
         self._keras_state: dict[str, Any] = {}
 
     def __call__(self, feed: Feed) -> Any:
@@ -55,7 +60,7 @@ class Runner:
             before = dataclasses.replace(self._plan)
             try:
                 with self._strategy.extended.comm.own_errors():
-                    return self._call(feed.batches, feed.global_rows)
+                    return self._call(feed)
             except Exception:
                 failed_to_trace, self._tracing = self._tracing, False
                 if not failed_to_trace:
@@ -66,37 +71,56 @@ class Runner:
                     self._plan.static_rows = True
                 self._function = self._latest = None
 
-    def _call(self, *arguments: Any) -> Any:
+    def _call(self, feed: Feed) -> Any:
+        arguments = feed.batches, feed.global_rows
+        some_are_idle = not (self._plan.whole_batch or feed.all_have_rows)
         if self._model.run_eagerly or tf.config.functions_run_eagerly():
-            return self._on_worker(*arguments)
+            return self._on_worker(self._undivided() if some_are_idle else self._plan, *arguments)
         if self._function is None:
             self._function = self._new_function(*arguments)
         signature = tf.nest.map_structure(_signature, arguments)
         if self._latest is None or self._latest[0] != signature:
             self._latest = signature, self._function.get_concrete_function(*arguments)
-        return _tf.call_trace(self._latest[1], *arguments)
+        trace = self._latest[1]
+        return _tf.call_trace(self._fit_for_idle(trace) if some_are_idle else trace, *arguments)
 
-    def _new_function(self, batches: list[Any], global_rows: tf.Tensor) -> Any:
-        function = tf.function(
-            lambda batches, global_rows: self._on_worker(batches, global_rows),
+    def _undivided(self) -> Plan:
+        return dataclasses.replace(self._plan, whole_batch=True)
+
+    def _fit_for_idle(self, trace: Any) -> Any:
+        if trace not in self._for_idle:
+            specs, _ = trace.structured_input_signature
+            self._for_idle[trace] = (
+                self._as_function(self._undivided()).get_concrete_function(*specs)
+                if _needs_rows(trace.graph)
+                else trace
+            )
+        return self._for_idle[trace]
+
+    def _as_function(self, plan: Plan) -> Any:
+        return tf.function(
+            lambda batches, global_rows: self._on_worker(plan, batches, global_rows),
             reduce_retracing=True,
             autograph=False,
             jit_compile=self._lone and bool(self._model.jit_compile),
         )
+
+    def _new_function(self, batches: list[Any], global_rows: tf.Tensor) -> Any:
         plan = self._plan
+        function = self._as_function(plan)
         if not (plan.static_rows or plan.whole_batch):
             specs = rows.any_rows_spec(rows.map_tensors(tf.type_spec_from_value, batches))
             total = global_rows if plan.static_total else tf.TensorSpec([None, 0], tf.bool)
             function.get_concrete_function(specs, total)
         return function
 
-    def _on_worker(self, batches: list[Any], global_rows: tf.Tensor) -> Any:
+    def _on_worker(self, plan: Plan, batches: list[Any], global_rows: tf.Tensor) -> Any:
         self._tracing = not tf.executing_eagerly()
-        before = dataclasses.replace(self._plan)
+        before = dataclasses.replace(plan)
         self._keras_state = _shareable_keras_state()
-        with self._forward_compiled() if self._plan.compiled else contextlib.nullcontext():
-            results = self._strategy.run(lambda: self._on_replica(batches, global_rows))
-        if self._plan != before and not tf.executing_eagerly():
+        with self._forward_compiled() if plan.compiled else contextlib.nullcontext():
+            results = self._strategy.run(lambda: self._on_replica(plan, batches, global_rows))
+        if plan != before and not tf.executing_eagerly():
             raise _PlanChangedError
         self._tracing = False
         return _tf.distribute_utils.select_replica(0, results)
@@ -109,8 +133,8 @@ class Runner:
         finally:
             del vars(self._model)["call"]
 
-    def _on_replica(self, batches: list[Any], global_rows: tf.Tensor) -> Any:
-        replica, plan = tf.distribute.get_replica_context(), self._plan
+    def _on_replica(self, plan: Plan, batches: list[Any], global_rows: tf.Tensor) -> Any:
+        replica = tf.distribute.get_replica_context()
         vars(internals.global_state.GLOBAL_STATE_TRACKER).update(self._keras_state)
         batch = batches[replica.local_id]
         if not (plan.static_rows or plan.whole_batch or tf.executing_eagerly()):
@@ -156,6 +180,12 @@ class Runner:
         )
         leaves = [next(firsts) if isinstance(x, tf.Tensor) else x for x in leaves]
         return keras.tree.pack_sequence_as(results, leaves)
+
+
+def _needs_rows(graph: tf.Graph) -> bool:
+    definition = graph.as_graph_def()
+    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
+    return any(_NEEDS_ROWS.search(node.op) for body in bodies for node in body)
 
 
 def _signature(leaf: Any) -> Any:

@@ -25,6 +25,7 @@ class Feed(NamedTuple):
     # Holds nothing, but has as many rows as all replicas of all workers together. As a shape, that
     # number can be known to a trace or left open.
     global_rows: tf.Tensor
+    all_have_rows: Any  # Over the replicas of all workers.
 
     def per_replica(self) -> Any:
         if len(self.batches) == 1:
@@ -32,8 +33,20 @@ class Feed(NamedTuple):
         return tf.nest.map_structure(lambda *parts: _tf.PerReplica(parts), *self.batches)
 
 
-def make_feed(exists: Any, batches: list[Any], total_rows: Count) -> Feed:
-    return Feed(exists, batches, tf.zeros([total_rows, 0], tf.bool))
+def make_feed(exists: Any, batches: list[Any], total_rows: Count, all_have_rows: Any) -> Feed:
+    return Feed(exists, batches, tf.zeros([total_rows, 0], tf.bool), all_have_rows)
+
+
+def feed_of_shares(comm: Communicator, taken: list[tuple[Any, Any]], label: str) -> Feed:
+    """From what only this worker knows: whether each of its replicas has a batch, and which."""
+    counts = []
+    for exists, batch in taken:
+        own = tf.cast(rows.count_rows(batch), tf.int64)
+        counts.append(tf.cast(exists, tf.int64) * tf.stack([1, own, tf.sign(own)]))
+    (totals,) = comm.all_reduce([tf.add_n(counts)], label=label)
+    existing, total_rows, with_rows = tf.unstack(totals)
+    batches = [batch for _, batch in taken]
+    return make_feed(existing > 0, batches, total_rows, with_rows >= comm.size * len(taken))
 
 
 class Reader(abc.ABC):
@@ -82,12 +95,11 @@ class GlobalReader(Reader):
         if self.comm.size > 1:
             batch = self._agreed(exists, batch)
         total, here = rows.count_rows(batch), len(self.devices)
-        if self.comm.size * here == 1:
-            return make_feed(exists, [batch], total)
-        bounds = even_bounds(total, self.comm.size * here)[self.comm.rank * here :]
-        return make_feed(
-            exists, [rows.slice_rows(batch, *bounds[i : i + 2]) for i in range(here)], total
-        )
+        replicas, shares = self.comm.size * here, [batch]
+        if replicas > 1:
+            bounds = even_bounds(total, replicas)[self.comm.rank * here :]
+            shares = [rows.slice_rows(batch, *bounds[i : i + 2]) for i in range(here)]
+        return make_feed(exists, shares, total, total >= replicas)
 
     def _agreed(self, exists: Any, batch: Any) -> Any:
         # No digest at the end of the data: the shapes then differ on a worker that has more.
@@ -116,9 +128,4 @@ class PerWorkerReader(Reader):
 
     def _read(self, iterator: tf.data.Iterator) -> Feed:
         taken = [self._next(iterator) for _ in self.devices]
-        counts = [
-            tf.cast(exists, tf.int64) * tf.convert_to_tensor([1, rows.count_rows(batch)], tf.int64)
-            for exists, batch in taken
-        ]
-        (totals,) = self.comm.all_reduce([tf.add_n(counts)], label="next batch of each worker")
-        return make_feed(totals[0] > 0, [batch for _, batch in taken], totals[1])
+        return feed_of_shares(self.comm, taken, "next batch of each worker")
