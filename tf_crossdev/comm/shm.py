@@ -7,9 +7,9 @@ from tf_crossdev.comm import shm_meeting
 from tf_crossdev.comm.native import NativeCommunicator
 from tf_crossdev.errors import ClusterConfigError
 
-# With a core each, small chunks stay in the cache. Workers that share cores must take turns for
-# every chunk, so they use large ones.
-_CHUNK_BYTES = 128 << 10
+# With a core each, half a MiB stays in the cache. Workers that share cores must take turns for
+# every chunk, so they use larger ones.
+_CHUNK_BYTES = 512 << 10
 _CHUNK_BYTES_ON_SHARED_CORES = 1 << 20
 
 
