@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks import all_reduce, chart, growth, one_process, training
 
 chart.draw(all_reduce.two_workers(), Path(__file__).parents[1] / "docs" / "all_reduce.svg")
-all_reduce.four_workers()
+all_reduce.sharing_cores()
 growth.main()
 training.main()
 one_process.main()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness, tables
-from benchmarks.harness import Measure, Prepare, timed
+from benchmarks.harness import Measure, Peer, Prepare, timed
 
 SPARSE_ROWS, SPARSE_WIDTH, SPARSE_HEIGHT = 65536, 64, 1_000_000
 
@@ -116,10 +116,10 @@ def on_buffers(name: str) -> Prepare:
     return prepare
 
 
-def _in_tensorflow(count: int) -> dict[str, harness.Peer]:
+def _in_tensorflow(count: int, start: Callable[..., Peer] = harness.cluster) -> dict[str, Peer]:
     return {
-        "tf_crossdev": harness.cluster(count, in_tensorflow, "auto"),
-        "stock": harness.cluster(count, in_tensorflow, "stock"),
+        "tf_crossdev": start(count, in_tensorflow, "auto"),
+        "stock": start(count, in_tensorflow, "stock"),
     }
 
 
@@ -140,12 +140,16 @@ def two_workers() -> harness.Results:
     return results
 
 
-def four_workers() -> None:
-    results = harness.compare(_in_tensorflow(4), list(DENSE))
-    ratios = {"**stock / ours**": tables.ratios(results, ["stock"], "tf_crossdev")}
-    tables.show("4 workers, µs a call", results, 1e6, ratios)
+def sharing_cores() -> None:
+    for title, peers, cases in [
+        ("2 workers, unpinned", _in_tensorflow(2, harness.by_hand), [*DENSE, "sparse"]),
+        ("4 workers", _in_tensorflow(4), list(DENSE)),
+    ]:
+        results = harness.compare(peers, cases)
+        ratios = {"**stock / ours**": tables.ratios(results, ["stock"], "tf_crossdev")}
+        tables.show(f"{title}, µs a call", results, 1e6, ratios)
 
 
 if __name__ == "__main__":
     two_workers()
-    four_workers()
+    sharing_cores()

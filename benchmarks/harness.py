@@ -54,6 +54,16 @@ def cluster(count: int, setup: Callable[..., Prepare], *arguments: Any) -> Peer:
     return Peer(count, launch, setup, arguments)
 
 
+def by_hand(count: int, setup: Callable[..., Prepare], *arguments: Any) -> Peer:
+    """Workers that are given TF_CONFIG alone: each has all cores and TensorFlow's own threads."""
+
+    def launch(command: list[str]) -> list["subprocess.Popen[bytes]"]:
+        configs = [worker.environment["TF_CONFIG"] for worker in local_workers(count)]
+        return [subprocess.Popen(command, env=os.environ | {"TF_CONFIG": c}) for c in configs]
+
+    return Peer(count, launch, setup, arguments)
+
+
 def unconnected(count: int, of: int, setup: Callable[..., Prepare], *arguments: Any) -> Peer:
     """Processes without a cluster. Each has the cores and threads of one worker in `of`."""
 
