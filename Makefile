@@ -5,18 +5,21 @@ NATIVE := $(wildcard tf_crossdev/_native/*/*.cc tf_crossdev/_native/*/*.h)
 GLOO := $(wildcard /usr/include/gloo/config.h)
 OLDEST_TENSORFLOW := 2.16.2
 MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_input.py \
-	-k "contracts or conforms or takes_arrays"
+	-m "not huge" -k "contracts or conforms or takes_arrays"
 
 # Python then compiles the modules that are used, once. pip would spend minutes on all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-huge test-matrix bench soak wheel clean
+.PHONY: demo test test-all lint test-huge test-matrix bench soak wheel clean
 
 demo: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/tf-crossdev run -n 2 examples/keras_digits.py
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-all: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m "not huge"
 
 test-huge: $(VENV)/installed
 	$(BIN)/pytest -m huge

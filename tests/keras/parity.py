@@ -8,8 +8,6 @@ import tensorflow as tf
 
 from tests import workers
 
-LAYOUTS = {"2 workers": (2, 1), "3 workers": (3, 1), "2x2 devices": (2, 2), "1x4 devices": (1, 4)}
-
 
 def data(count, features=4, outputs=1, seed=0):
     generator = np.random.default_rng(seed)
