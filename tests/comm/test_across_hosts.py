@@ -12,6 +12,7 @@ import tf_crossdev
 from tests import workers
 from tests.comm import conformance
 from tests.keras import parity
+from tests.marks import exhaustive
 from tf_crossdev import _native
 from tf_crossdev.cluster import JOB_VARIABLE
 
@@ -42,7 +43,7 @@ def assert_as_one_process(results, engine, local_ranks):
     parity.assert_identical([result[2] for result in results])
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["gloo", exhaustive("collective")])
 def test_two_hosts_of_one_worker(hosts, engine):
     assert_as_one_process(hosts.run(lambda _: conform_and_fit(engine), [0, 1]), engine, [0, 0])
 
@@ -59,7 +60,7 @@ def test_an_engine_can_join_all_workers_directly():
     assert_as_one_process(results, "gloo", [0, 1, 2])
 
 
-@pytest.mark.parametrize("placement", [[0, 1], [0, 0, 1]], ids=str)
+@pytest.mark.parametrize("placement", [exhaustive([0, 1]), [0, 0, 1]], ids=str)
 def test_mpi(hosts, placement, tmp_path):
     from tests.comm import under_mpi
 

@@ -7,6 +7,7 @@ from sklearn.datasets import load_digits
 import tf_crossdev
 from tests import workers
 from tests.keras.parity import assert_identical
+from tests.marks import exhaustive
 from tf_crossdev.compression import TwoBit
 
 
@@ -55,7 +56,9 @@ def test_16_bit_compression_rounds_gradients_only(compression, dtype, engine):
     assert exact == np.float32(0.1)
 
 
-@pytest.mark.parametrize("compression", ["fp16", "bf16", TwoBit(0.01)], ids=str)
+@pytest.mark.parametrize(
+    "compression", [exhaustive("fp16"), exhaustive("bf16"), TwoBit(0.01)], ids=str
+)
 def test_digits_still_reach_95_percent(compression):
     def work(strategy):
         keras.utils.set_random_seed(0)

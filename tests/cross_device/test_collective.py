@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_crossdev
 from tests import workers
 from tests.cross_device import contract
+from tests.marks import exhaustive
 from tests.workers import cpus
 
 
@@ -20,7 +21,7 @@ def run(function, count, devices=1, **options):
     return workers.run(work, count)
 
 
-@pytest.mark.parametrize(("count", "devices"), [(2, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize(("count", "devices"), [exhaustive(2, 1), (3, 1), (2, 2)])
 def test_the_contract_across_processes(count, devices):
     assert all(run(contract.check_all, count, devices))
 
@@ -75,7 +76,7 @@ def test_tables_of_different_heights_are_a_mismatch():
     assert [kind for kind, _ in run(work, 2)] == ["MismatchError"] * 2
 
 
-@pytest.mark.parametrize("has_chief", [False, True])
+@pytest.mark.parametrize("has_chief", [exhaustive(False), True])
 def test_the_contract_between_graphs_on_running_servers(has_chief):
     def client(spec, job, index, rank, devices):
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(

@@ -1,12 +1,14 @@
 import pytest
 
+from tests.marks import exhaustive
+
 
 @pytest.fixture(
     params=[
-        pytest.param((2, 1), id="2 workers", marks=pytest.mark.exhaustive),
+        exhaustive((2, 1), id="2 workers"),
         pytest.param((3, 1), id="3 workers"),
         pytest.param((2, 2), id="2x2 devices"),
-        pytest.param((1, 4), id="1x4 devices", marks=pytest.mark.exhaustive),
+        exhaustive((1, 4), id="1x4 devices"),
     ]
 )
 def layout(request):

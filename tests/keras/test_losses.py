@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, data, network, trained
+from tests.marks import exhaustive
 
 SGD = keras.optimizers.SGD
 
@@ -200,6 +201,6 @@ def gan(scope):
     return trained(model, *data(11, outputs=4), batch_size=8)
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (2, 2)])
+@pytest.mark.parametrize("shape", [exhaustive((3, 1)), (2, 2)])
 def test_a_gan_that_clips_its_own_gradients(shape):
     assert_equals_one_process(gan, shape)

@@ -5,10 +5,11 @@ import tensorflow as tf
 
 from tests import workers
 from tests.cross_device.contract import assert_on
+from tests.marks import exhaustive
 from tests.workers import cpus
 from tf_crossdev import kvstore
 
-LOCAL = ["local", "local_update_cpu", "local_allreduce_cpu", "device", "local_allreduce_device"]
+ALIASES = ["local_update_cpu", "local_allreduce_cpu", "local_allreduce_device"]
 DISTRIBUTED = ["dist_sync", "dist_device_sync"]
 SHAPES = [(4, 4), (100, 100), (2000, 2000)]
 
@@ -85,7 +86,7 @@ def sums_what_four_devices_push(name, key_type):
     return store.type, store.rank
 
 
-@pytest.mark.parametrize("name", LOCAL + DISTRIBUTED)
+@pytest.mark.parametrize("name", ["local", "device", *map(exhaustive, ALIASES + DISTRIBUTED)])
 def test_sums_in_one_process(name):
     for key_type in (int, str) if name in ("local", "device") else (str,):
         assert sums_what_four_devices_push(name, key_type) == (name, 0)
