@@ -30,7 +30,7 @@ def warm_up():
 
 
 def configure_tensorflow():
-    gc.set_threshold(100_000)  # Tracing makes so many objects that collecting them dominates.
+    gc.disable()  # After many traces, one collection can take half a minute.
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * CPUS)
 
