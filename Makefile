@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard tf_crossdev/_native/*/*.cc tf_crossdev/_native/*/*.h)
 GLOO := $(wildcard /usr/include/gloo/config.h)
+SCRIPTS ?= 2000
 OLDEST_TENSORFLOW := 2.16.2
 MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_input.py \
 	-m "not huge" -k "contracts or conforms or takes_arrays"
@@ -10,7 +11,7 @@ MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_
 # Python then compiles the modules that are used, once. pip would spend minutes on all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint test-huge test-matrix bench soak wheel clean
+.PHONY: demo test test-all test-random lint test-huge test-matrix bench soak wheel clean
 
 demo: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/tf-crossdev run -n 2 examples/keras_digits.py
@@ -20,6 +21,12 @@ test: $(VENV)/installed
 
 test-all: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m "not huge"
+
+# In slices, since test workers never collect their garbage.
+test-random: $(VENV)/installed
+	set -e; for first in $$(seq 0 100 $$(($(SCRIPTS) - 1))); do \
+		SEEDS=$$first:$$((first + 100)) $(BIN)/pytest -n 2 -q tests/keras/test_random_scripts.py; \
+	done
 
 test-huge: $(VENV)/installed
 	$(BIN)/pytest -m huge
@@ -52,6 +59,7 @@ bench: $(VENV)/installed
 
 soak: $(VENV)/installed
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.resuming
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

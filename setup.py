@@ -17,11 +17,14 @@ def library(name: str, folders: list[str], libraries: list[str]) -> Extension:
         sources=sorted(path for pattern in folders for path in glob(f"{NATIVE}/{pattern}.cc")),
         depends=sorted(glob(f"{NATIVE}/*/*.h")),
         language="c++",
-        # No fused multiply-add: every processor must round alike.
-        extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
+        extra_compile_args=[
+            *("-std=c++17", "-O3", "-g0", "-fvisibility=hidden"),
+            "-ffp-contract=off",  # No fused multiply-add: every processor must round alike.
+            *("-fno-math-errno", "-fno-trapping-math"),  # Or roots and choices stay scalar.
+        ],
         # Each library keeps to its own copy of the code that both have.
         extra_link_args=["-Wl,-Bsymbolic"],
-        libraries=["dl", *libraries],
+        libraries=["dl", "pthread", *libraries],
         # Without a compiler, or without Gloo, the package still installs and says what it lacks.
         optional=True,
     )

@@ -1,7 +1,9 @@
 """Pins what we rely on inside TensorFlow and Keras, and the layers of this package."""
 
 import ast
+import graphlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import tensorflow as tf
 import tf_crossdev
 from tf_crossdev import _tf
 from tf_crossdev.cross_device.base import Ops
-from tf_crossdev.keras import hooks
+from tf_crossdev.keras import install
 from tf_crossdev.strategy import extended, replica, variables
 
 PACKAGE = Path(tf_crossdev.__file__).parent
@@ -37,19 +39,24 @@ def test_what_we_override_is_there_with_as_many_parameters(classes):
 
 
 def test_this_keras_is_as_we_know_it():
-    assert hooks.why_unsupported() is None
+    assert install.why_unsupported() is None
 
 
 LAYERS = [
-    {"errors", "_tf"},
+    {"errors", "files", "_tf"},
+    {"patching"},
     {"cluster"},
     {"_native"},
     {"transforms"},
+    {"graphs"},
     {"comm"},
+    {"input", "update"},
     {"cross_device", "compression"},
     {"strategy"},
-    {"keras", "kvstore"},
+    {"keras"},
+    {"kvstore"},
     {"multi_worker"},
+    {"verify"},
     {"cli", "testing"},
     {"__init__", "__main__"},
 ]
@@ -72,7 +79,58 @@ def test_imports_point_down_and_private_ones_stay_in_their_files():
             part = rest.partition(".")[0]
             assert top != "tf_crossdev" or part == own or level[part] < level[own], (path, name)
             assert not name.startswith("tensorflow.python") or path.name == "_tf.py", path
-            assert not name.startswith("keras.src") or path.name == "internals.py", path
+            assert not name.startswith("keras.src") or path.name == "compat.py", path
+
+
+KERAS_LAYERS = [{"compat"}, {"step"}, {"adapters"}, {"loop"}, {"install"}]
+
+
+def modules():
+    names = {
+        path: ".".join(path.relative_to(PACKAGE.parent).parts) for path in PACKAGE.rglob("*.py")
+    }
+    return {name.removesuffix(".py"): path for path, name in names.items()}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = modules()
+    graph = {
+        name: {one for i in imported_by(path) for one in (i, i.rpartition(".")[0]) if one in paths}
+        for name, path in paths.items()
+    }
+    assert "tf_crossdev.keras.compat" in graph["tf_crossdev.keras.install"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_imports_point_down_inside_the_keras_package_too():
+    level = {name: i for i, layer in enumerate(KERAS_LAYERS) for name in layer}
+    for name, path in modules().items():
+        if name.startswith("tf_crossdev.keras.") and path != PACKAGE / "keras" / "__init__.py":
+            inside = [
+                x.split(".")[2] for x in imported_by(path) if x.startswith("tf_crossdev.keras.")
+            ]
+            assert all(level[other] <= level[name.split(".")[2]] for other in inside), name
+
+
+def private_names(path):
+    """Attributes of other objects, and texts that could name one, that start with an underscore."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    endings = [x for node in nodes if isinstance(node, ast.JoinedStr) for x in node.values[1:]]
+    for node in set(nodes) - set(endings):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            name = node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = node.value
+        else:
+            continue
+        if re.fullmatch(r"_[a-z]\w*", name) and name != "_replace":
+            yield name
+
+
+def test_private_names_of_keras_stay_in_one_file():
+    found = {path.name: set(private_names(path)) for path in (PACKAGE / "keras").rglob("*.py")}
+    assert "_flatten_layers" in found.pop("compat.py")
+    assert not {name: private for name, private in found.items() if private}
 
 
 def test_every_public_name_loads():

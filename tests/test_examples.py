@@ -32,12 +32,17 @@ def accuracy_in(output):
         ("keras_digits", [], 95),
         ("custom_loop", ["--epochs=3"], 90),
         ("fashion_mnist", ["--examples=2000", "--epochs=1", "--batch_size=64"], 55),
+        ("image_folder", ["--examples=1000", "--folder={}/pictures"], 60),
         ("word_embeddings", ["--epochs=1"], 60),
         ("kvstore_sparse", ["--epochs=3"], 88),
     ],
 )
-def test_on_two_workers(name, arguments, least):
-    if name == "fashion_mnist" and not Path("/usr/share/datasets/fashion-mnist").exists():
+def test_on_two_workers(name, arguments, least, tmp_path):
+    arguments = [argument.format(tmp_path) for argument in arguments]
+    if (
+        name in ("fashion_mnist", "image_folder")
+        and not Path("/usr/share/datasets/fashion-mnist").exists()
+    ):
         pytest.skip("needs Debian's dataset-fashion-mnist")
     chief, other = workers.run(lambda _: printed_by(name, *arguments), 2)
     assert accuracy_in(chief) >= least and other == ""

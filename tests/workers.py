@@ -9,6 +9,7 @@ import os
 import secrets
 import sys
 import tempfile
+import threading
 import time
 import traceback
 
@@ -184,6 +185,18 @@ def run_strategy(function, count, devices=1, *, fresh=False, **options):
         return run(work, count)
     pool.start(work, environments(count))
     return pool.results()
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.01)
+
+
+def when(condition, action, *args):
+    """Calls `action` from another thread, as soon as `condition()` holds."""
+    threading.Thread(target=lambda: (wait_for(condition), action(*args)), daemon=True).start()
 
 
 def error_of(function, *args, **kwargs):

@@ -1,12 +1,24 @@
 """Everything private that we import from TensorFlow. tests/test_contracts.py pins it."""
 
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import tensorflow as tf
+from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
+from tensorflow.python.autograph.core.converter import ConversionOptions
 from tensorflow.python.autograph.impl.api import autograph_artifact as unconverted
+from tensorflow.python.autograph.impl.api import converted_call
+from tensorflow.python.data.util import nest as data_nest
+from tensorflow.python.data.util import structure as data_structure
 from tensorflow.python.distribute import distribute_utils, mirrored_run
 from tensorflow.python.distribute.device_util import current as current_device
 from tensorflow.python.distribute.distribute_lib import (
     StrategyExtendedV1,
+    _CrossReplicaThreadMode,
+    _pop_per_thread_mode,
+    _push_per_thread_mode,
     get_update_replica_id,
 )
 from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
@@ -21,16 +33,33 @@ from tensorflow.python.distribute.values import (
 from tensorflow.python.distribute.values_util import is_saving_non_distributed
 from tensorflow.python.eager.context import anonymous_name, context
 from tensorflow.python.eager.def_function import Function
-from tensorflow.python.eager.record import stop_recording
+from tensorflow.python.eager.execute import quick_execute
+from tensorflow.python.eager.record import record_operation, stop_recording
+from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.framework.composite_tensor import CompositeTensor
+from tensorflow.python.framework.config import is_op_determinism_enabled
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.framework.op_def_registry import get as op_definition
 from tensorflow.python.framework.ops import (
     _default_graph_stack,
     colocate_with,
     executing_eagerly_outside_functions,
 )
+from tensorflow.python.framework.tensor_util import constant_value_as_shape
+from tensorflow.python.ops import gen_math_ops
+from tensorflow.python.ops import gen_stateless_random_ops as stateless_ops
+from tensorflow.python.ops import gen_stateless_random_ops_v2 as stateless_ops_v2
+from tensorflow.python.ops.cond_v2 import get_func_graphs as branches_of
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
-from tensorflow.python.trackable.base import CheckpointInitialValue
+from tensorflow.python.ops.summary_ops_v2 import _summary_state as summary_state
+from tensorflow.python.trackable.base import CheckpointInitialValue, Trackable
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
+from tensorflow.python.util.nest import flatten_with_tuple_paths
+
+NoneTensorSpec = type(data_structure.type_spec_from_value(None))
 
 # `unconverted` marks a function of ours that users call from a tf.function. AutoGraph leaves it
 # and all that it calls alone, yet still converts the user's functions that pass through it.
@@ -42,15 +71,153 @@ def call_trace(trace: Any, *args: Any) -> Any:
     return trace._call_flat(signature.unpack_inputs(signature.bind(*args)), trace.captured_inputs)
 
 
+def call_flat(trace: Any, tensors: list[tf.Tensor]) -> Any:
+    """Like `call_trace`, with the arguments already taken apart."""
+    return trace._call_flat(tensors, trace.captured_inputs)
+
+
 def graphs_being_built() -> list[Any]:
     """This thread's default graph and those around it, the outermost first."""
     return list(_default_graph_stack.stack)
+
+
+@contextlib.contextmanager
+def outside_of_replicas(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Code inside runs at once and for all of a worker's devices, even from a replica's trace."""
+    with tf.init_scope(), contextlib.ExitStack() as stack:
+        if tf.distribute.has_strategy():
+            _push_per_thread_mode(_CrossReplicaThreadMode(strategy))
+            stack.callback(_pop_per_thread_mode)
+        with strategy.scope():
+            yield
+
+
+def is_branch(graph: Any) -> bool:
+    """Whether it is a branch of a `tf.cond` or a `tf.switch_case`."""
+    return isinstance(graph, CondBranchFuncGraph)
+
+
+def is_compiling_or_exporting() -> bool:
+    """Whether the graph being built is for XLA or a SavedModel, which know none of our ops."""
+    graph = tf.compat.v1.get_default_graph()
+    return bool(GraphOrParentsInXlaContext(graph) or is_saving_non_distributed())
+
+
+def position_of(op: tf.Operation) -> int:
+    """Grows with every op that is added to a graph."""
+    return int(op._id)
+
+
+def key_of(variable: tf.Variable) -> str:
+    """By which optimizers know a variable."""
+    return str(variable._unique_id)
+
+
+def give_key(variable: tf.Variable, key: str) -> None:
+    variable._unique_id = key
+
+
+def mark_handles(variable: DistributedVariable) -> None:
+    """For `owner_of`. TensorFlow leaves this out for a variable that is made during a trace."""
+    for part in variable.values:
+        part.handle._distributed_container = weakref.ref(variable)
+
+
+def owner_of(captured: Any) -> Any:
+    """The distributed variable behind something that a function has captured, or None."""
+    if isinstance(captured, DistributedVariable):
+        return captured
+    owner = getattr(captured, "_distributed_container", None)
+    return owner and owner()
+
+
+def handle_of(captured: Any) -> Any:
+    return captured.values[0].handle if isinstance(captured, DistributedVariable) else captured
+
+
+def creating_variables_with(creator: Callable[..., Any]) -> Any:
+    """A context that runs `creator` before a strategy's, also if its scope is entered later."""
+    return tf.compat.v1.get_default_graph()._variable_creator_scope(creator, priority=200)
+
+
+def identity_with_gradient(
+    outputs: list[tf.Tensor], inputs: list[tf.Tensor], backward: Callable[..., Any]
+) -> list[tf.Tensor]:
+    """Unlike `tf.custom_gradient`, this does not keep `backward` for the life of the process."""
+
+    def of_op(_: Any, *upstream: Any) -> list[Any]:
+        pairs = zip(upstream, outputs, strict=False)
+        given = [tf.zeros_like(x) if gradient is None else gradient for gradient, x in pairs]
+        return [*(None for _ in outputs), *backward(*given)]
+
+    with stop_recording():
+        results = list(tf.identity_n([*outputs, *inputs]))[: len(outputs)]
+    if not tf.executing_eagerly():
+        results[0].op._gradient_function = of_op
+    record_operation("Round", results, inputs, backward)
+    return results
+
+
+def run_eagerly(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Runs an op of a graph on eager tensors."""
+    if op.type == "Const":
+        return [tf.constant(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype)]
+    attributes = tuple(_attributes_of(op))
+    return list(
+        quick_execute(op.type.encode(), len(op.outputs), inputs, attributes, context()) or []
+    )
+
+
+def _attributes_of(op: tf.Operation) -> Iterator[Any]:
+    def plain(kind: str, value: Any) -> Any:
+        if "shape" in kind:
+            return None if value.unknown_rank else [dim.size for dim in value.dim]
+        return value.name if "func" in kind else value
+
+    for attribute in op.op_def.attr:
+        value, kind = op.get_attr(attribute.name), attribute.type
+        yield attribute.name
+        yield [plain(kind, x) for x in value] if "list" in kind else plain(kind, value)
+
+
+def is_compiled(function: Function) -> bool:
+    return bool(function._jit_compile)
+
+
+def untraced(function: Function) -> Function:
+    return function._clone(function.python_function)
+
+
+def arguments_for(function: Function, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """With defaults filled in, and converted as the function's `input_signature` says."""
+    if function.input_signature is None:
+        return args, kwargs
+    bound = function._function_type.bind_with_defaults(args, kwargs, function._default_values)
+    return bound.args, bound.kwargs
+
+
+def body_of(function: Function) -> Callable[..., Any]:
+    """Its Python function, under AutoGraph if it has that."""
+    body = function.python_function
+    if not function._autograph or tf.executing_eagerly():
+        return body
+    if getattr(getattr(body, "__code__", None), "co_name", "") == "bound_method_wrapper":
+        body = body.__wrapped__  # AutoGraph does not look into TensorFlow's own wrapper.
+    features = function._experimental_autograph_options
+    options = ConversionOptions(recursive=True, optional_features=features, user_requested=True)
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        with ControlStatusCtx(Status.ENABLED):
+            return converted_call(body, args, kwargs, None, options)
+
+    return converted
 
 
 __all__ = [
     "CheckpointInitialValue",
     "CompositeTensor",
     "DistributedVariable",
+    "FuncGraph",
     "Function",
     "Mirrored",
     "MirroredExtended",
@@ -60,16 +227,30 @@ __all__ = [
     "ResourceVariable",
     "StrategyExtendedV1",
     "SyncOnReadVariable",
+    "Trackable",
     "anonymous_name",
+    "branches_of",
     "colocate_with",
+    "constant_value_as_shape",
     "context",
     "current_device",
+    "data_nest",
+    "data_structure",
     "distribute_utils",
     "executing_eagerly_outside_functions",
+    "flatten_with_tuple_paths",
+    "gen_math_ops",
+    "get_read_write_resource_inputs",
     "get_update_replica_id",
+    "is_op_determinism_enabled",
     "is_saving_non_distributed",
     "mirrored_run",
     "nccl_all_sum",
+    "op_definition",
+    "stateless_ops",
+    "stateless_ops_v2",
     "stop_recording",
+    "summary_state",
     "unconverted",
+    "uses_onednn",
 ]

@@ -1,5 +1,7 @@
 """The public strategy: `strategy/` with `keras/` plugged into its hook."""
 
+import contextlib
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +16,9 @@ from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
 from tf_crossdev.cross_device.in_process import choose_the_best
-from tf_crossdev.keras import hooks
+from tf_crossdev.keras import install
+from tf_crossdev.keras.step.plan import Settings
+from tf_crossdev.strategy import checkpoints
 from tf_crossdev.strategy.extended import Extended
 
 
@@ -38,6 +42,9 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         they are sent. "auto" does so only where the update stays that of one process.
       own_loss: How a loss written by hand in a Keras model reduces over its rows: "mean", or
         "sum". None assumes "mean" and says so when it meets such a loss.
+      divide_input: Whether only one worker reads and decodes an example. "auto" does so where the
+        batches provably stay the same; True also where that cannot be proved, or else fails.
+      sync_batch_norm: Whether every `BatchNormalization` takes the statistics of the global batch.
       timeout: Seconds to wait for a worker that is alive but does not come.
     """
 
@@ -52,10 +59,16 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         compression: Any = None,
         merge_rows: bool | str = "auto",
         own_loss: str | None = None,
+        divide_input: bool | str = "auto",
+        sync_batch_norm: bool = False,
         timeout: float = 600.0,
     ) -> None:
         if merge_rows not in ("auto", True, False):
             raise ValueError(f'merge_rows must be "auto", True or False, not {merge_rows!r}.')
+        if not (isinstance(divide_input, bool) or divide_input == "auto"):
+            raise ValueError(f'divide_input must be "auto", True or False, not {divide_input!r}.')
+        if not isinstance(sync_batch_norm, bool):
+            raise ValueError(f"sync_batch_norm must be True or False, not {sync_batch_norm!r}.")
         if own_loss not in (None, "mean", "sum"):
             raise ValueError(f'own_loss must be "mean", "sum" or None, not {own_loss!r}.')
         if isinstance(cross_device_ops, GroupOps) or not isinstance(
@@ -65,19 +78,26 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
                 "cross_device_ops must reduce among one worker's devices, as AllReduce does; "
                 f"got {type(cross_device_ops).__name__}."
             )
-        self._keras_settings = hooks.Settings(merge_rows, own_loss)
         in_graph = isinstance(cross_device_ops, MultiWorkerAllReduce)
         cluster = Cluster() if in_graph else find_cluster(cluster_resolver)
         compressor = None if compression is None else Compressor(compression)
         self._membership, names = join(cluster, devices, engine, hierarchical, timeout)
         with self._membership.closed_on_error():
-            self._membership.comm.barrier(f"a new strategy with {len(names)} devices a worker")
+            self._membership.comm.barrier(
+                f"a new strategy with {len(names)} devices a worker, divide_input={divide_input}"
+            )
             local_ops = cross_device_ops or choose_the_best(names)
             ops = GroupOps(self._membership, local_ops, bool(merge_rows), compressor)
             lone_ops = GroupOps(Membership(Cluster()), local_ops, bool(merge_rows))
-            extended = Extended(self, names, ops, lone_ops, hooks.active)
+            settings = Settings(merge_rows, own_loss, sync_batch_norm)
+            extended = Extended(self, names, ops, lone_ops, install.active, settings, divide_input)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
+            self._while_open = contextlib.ExitStack()
+            if cluster.size > 1:
+                self._while_open.enter_context(install.watching_fit(extended))
+                self._while_open.enter_context(checkpoints.saving_together(self.is_chief))
+                weakref.finalize(self, self._while_open.close)
 
     @property
     def rank(self) -> int:
@@ -133,10 +153,12 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
 
     def stats(self) -> dict[str, Any]:
         """What the group of workers has done so far, as this worker saw it."""
-        return self._membership.comm.stats()
+        seconds = self.extended.input_clock.seconds
+        return {**self._membership.comm.stats(), "seconds_in_input": seconds}
 
     def close(self) -> None:
         """Leaves the group of workers, unless something else in this process still uses it."""
+        self._while_open.close()
         self._membership.close()
 
 

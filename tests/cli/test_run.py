@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import keras
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests.keras.parity import assert_close, data, network, trained
+from tests.workers import wait_for
 from tf_crossdev.cli.output import LabelledStream, WholeLines
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
@@ -55,13 +55,6 @@ def finish(process):
     return process.returncode, out, err
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def is_running(pid):
     try:
         return "zombie" not in Path(f"/proc/{pid}/status").read_text()
@@ -84,13 +77,23 @@ def test_each_worker_gets_its_place_its_cores_and_the_arguments_as_they_are(scri
     assert len(os.sched_getaffinity(0)) < 2 or not set(seen[0][2]) & set(seen[1][2])
 
 
+def test_all_workers_order_a_set_of_strings_alike(script, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    out = finish(start("run", "-n", 3, script("print(*set('abcdefghijklmnop'))")))[1]
+    assert len(out.splitlines()) == 3 and len({line[3:] for line in out.splitlines()}) == 1
+
+
 def test_a_failure_stops_the_rest_and_the_last_lines_name_its_cause(script):
     name = script(
         """
         if rank == 0:
+            pathlib.Path("draft").write_text(str(os.getpid()))
+            os.rename("draft", "victim")
             sys.exit("WorkerLostError: worker 1 has exited")
-        if rank == 1:
-            time.sleep(0.5)
+        if rank == 1:  # It fails only when the launcher has seen its victim fail.
+            victim = pathlib.Path("victim")
+            while not victim.exists() or os.path.exists(f"/proc/{victim.read_text()}"):
+                time.sleep(0.01)
             print("ValueError: the real cause", file=sys.stderr)
             sys.exit(7)
         time.sleep(100)
@@ -209,8 +212,8 @@ TRAINING = """
         model.compile("adam", "mse")
     hooks = [keras.callbacks.BackupAndRestore("backup")]
     hooks.append(keras.callbacks.LambdaCallback(on_train_batch_end=disturb))
-    weights = trained(model, *data(11), batch_size=4, epochs=4, callbacks=hooks)["weights"]
-    np.savez(f"weights{rank}", *weights)
+    result = trained(model, *data(11), batch_size=4, epochs=4, callbacks=hooks)
+    np.savez(f"state{rank}", *result["weights"], *result["optimizer"])
     print(strategy.engine)
 """
 
@@ -219,12 +222,14 @@ def assert_undisturbed():
     keras.utils.set_random_seed(0)
     model = network()
     model.compile("adam", "mse")
-    undisturbed = trained(model, *data(11), batch_size=4, epochs=4)["weights"]
+    undisturbed = trained(model, *data(11), batch_size=4, epochs=4)
     for rank in (0, 1):
-        assert_close(list(np.load(f"weights{rank}.npz").values()), undisturbed)
+        state = list(np.load(f"state{rank}.npz").values())
+        assert_close(state, [*undisturbed["weights"], *undisturbed["optimizer"]])
 
 
-def test_a_job_on_two_hosts_survives_a_kill(script, hosts):  # F9
+@pytest.mark.exhaustive
+def test_a_job_on_two_hosts_survives_a_kill(script, hosts):
     name = script(TRAINING)
     Path("kill").touch()
     cluster = ["--nnodes", 2, "--master-addr", hosts.addresses[0], "--master_port", 2345]
@@ -249,7 +254,7 @@ def test_a_job_on_two_hosts_survives_a_kill(script, hosts):  # F9
     assert_undisturbed()
 
 
-def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script):  # F9
+def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script):
     name = script(TRAINING)
     Path("kill").touch()
     Path("term").touch()

@@ -36,11 +36,11 @@ def read(text):
         "\ufeff" + json.dumps(config()).upper() + "\n",
     ],
 )
-def test_ordinary_forms_read_as_the_clean_one(text):  # C1
+def test_ordinary_forms_read_as_the_clean_one(text):
     assert read(text) == CLEAN
 
 
-def test_a_chief_is_worker_0():  # C1
+def test_a_chief_is_worker_0():
     jobs = {"worker": TWO[1:], "chief": TWO[:1]}
     worker, chief = read(config(jobs, index=0)), read(config(jobs, type="chief", index=0))
     assert (worker.addresses, worker.rank, chief.rank) == (CLEAN.addresses, 1, 0)
@@ -70,14 +70,14 @@ def test_a_chief_is_worker_0():  # C1
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_a_bad_tf_config_names_the_field_and_shows_a_correct_form(text, words):  # C2
+def test_a_bad_tf_config_names_the_field_and_shows_a_correct_form(text, words):
     with pytest.raises(ClusterConfigError, match=words) as raised:
         read(text)
     assert read(str(raised.value).partition("A correct form: ")[2]).size == 2
 
 
 @pytest.mark.parametrize("text", ["", " ", "{}", config(type="evaluator", index=0)])
-def test_a_lone_worker(text):  # C3
+def test_a_lone_worker(text):
     assert read(text) == Cluster()
 
 
@@ -99,7 +99,7 @@ SLURM = {
 MASTER = {"MASTER_ADDR": "node-a", "MASTER_PORT": "2222"}
 
 
-def test_slurm():  # C4
+def test_slurm():
     cluster = find_cluster(environ=SLURM)
     nodes = ["gpu08", "gpu09", "gpu10", "gpu12"]
     assert [address.host for address in cluster.addresses] == [*sorted(nodes * 2), "login1"]

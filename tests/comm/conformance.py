@@ -58,7 +58,7 @@ def sums_tensors_of_many_chunks_and_keeps_earlier_results(comm):
     assert_same(variables, [sample(comm.rank, shape) for shape in shapes])
 
 
-def sums_exactly_and_divides_before_narrowing(comm):  # R5
+def sums_exactly_and_divides_before_narrowing(comm):
     big = tf.constant(2**53 + 1 if comm.rank == 0 else 2, tf.int64)
     assert comm.all_reduce([big])[0].numpy() == 2**53 + 1 + 2 * (comm.size - 1)
     halves = [tf.constant(60000, tf.float16), tf.constant(comm.rank + 1.0)]
@@ -124,7 +124,7 @@ def moves_strings_and_ragged_and_sparse_tensors(comm):
         assert_same([tf.sparse.to_dense(sparse)], [np.concatenate(everyone[2])])
 
 
-def keeps_rounds_in_program_order(comm):  # R11
+def keeps_rounds_in_program_order(comm):
     variables = [tf.Variable(float(10**i * (comm.rank + 1))) for i in range(4)]
     work = tf.ones([400, 400] if comm.rank == 0 else [1, 1])
 

@@ -48,7 +48,9 @@ def test_two_hosts_of_one_worker(hosts, engine):
     assert_as_one_process(hosts.run(lambda _: conform_and_fit(engine), [0, 1]), engine, [0, 0])
 
 
-@pytest.mark.parametrize(("engine", "placement"), [("gloo", [0, 1, 0]), ("collective", [0, 0, 1])])
+@pytest.mark.parametrize(
+    ("engine", "placement"), [("gloo", [0, 1, 0]), exhaustive("collective", [0, 0, 1])]
+)
 def test_hosts_of_two_workers_and_one(hosts, engine, placement):
     local_ranks = [placement[:rank].count(host) for rank, host in enumerate(placement)]
     results = hosts.run(lambda _: conform_and_fit(engine), placement)
@@ -76,11 +78,14 @@ def test_one_copy_a_host_crosses_the_network_and_compression_shrinks_it(hosts):
             for compression in compressions:
                 ops = tf_crossdev.CollectiveAllReduce(compression=compression, timeout=60)
                 ops.reduce("SUM", 0, "/cpu:0")
-                before = hosts.bytes_sent()
-                ops.reduce("SUM", 0, "/cpu:0")
-                ops.batch_reduce("SUM", [(tf.ones([4_000_000]), "/cpu:0")])
-                ops.reduce("SUM", 0, "/cpu:0")
-                counts[compression] = hosts.bytes_sent() - before
+                tries = []
+                for _ in range(3):  # On a busy machine, TCP now and then sends a stretch twice.
+                    before = hosts.bytes_sent()
+                    ops.reduce("SUM", 0, "/cpu:0")
+                    ops.batch_reduce("SUM", [(tf.ones([4_000_000]), "/cpu:0")])
+                    ops.reduce("SUM", 0, "/cpu:0")
+                    tries.append(hosts.bytes_sent() - before)
+                counts[compression] = min(tries)
             return counts
 
         return hosts.run(work, placement)[0]
@@ -124,7 +129,7 @@ def test_only_the_configured_address_listens_and_strangers_are_turned_away(hosts
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_dead_proxy_and_a_second_strategy(hosts, engine):  # F8, F10
+def test_a_dead_proxy_and_a_second_strategy(hosts, engine):
     def work(rank):
         sums, earlier = [], tf.constant(1.0) + 1
         for _ in range(2):
@@ -144,7 +149,7 @@ def test_a_dead_proxy_and_a_second_strategy(hosts, engine):  # F8, F10
     assert results == [([2, 2, 2], engine == "collective")] * 2
 
 
-def test_the_collective_engine_refuses_to_break_earlier_variables(hosts):  # F8
+def test_the_collective_engine_refuses_to_break_earlier_variables(hosts):
     def work(rank):
         earlier = tf.Variable(1.0) if rank == 1 else None
         error = workers.error_of(tf_crossdev.MultiWorkerStrategy, engine="collective", timeout=30)

@@ -80,6 +80,31 @@ def test_digits_still_reach_95_percent(compression):
     assert accuracy >= 0.95
 
 
+@pytest.mark.parametrize("count", [exhaustive(2), 3])
+def test_two_bit_thresholds_are_in_units_of_the_true_gradient(count):
+    def work(strategy):
+        results = []
+        for dtype, wrap in [("float32", lambda sgd: sgd), ("mixed_float16", scaled_by_1024)]:
+            with strategy.scope():
+                layer = keras.layers.Dense(
+                    1, use_bias=False, kernel_initializer="zeros", dtype=dtype
+                )
+                model = keras.Sequential([keras.Input([1]), layer])
+                model.compile(
+                    wrap(keras.optimizers.SGD(1.0)), keras.losses.MeanAbsoluteError("sum")
+                )
+            x = np.full([4 * count, 1], 0.375, "float32")
+            model.fit(x, 100 * x, batch_size=count, verbose=0)
+            results.append(model.get_weights()[0].item())
+        return results
+
+    def scaled_by_1024(sgd):
+        return keras.optimizers.LossScaleOptimizer(sgd, 1024.0, dynamic_growth_steps=2)
+
+    # Four gradients of -0.375 make three steps of -0.5, on each worker.
+    assert workers.run_strategy(work, count, compression=TwoBit(0.5)) == [[1.5 * count] * 2] * count
+
+
 @pytest.mark.parametrize(
     "make", [lambda: TwoBit(0), lambda: tf_crossdev.MultiWorkerStrategy(compression="zip")]
 )

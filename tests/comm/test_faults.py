@@ -1,9 +1,8 @@
-"""Cases F1 to F8, on one host and on each engine between hosts."""
+"""Dead, late and disagreeing workers, on one host and on each engine between hosts."""
 
 import contextlib
 import os
 import signal
-import threading
 import time
 
 import pytest
@@ -60,8 +59,10 @@ def total(strategy, value=1.0, op="SUM"):
     return strategy.reduce(op, value, None)
 
 
-def test_a_killed_worker_is_named_at_once(setup, tmp_path):  # F1
+def test_a_killed_worker_is_named_at_once(setup, tmp_path):
     death = tmp_path / "death"
+
+    noticed = tmp_path / "noticed"
 
     def work(strategy):
         def die():
@@ -75,11 +76,14 @@ def test_a_killed_worker_is_named_at_once(setup, tmp_path):  # F1
         ones = tf.ones([2_000_000])
         if strategy.rank == 1:
             if os.fork() == 0:  # A data loader outlives it.
-                time.sleep(3)
+                with contextlib.suppress(AssertionError):
+                    workers.wait_for(noticed.exists, 30)
                 os._exit(0)
-            threading.Timer(0.5, die).start()
+            started = strategy.stats()["rounds"]
+            workers.when(lambda: strategy.stats()["rounds"] > started + 5, die)
         first = workers.error_of(reduce_until_it_fails)
         seconds = time.monotonic() - float(death.read_text())
+        noticed.touch()
         in_function = workers.error_of(tf.function(lambda: total(strategy)))
         return first, seconds, workers.error_of(strategy.barrier), in_function
 
@@ -90,10 +94,16 @@ def test_a_killed_worker_is_named_at_once(setup, tmp_path):  # F1
             assert later == (kind, message) and message in in_function[1]
 
 
-def test_a_stopped_worker_is_named_in_a_warning_and_at_the_timeout(setup):  # F2
+def all_have_come(folder, strategy):
+    """Waits without a round, after which another worker may still be busy with the last one."""
+    (folder / f"came {strategy.rank}").touch()
+    workers.wait_for(lambda: len(list(folder.glob("came *"))) == strategy.num_workers)
+
+
+def test_a_stopped_worker_is_named_in_a_warning_and_at_the_timeout(setup, tmp_path):
     def work(strategy):
+        all_have_come(tmp_path, strategy)
         if strategy.rank == 1:
-            time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGSTOP)
         start = time.monotonic()
         return workers.error_of(total, strategy), time.monotonic() - start
@@ -107,11 +117,11 @@ def test_a_stopped_worker_is_named_in_a_warning_and_at_the_timeout(setup):  # F2
 
 
 @pytest.mark.parametrize("engine", ["gloo", "collective"])
-def test_a_partition_is_named(hosts, engine):  # F2
+def test_a_partition_is_named(hosts, engine, tmp_path):
     def work(rank):
         strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=4)
+        all_have_come(tmp_path, strategy)
         if rank == 1:
-            time.sleep(0.3)
             hosts.cut_off(1)
         return workers.error_of(total, strategy)
 
@@ -123,7 +133,7 @@ def test_a_partition_is_named(hosts, engine):  # F2
         )
 
 
-def test_a_worker_that_has_exited_is_named_with_its_last_operation(setup):  # F3
+def test_a_worker_that_has_exited_is_named_with_its_last_operation(setup):
     def work(strategy):
         total(strategy, op="MEAN")
         if strategy.rank != 1:
@@ -146,7 +156,7 @@ DISAGREEMENTS = [
 ]
 
 
-def test_disagreeing_workers_each_show_their_version(setup):  # F4
+def test_disagreeing_workers_each_show_their_version(setup):
     engine = setup.engine
 
     def work(rank):
@@ -166,15 +176,18 @@ def test_disagreeing_workers_each_show_their_version(setup):  # F4
                 assert all(words in message for words in [*versions, "  worker 1 ("]), message
 
 
-def test_a_slow_chief_is_waited_for_without_using_the_processor(setup):  # F6
+def test_a_slow_chief_is_waited_for_without_using_the_processor(setup, tmp_path):
     def work(strategy):
         total(strategy)
         before = time.process_time()
         time.sleep(2 * strategy.is_chief)
         result = float(total(strategy))
         used = time.process_time() - before
-        time.sleep(0.5 * strategy.is_chief)  # The others finish meanwhile.
-        return result, used, strategy.stats()
+        stats = strategy.stats()
+        if not strategy.is_chief:  # They finish first.
+            strategy.close()
+        all_have_come(tmp_path, strategy)
+        return result, used, stats
 
     with setup.started(work) as processes:
         results = workers.results(processes)
@@ -184,7 +197,7 @@ def test_a_slow_chief_is_waited_for_without_using_the_processor(setup):  # F6
         assert results[1][2]["seconds_waiting_for"][0] > 1.5
 
 
-def test_a_worker_that_never_starts_or_never_joins_is_named(setup):  # F7
+def test_a_worker_that_never_starts_or_never_joins_is_named(setup):
     engine, last = setup.engine, setup.size - 1
 
     def make(_):
@@ -210,7 +223,8 @@ def test_ctrl_c_ends_a_wait(setup):
             return time.sleep(30)
         start = time.monotonic()
         if rank == 0:
-            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            is_waiting = lambda: strategy.extended.comm.progress().busy  # noqa: E731
+            workers.when(is_waiting, os.kill, os.getpid(), signal.SIGINT)
         return workers.error_of(total, strategy)[0], time.monotonic() - start
 
     engine = setup.engine
@@ -235,7 +249,7 @@ def test_errors_keep_their_type_in_keras_loops():
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_strategies_come_and_go_and_jobs_share_a_host(count):  # F8
+def test_strategies_come_and_go_and_jobs_share_a_host(count):
     def work(offset):
         earlier = tf.Variable(offset + 0.0)
         first, ops = tf_crossdev.MultiWorkerStrategy(), tf_crossdev.CollectiveAllReduce()
@@ -278,10 +292,11 @@ def test_mpi_names_a_disagreeing_a_late_and_an_exited_worker(hosts, tmp_path):
                 if strategy.rank == 0 or fault == "disagrees":
                     errors.append(workers.error_of(total, strategy, tf.ones([1 + strategy.rank])))
                 elif fault == "is late":
-                    time.sleep(3)
-        time.sleep(
-            strategy.rank
-        )  # mpiexec ends the job when the first worker exits after a failure.
+                    workers.wait_for((tmp_path / fault).exists)
+                if strategy.rank == 0:
+                    (tmp_path / fault).touch()
+        if strategy.rank:  # mpiexec ends the job when the first worker exits after a failure.
+            workers.wait_for(lambda: (tmp_path / "0").exists() and (tmp_path / "0").stat().st_size)
         return errors
 
     (errors,) = under_mpi.run(hosts, [0, 1], work, tmp_path, ranks=[0])

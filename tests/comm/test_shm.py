@@ -71,13 +71,12 @@ def test_other_ops_run_while_a_round_waits(tmp_path):
     def work(rank):
         comm = connect(timeout=20)
         if rank == 1:
-            while not flag.exists():
-                time.sleep(0.01)
+            workers.wait_for(flag.exists)
             return int(comm.all_reduce([tf.constant(1)])[0])
         touch = tf.function(
             lambda: tf.io.write_file(str(flag), "") and None
         ).get_concrete_function()
-        threading.Timer(0.5, touch).start()
+        workers.when(lambda: comm.progress().busy, touch)
         return int(tf.function(lambda: comm.all_reduce([tf.constant(1)])[0])())
 
     assert workers.run(work, 2) == [2, 2]
@@ -167,15 +166,19 @@ def test_a_forked_child_cannot_reduce_and_harms_nothing():
     assert workers.run(work, 2) == [(0, 2)] * 2
 
 
-def test_rounds_from_two_threads_at_once_are_refused():
+def test_rounds_from_two_threads_at_once_are_refused(tmp_path):
+    refused = tmp_path / "refused"
+
     def work(rank):
         comm = connect()
         if rank == 1:
-            return time.sleep(2)
+            return workers.wait_for(refused.exists)
         first = threading.Thread(target=workers.error_of, args=(comm.barrier,))
         first.start()
-        time.sleep(0.5)
-        return workers.error_of(comm.barrier), first.join()
+        workers.wait_for(lambda: comm.progress().busy)
+        error = workers.error_of(comm.barrier)
+        refused.touch()
+        return error, first.join()
 
     (kind, message), _ = workers.run(work, 2)[0]
     assert kind == "CrossDevError" and "from one thread" in message

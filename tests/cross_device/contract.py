@@ -1,4 +1,4 @@
-"""What all five ops classes must do. Cases R1 to R9.
+"""What all five ops classes must do.
 
 A `Setting` says where the replicas are. With several workers, each runs the same checks.
 """
@@ -123,7 +123,7 @@ def summed_rows(parts):
     return sorted(rows), np.reshape([rows[index] for index in sorted(rows)], (-1, 2))
 
 
-def every_kind_of_destination(s):  # R1
+def every_kind_of_destination(s):
     def on(devices, make):
         parts = []
         for device in devices:
@@ -174,7 +174,7 @@ def every_kind_of_destination(s):  # R1
         assert [number for _, number in copies] == [7 + s.rank] * len(devices)
 
 
-def bad_arguments_are_named(s):  # R2
+def bad_arguments_are_named(s):
     value = s.per_replica(float)
     refusals = [(None, "None"), ([], "empty"), ("", "not a device"), ("/gpu:x", "not the name")]
     if not s.session:
@@ -193,7 +193,7 @@ def bad_arguments_are_named(s):  # R2
     assert s.ops.batch_reduce("SUM", []) == []
 
 
-def a_mixed_batch_keeps_shapes_dtypes_and_order(s):  # R4, R5
+def a_mixed_batch_keeps_shapes_dtypes_and_order(s):
     n = s.replicas
     makers = [
         lambda r: np.float32(r),
@@ -216,7 +216,7 @@ def a_mixed_batch_keeps_shapes_dtypes_and_order(s):  # R4, R5
     assert count == (n - 1) / 2
 
 
-def sparse_values_of_every_density(s):  # R6, R8
+def sparse_values_of_every_density(s):
     n = s.replicas
     tables = [
         (lambda r: [[5, 1, 5, 3], [3, 9], []][r % 3], {}),
@@ -237,7 +237,7 @@ def sparse_values_of_every_density(s):  # R6, R8
             np.testing.assert_allclose(rows, sums / divisor, rtol=1e-6)
 
 
-def dense_and_sparse_replicas_add_up(s):  # R9
+def dense_and_sparse_replicas_add_up(s):
     def mixed(dense_replica):
         return s.per_replica(lambda r: tf.ones([10, 2]) if r == dense_replica else slices([r, 4]))
 
@@ -270,7 +270,7 @@ def gathers_along_any_axis(s):
             np.testing.assert_array_equal(joined, np.hstack([part(r) for r in range(s.replicas)]))
 
 
-def an_unwrapped_tensor_is_one_replica(s):  # R3
+def an_unwrapped_tensor_is_one_replica(s):
     n = s.num_workers
     with tf.device(s.devices[0]):
         value = tf.identity(s.rank + 1.0)

@@ -32,7 +32,7 @@ def spent(ops, values, key):
     return ops.stats()[key] - before
 
 
-def test_duplicate_rows_are_merged_before_they_are_sent():  # R7
+def test_duplicate_rows_are_merged_before_they_are_sent():
     def work(s):
         rows = tf.IndexedSlices(tf.ones([65536, 64]), tf.range(65536) % 100 + 100 * s.rank)
         return spent(s.ops, [rows], "bytes_sent") / (64 * 4)
@@ -51,7 +51,7 @@ def test_tables_that_overlap_are_exchanged_as_a_dense_block():
     assert run(work, 3) == [100] * 3  # Worker 0 has no rows, but sends its part of the block.
 
 
-def test_twenty_tables_take_as_many_rounds_as_two():  # R10
+def test_twenty_tables_take_as_many_rounds_as_two():
     def work(s):
         return [spent(s.ops, [contract.slices([s.rank])] * n, "rounds") for n in (2, 20)]
 

@@ -89,7 +89,7 @@ def test_training_equals_one_process(whose):
             model = parity.network()
             model.compile("adam", "mse")
         count = 9 if whose == "ours" else 8  # The stock strategy needs even batches.
-        return parity.trained(model, *parity.data(count), batch_size=4)["weights"]
+        return parity.trained(model, *parity.data(count), batch_size=4)
 
     def train(spec):
         connect(spec)

@@ -182,7 +182,7 @@ def test_keras_under_the_stock_mirrored_strategy(make):
         with scope():
             model = embedding_model()
             model.compile("adam", "mse")
-        return parity.trained(model, *repeated_ids(8), batch_size=4)["weights"]
+        return parity.trained(model, *repeated_ids(8), batch_size=4)
 
     ops, calls = make(merge_rows=False), []
     batch_reduce = ops.batch_reduce

@@ -14,3 +14,9 @@ from tests.marks import exhaustive
 def layout(request):
     """Workers, and devices a worker."""
     return request.param
+
+
+@pytest.fixture(params=[exhaustive((2, 1), id="2 workers"), pytest.param((3, 1), id="3 workers")])
+def cluster(request):
+    """For checks to which several devices a worker add nothing."""
+    return request.param

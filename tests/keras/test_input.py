@@ -39,7 +39,7 @@ def every_kind_of_input(scope):
     ]
 
 
-def test_fit_takes_arrays_datasets_dicts_and_generators(layout):  # K1
+def test_fit_takes_arrays_datasets_dicts_and_generators(layout):
     assert_equals_one_process(every_kind_of_input, layout)
 
 
@@ -51,15 +51,15 @@ def short_last_batches(scope):
         trained(model, *data(9), batch_size=8),
         trained(model, *data(13), batch_size=8),
         model.evaluate(*data(9), batch_size=8, verbose=0),
-        model.predict(data(7)[0], batch_size=5, verbose=0),  # K8
-        model.train_on_batch(*data(7)),  # K19
+        model.predict(data(7)[0], batch_size=5, verbose=0),
+        model.train_on_batch(*data(7)),
         model.test_on_batch(*data(7)),
         model.predict_on_batch(data(7)[0]),
         model.predict_on_batch(data(1)[0]),
     ]
 
 
-def test_replicas_with_few_rows_or_none_count_for_just_those(layout):  # K6, K8, K19
+def test_replicas_with_few_rows_or_none_count_for_just_those(layout):
     result = assert_equals_one_process(short_last_batches, layout)
     assert len(result[3]) == len(result[6]) == 7
 
@@ -183,7 +183,7 @@ class Reshuffled(Batches):
         self.x, self.y = self.x[order], self.y[order]
 
 
-def test_each_example_is_used_once_however_it_is_shuffled(layout, tmp_path):  # K9
+def test_each_example_is_used_once_however_it_is_shuffled(layout, tmp_path):
     for name, numbers in {"a": range(20), "b": range(20, 21), "c": range(21, 23)}.items():
         (tmp_path / name).write_text("".join(f"{number}\n" for number in numbers))
 
@@ -209,7 +209,7 @@ def test_each_example_is_used_once_however_it_is_shuffled(layout, tmp_path):  # 
     assert_identical(results)
 
 
-def test_workers_with_unequal_numbers_of_batches_finish_together(layout):  # K14
+def test_workers_with_unequal_numbers_of_batches_finish_together(layout):
     total = 2 * (10 * layout[0] + 1)
 
     def work(strategy):
@@ -230,7 +230,7 @@ def test_workers_with_unequal_numbers_of_batches_finish_together(layout):  # K14
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (3, 1), (2, 2)])
-def test_workers_with_different_data_are_told_so(shape):  # K17
+def test_workers_with_different_data_are_told_so(shape):
     def work(strategy):
         with strategy.scope():
             model = network()

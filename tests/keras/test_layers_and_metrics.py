@@ -16,11 +16,11 @@ def synchronized(scope):
     return trained(model, *data(7), batch_size=5)
 
 
-def test_synchronized_batch_normalization(layout):  # K7
+def test_synchronized_batch_normalization(layout):
     assert_equals_one_process(synchronized, layout)
 
 
-def test_synchronized_statistics_of_3_1_and_0_rows():  # K7
+def test_synchronized_statistics_of_3_1_and_0_rows():
     x, y = data(4)
 
     def work(strategy):
@@ -109,7 +109,7 @@ def users_metrics(scope):
     return [logs["highest"], of_rows.result().numpy(), of_numbers.result().numpy()]
 
 
-def test_a_running_maximum_is_not_summed(layout):  # K20
+def test_a_running_maximum_is_not_summed(layout):
     assert assert_equals_one_process(users_metrics, layout) == [4, 4, 4]
 
 
@@ -151,7 +151,7 @@ def test_rounds_do_not_grow_with_variables_or_metrics():
         return rounds
 
     few, many = workers.run_strategy(work, 2)[0]
-    assert few == many <= 7
+    assert few == many <= 4
 
 
 class Total(keras.Layer):
@@ -189,8 +189,8 @@ def state_and_assignments(scope):
     return results
 
 
-def test_steps_that_assign_and_layers_that_keep_state(layout):  # K22
-    assert_equals_one_process(state_and_assignments, layout)
+def test_steps_that_assign_and_layers_that_keep_state(layout):
+    assert_equals_one_process(state_and_assignments, layout, undivided=["the step sets"])
 
 
 def test_a_stateful_rnn_a_row_counter_and_a_running_mean():
@@ -211,7 +211,7 @@ def test_a_stateful_rnn_a_row_counter_and_a_running_mean():
             *(trained(model, x, y, batch_size=4) for model in others),
         ]
 
-    assert_equals_one_process(script, (3, 1))
+    assert_equals_one_process(script, (3, 1), undivided=["keeps a state", "the step sets"])
 
 
 def test_only_state_that_depends_on_the_rows_costs_the_speed_up():
@@ -233,7 +233,7 @@ def test_only_state_that_depends_on_the_rows_costs_the_speed_up():
 
     *counts, (kind, message) = workers.run_strategy(work, 2, fresh=True)[0]
     assert counts == [0, 0, 1]
-    assert kind == "CrossDevError" and "its copies differ" in message
+    assert kind == "MismatchError" and "its copies differ" in message
 
 
 def test_code_that_needs_a_static_batch_size():
@@ -261,7 +261,7 @@ def compiled(scope):
     return trained(model, x, y, batch_size=8), model.predict(x, verbose=0)
 
 
-def test_jit_compile(layout):  # K13
+def test_jit_compile(layout):
     assert_equals_one_process(compiled, layout)
 
 
@@ -273,7 +273,7 @@ def test_xla_compiles_both_passes_or_says_why_not():
                 model.compile("sgd", "mse", jit_compile=True)
                 trained(model, *arrays, batch_size=4)
             (runner,) = model.train_function._runners.values()
-            trace = runner._function._list_all_concrete_functions()[0]
+            (trace,) = runner._traces.values()
             calls = sum(
                 "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
                 for op in trace.graph.get_operations()
@@ -288,7 +288,7 @@ def test_xla_compiles_both_passes_or_says_why_not():
             compiled_calls(lambda: OwnStep(tf.reduce_mean), data(8)[0]),
         ]
 
-    assert workers.run_strategy(work, 2, fresh=True) == [[(2, 0), (0, 1), (0, 1)]] * 2
+    assert workers.run_strategy(work, 2, fresh=True) == [[(1, 0), (0, 1), (0, 1)]] * 2
 
 
 def test_a_lone_worker_is_plain_keras():

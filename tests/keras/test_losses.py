@@ -23,7 +23,7 @@ def weights_and_regularizers(scope):
     ]
 
 
-def test_sample_weights_class_weights_and_regularizers(layout):  # K12
+def test_sample_weights_class_weights_and_regularizers(layout):
     assert_equals_one_process(weights_and_regularizers, layout)
 
 
@@ -75,7 +75,7 @@ def coupled_losses(scope):
     return [*results, trained(model, x, y, batch_size=4)]
 
 
-def test_losses_that_couple_examples_see_the_whole_batch(layout):  # K16
+def test_losses_that_couple_examples_see_the_whole_batch(layout):
     assert assert_equals_one_process(coupled_losses, layout)[0] == pytest.approx(0, abs=1e-6)
 
 
@@ -143,11 +143,11 @@ def own_sum(scope):
     return own_step(scope, tf.reduce_sum)
 
 
-def test_a_hand_written_mean(layout):  # K15
+def test_a_hand_written_mean(layout):
     assert assert_equals_one_process(own_mean, layout)[0]["weights"][0] == pytest.approx(-2.5)
 
 
-def test_a_hand_written_sum(layout):  # K15
+def test_a_hand_written_sum(layout):
     assert assert_equals_one_process(own_sum, layout, own_loss="sum")[0]["weights"] == [-10]
 
 

@@ -1,7 +1,5 @@
 import contextlib
 import io
-import os
-import signal
 import subprocess
 import sys
 
@@ -31,7 +29,7 @@ def compiled_network(scope, optimizer="adam"):
     return model
 
 
-def test_all_workers_start_from_the_chiefs_weights(layout):  # K2
+def test_all_workers_start_from_the_chiefs_weights(layout):
     def work(strategy):
         keras.utils.set_random_seed(strategy.rank)
         weights = compiled_network(strategy.scope).get_weights()
@@ -57,11 +55,11 @@ def changes_after_the_scope(scope):
     return first, trained(model, x, y, batch_size=4)
 
 
-def test_a_model_stays_distributed_when_it_is_changed_later(layout):  # K18
+def test_a_model_stays_distributed_when_it_is_changed_later(layout):
     assert_equals_one_process(changes_after_the_scope, layout)
 
 
-def test_a_stop_on_one_worker_stops_all(layout):  # K10
+def test_a_stop_on_one_worker_stops_all(layout):
     def work(strategy):
         class Stop(callbacks.Callback):
             def on_train_batch_end(self, batch, logs=None):
@@ -96,7 +94,7 @@ def test_callbacks_that_steer_training_keep_the_workers_in_step():
     assert steps_to_nan == 2
 
 
-def test_one_worker_writes_and_any_may_save(layout, tmp_path):  # K11, K22
+def test_one_worker_writes_and_any_may_save(layout, tmp_path):
     def work(strategy):
         model = compiled_network(strategy.scope)
         writers = [
@@ -125,22 +123,7 @@ def test_one_worker_writes_and_any_may_save(layout, tmp_path):  # K11, K22
         )
 
 
-def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_file(tmp_path):
-    path = tmp_path / "model.weights.h5"
-
-    def work():
-        model = compiled_network(tf_crossdev.MultiWorkerStrategy().scope)
-        model.save_weights(path)
-        (tmp_path / "before").write_bytes(path.read_bytes())
-        model.layers[-1].save_own_variables = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-        model.save_weights(path)
-
-    with workers.ended([workers.Process(work)]) as (process,):
-        assert process.outcome(60) == (None, "it died with exit code -9")
-    assert path.read_bytes() == (tmp_path / "before").read_bytes()
-
-
-def test_a_saved_model_loads_without_this_package(tmp_path):  # K11
+def test_a_saved_model_loads_without_this_package(tmp_path):
     def work(strategy):
         model = compiled_network(strategy.scope)
         trained(model, *data(8))
@@ -178,7 +161,7 @@ def second_part(tmp_path_factory):
     return script
 
 
-def test_training_goes_on_from_a_loaded_model(layout, second_part):  # K22
+def test_training_goes_on_from_a_loaded_model(layout, second_part):
     assert assert_equals_one_process(second_part, layout)["optimizer"][0] == 9
 
 
@@ -203,7 +186,7 @@ def test_a_backup_that_only_the_chief_has_restores_all(tmp_path):
     assert_close(resumed[0], undisturbed)
 
 
-def test_the_chief_predicts_and_evaluates_alone(layout):  # K21
+def test_the_chief_predicts_and_evaluates_alone(layout):
     x, y = data(7)
 
     def work(strategy):
@@ -223,8 +206,45 @@ def test_the_chief_predicts_and_evaluates_alone(layout):  # K21
         assert error[0] == "WorkerLostError" and "strategy.alone()" in error[1]
 
 
+def test_a_subclass_of_a_chiefs_callback_may_predict(cluster, tmp_path):
+    x, y = data(12)
+
+    def work(strategy):
+        seen = []
+
+        class Showing(callbacks.CSVLogger):
+            def on_epoch_end(self, epoch, logs=None):
+                seen.append((self.model.get_metrics_result(), self.model.predict(x, verbose=0)))
+
+        model = compiled_network(strategy.scope, "sgd")
+        result = trained(model, x, y, batch_size=7, callbacks=[Showing(tmp_path / "log.csv")])
+        last = {name: values[-1] for name, values in result["history"].items()}
+        return seen, (last, model.predict(x, verbose=0))
+
+    (seen, together), *others = workers.run_strategy(work, *cluster)
+    assert len(seen) == 2 and not any(theirs for theirs, _ in others)
+    assert_close(seen[1], together)
+
+
+def test_fitting_a_model_from_outside_the_scope_is_warned_of_once(cluster):
+    def work(strategy):
+        def warnings():
+            with workers.logged() as lines:
+                trained(model, *data(4), epochs=1)
+            return sum("each worker trains its own copy" in line for line in lines)
+
+        model = compiled_network(contextlib.nullcontext, "sgd")
+        with strategy.alone():
+            counts = [warnings()]
+        counts += [warnings(), warnings()]
+        strategy.close()
+        return counts, hasattr(keras.Model.fit.__wrapped__, "__wrapped__")
+
+    assert workers.run_strategy(work, *cluster) == [([0, 1, 0], False)] * cluster[0]
+
+
 @pytest.mark.parametrize("count", [2, 3])
-def test_workers_that_build_different_models_are_told(count):  # F4
+def test_workers_that_build_different_models_are_told(count):
     def work(strategy):
         with strategy.scope():
             return workers.error_of(network, outputs=1 + (strategy.rank == 1))

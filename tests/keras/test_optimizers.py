@@ -27,7 +27,7 @@ def clipping(scope):
     return weights
 
 
-def test_clipping_sees_the_summed_gradient(layout):  # K3
+def test_clipping_sees_the_summed_gradient(layout):
     assert assert_equals_one_process(clipping, layout) == [-1, -1, -1]
 
 
@@ -42,7 +42,7 @@ def overflow_on_one_replica(scope):
     return states
 
 
-def test_an_overflow_on_one_replica_skips_the_step_on_all(layout):  # K4
+def test_an_overflow_on_one_replica_skips_the_step_on_all(layout):
     skipped, taken = assert_equals_one_process(overflow_on_one_replica, layout)
     assert skipped == [0.5, 512]
     assert taken == [pytest.approx(0.4), 512]
@@ -57,7 +57,7 @@ def accumulation(scope):
     return trained(model, *data(40), batch_size=5, epochs=1), int(model.optimizer.iterations)
 
 
-def test_accumulation_updates_every_fourth_batch(layout):  # K5
+def test_accumulation_updates_every_fourth_batch(layout):
     assert assert_equals_one_process(accumulation, layout)[1] == 2
 
 
@@ -80,7 +80,7 @@ def embeddings(scope):
     return results
 
 
-def test_sparse_gradients_with_repeated_rows(layout):  # K12
+def test_sparse_gradients_with_repeated_rows(layout):
     assert_equals_one_process(embeddings, layout)
 
 
@@ -164,7 +164,7 @@ def test_a_custom_loop_with_a_keras_optimizer(layout):
     assert_equals_one_process(custom_loop, layout)
 
 
-def test_a_gradient_that_is_none_on_one_worker_is_a_mismatch():  # F5
+def test_a_gradient_that_is_none_on_one_worker_is_a_mismatch():
     def work(strategy):
         with strategy.scope():
             variables, optimizer = [tf.Variable(0.0), tf.Variable(0.0)], SGD()

@@ -18,6 +18,7 @@ namespace {
 
 constexpr Dtype kInt32{"int32", 4, Number::kI32};
 constexpr int kRounds = 12;
+constexpr size_t kLongestSlot = 600;
 
 struct Death {};
 
@@ -45,11 +46,41 @@ int32_t value(int rank, int round, size_t tensor, size_t i) {
   return static_cast<int32_t>(1000003 * rank + 1009 * round + 31 * tensor + i);
 }
 
+// slot += gradient; weight -= 2 * slot. The slots of all rounds are in memory that workers share.
+void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
+  const size_t count = 1 + random() % 3;
+  const float workers = static_cast<float>(group.size());
+  std::vector<std::vector<float>> weights(count), gradients(count);
+  std::vector<Task> tasks(count);
+  for (size_t t = 0; t < count; ++t) {
+    const size_t length = random() % 3 ? random() % kLongestSlot : 0;
+    weights[t].assign(length, 1);
+    for (size_t i = 0; i < length; ++i) gradients[t].push_back(static_cast<float>(rank + i));
+    Task& task = tasks[t];
+    task.state = {weights[t].data(), slots + t * kLongestSlot};
+    task.dense = {gradients[t].data()};
+    task.scalars = {2};
+    task.temporaries = 3;
+    task.program = {{Code::kAdd, 4, {1, 2, 0}}, {Code::kMul, 5, {3, 4, 0}}, {Code::kSub, 6, {0, 5, 0}}};
+    task.results = {6, 4};
+    task.size = length;
+  }
+  Round round{Operation::kUpdate, "stress", {}};
+  group.update(round, 0, tasks, true, [] {});
+  for (size_t t = 0; t < count; ++t) {
+    for (size_t i = 0; i < weights[t].size(); ++i) {
+      const float total = workers * static_cast<float>(i) + workers * (workers - 1) / 2;
+      CHECK(tasks[t].state[1][i] == total && weights[t][i] == 1 - 2 * total);
+    }
+  }
+}
+
 // One round, drawn alike on all workers. Buffers are of exactly the right size.
-void run_round(Group& group, int rank, int number, unsigned seed) {
+void run_round(Group& group, int rank, int number, unsigned seed, float* slots) {
   std::mt19937 random(seed + number);
   const int workers = group.size();
-  Round round{static_cast<Operation>(random() % 3), "stress", {}};
+  Round round{static_cast<Operation>(random() % 4), "stress", {}};
+  if (round.operation == Operation::kUpdate) return run_update(group, rank, random, slots);
   round.root = round.operation == Operation::kBroadcast ? static_cast<int>(random() % workers) : 0;
   const bool gathers = round.operation == Operation::kAllGather;
   const bool in_place = !gathers && random() % 2;
@@ -79,6 +110,7 @@ void run_round(Group& group, int rank, int number, unsigned seed) {
   }
   switch (round.operation) {
     case Operation::kAllReduce: group.all_reduce(round); break;
+    case Operation::kUpdate: break;
     case Operation::kBroadcast: group.broadcast(round); break;
     case Operation::kAllGather: CHECK(group.all_gather(round, [](const std::vector<int64_t>&) {}));
   }
@@ -93,6 +125,7 @@ int run_job(unsigned seed, int victim_lives_for) {
   for (int rank = 0; rank < workers; ++rank) std::memset(memory + Lockstep::memory_bytes(rank), 0, 4096);
   std::vector<std::string> names;
   for (int rank = 0; rank < workers; ++rank) names.push_back("worker " + std::to_string(rank));
+  std::vector<std::vector<float>> slots(kRounds, std::vector<float>(3 * kLongestSlot));
   std::atomic<bool> dead{false};
   std::atomic<int> told{0};
 
@@ -102,7 +135,7 @@ int run_job(unsigned seed, int victim_lives_for) {
     Group group(std::move(medium));
     group.set_chunk_bytes(64 << seed % 5);
     try {
-      for (int number = 0; number < kRounds; ++number) run_round(group, rank, number, seed * 100);
+      for (int number = 0; number < kRounds; ++number) run_round(group, rank, number, seed * 100, slots[number].data());
       group.medium().leave();
     } catch (const Death&) {
       dead = true;

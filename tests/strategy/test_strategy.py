@@ -32,7 +32,7 @@ def own_ids(strategy):
     return range(strategy.rank * count, (strategy.rank + 1) * count)
 
 
-def reduces_and_gathers(strategy):  # R3
+def reduces_and_gathers(strategy):
     n, here = strategy.num_replicas_in_sync, len(own_ids(strategy))
     plain = tf.constant(strategy.rank + 1.0)
     both = lambda x: [strategy.reduce(op, x, None) for op in ("SUM", "MEAN")]  # noqa: E731
@@ -198,7 +198,7 @@ def test_the_strategy_interface(layout):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_reductions_keep_their_order_in_nested_functions_and_conds(count):  # R11
+def test_reductions_keep_their_order_in_nested_functions_and_conds(count):
     def work(strategy):
         with strategy.scope():
             variables = [tf.Variable(10.0**i) for i in range(3)]

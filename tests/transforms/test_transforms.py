@@ -1,11 +1,12 @@
 import itertools
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_crossdev.transforms import packing, quantising, sparse, wire
+from tf_crossdev.transforms import packing, products, quantising, sparse, wire
 
 
 @given(st.integers(0, 2**40), st.integers(1, 64))
@@ -96,3 +97,12 @@ def test_words_carry_any_dtype(dtype, count):
     words = wire.to_words(tf.constant(array))
     restored = wire.from_words(words, tf.as_dtype(dtype), tf.constant(array.shape, tf.int64))
     np.testing.assert_array_equal(restored.numpy(), array, strict=True)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_product_with_a_transposed_weight_equals_numpy(rows, monkeypatch):
+    monkeypatch.setattr(products._tf, "uses_onednn", lambda: False)
+    generator = np.random.default_rng(0)
+    a, b = (generator.normal(size=x).astype("float32") for x in [(rows, 1030), (1024, 1030)])
+    result = products.by_transposed(tf.matmul, tf.constant(a), tf.constant(b), transpose_b=True)
+    np.testing.assert_allclose(result, a @ b.T, atol=1e-3)

@@ -1,6 +1,7 @@
 """Loads our native libraries: their ops into TensorFlow, and their other functions through ctypes.
 
-"shm" holds the shm engine and the relay that MPI uses; "gloo" holds the gloo engine.
+"shm" holds the shm engine, the fused update and the relay that MPI uses; "gloo" holds the gloo
+engine.
 """
 
 import ctypes
@@ -36,6 +37,10 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "connect_gloo": (c_char_p, [c_int64, c_char_p]),
     "set_chunk_bytes": (None, [c_int64, c_int64]),
     "set_waiting": (None, [c_int64, c_double, c_bool]),
+    "count": (c_bool, [c_int64, POINTER(c_int64), c_int64, c_char_p]),
+    "new_region": (c_char_p, [c_int64, c_uint64, POINTER(c_uint64)]),
+    "pin_region": (None, [c_int64]),
+    "release_region": (None, [c_int64]),
     "progress": (c_char_p, [c_int64, POINTER(c_uint64), POINTER(c_double)]),
     "failure": (c_char_p, [c_int64, POINTER(c_uint32)]),
     "abort": (None, [c_int64, c_uint32, c_char_p]),

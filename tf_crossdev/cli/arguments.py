@@ -1,6 +1,7 @@
 """Types for the command's arguments."""
 
 import argparse
+import os
 from collections.abc import Callable
 
 
@@ -17,3 +18,13 @@ def seconds(text: str) -> float:
     if not (value := float(text)) > 0:
         raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
     return value
+
+
+def script_in(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+    """With its own arguments."""
+    script = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not script:
+        parser.error("name the script to run")
+    if not os.path.exists(script[0]):
+        parser.error(f"there is no script {script[0]!r}; give its path, without `python`")
+    return list(script)

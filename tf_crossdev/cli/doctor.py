@@ -65,11 +65,11 @@ def _check_libraries(report: _Report) -> None:
     import tensorflow as tf
 
     from tf_crossdev import _native
-    from tf_crossdev.keras import hooks
+    from tf_crossdev.keras import install
 
     report.line("tensorflow", f"{tf.__version__}, {len(tf.config.get_visible_devices('GPU'))} GPUs")
     with report.checking("keras"):
-        if why := hooks.why_unsupported():
+        if why := install.why_unsupported():
             raise CrossDevError(why)
         report.line("keras", f"{keras.__version__} on {keras.backend.backend()}")
     with report.checking("shm"):

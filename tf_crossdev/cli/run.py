@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tf_crossdev.cli.arguments import whole_number
+from tf_crossdev.cli.arguments import script_in, whole_number
 from tf_crossdev.cli.supervisor import supervise
 from tf_crossdev.cluster import ENGINE_VARIABLE, Address, launching
 from tf_crossdev.cluster.discovery import DEFAULT_PORT
@@ -67,13 +67,9 @@ def add_command(commands: Any) -> None:
 
 
 def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    script = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if arguments.workers is None:
         parser.error("say how many workers to start on this host, as in -n 2")
-    if not script:
-        parser.error("name the script to run")
-    if not os.path.exists(script[0]):
-        parser.error(f"there is no script {script[0]!r}; give its path, without `python`")
+    script = script_in(parser, arguments)
     if arguments.nnodes > 1 and (arguments.node_rank is None or not arguments.master_addr):
         parser.error("--nnodes needs --node-rank and --master-addr")
     if (arguments.node_rank or 0) >= arguments.nnodes:

@@ -107,4 +107,5 @@ def _defaults(workers: int) -> dict[str, str]:
         "TF_NUM_INTRAOP_THREADS": str(threads),
         "TF_NUM_INTEROP_THREADS": str(max(2, threads)),  # A waiting round holds one of them.
         "PYTHONUNBUFFERED": "1",
+        "PYTHONHASHSEED": "0",  # A set of strings has one order on all, also after a restart.
     }

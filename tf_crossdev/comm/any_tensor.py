@@ -1,5 +1,6 @@
 """Rounds for tensors that an engine cannot move as they are: ragged, sparse, or of strings."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from tf_crossdev.comm.base import Communicator
 from tf_crossdev.transforms import wire
-from tf_crossdev.transforms.rows import concat_rows
+from tf_crossdev.transforms.rows import concat_rows, replace_tensors, tensors_of
 
 
 def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
@@ -29,11 +30,29 @@ def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
     return results
 
 
-def from_chief(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
-    """Worker 0's tensors, whatever the shapes of the others', in one round."""
+def share(comm: Communicator, value: Any, label: str) -> list[Any]:
+    """Every worker's value, which must suit JSON, by rank."""
+    (texts,) = gather(comm, [tf.constant([json.dumps(value)])], label)
+    return [json.loads(text) for text in texts.numpy()]
+
+
+def from_worker(comm: Communicator, tensors: Sequence[Any], label: str, root: int = 0) -> list[Any]:
+    """Worker `root`'s tensors, whatever the shapes of the others', in one round."""
+    return _from_one(comm, tensors, label, comm.rank == root)
+
+
+def batch_from_one(comm: Communicator, batch: Any, label: str, gives: Any) -> Any:
+    """That of the one worker that `gives`, which may be a tensor."""
+    return replace_tensors(batch, _from_one(comm, tensors_of(batch), label, gives))
+
+
+def _from_one(comm: Communicator, tensors: Sequence[Any], label: str, gives: Any) -> list[Any]:
     vectors = [vector for tensor in tensors for vector in wire.encode(tensor)]
-    offered = vectors if comm.rank == 0 else [vector[:0] for vector in vectors]
-    received = iter(comm.all_gather(offered, label=label).tensors)
+    if tf.is_tensor(gives):
+        vectors = [x[: tf.size(x, tf.int64) * tf.cast(gives, tf.int64)] for x in vectors]
+    elif not gives:
+        vectors = [x[:0] for x in vectors]
+    received = iter(comm.all_gather(vectors, label=label).tensors)
     return [wire.decode(received, tensor) for tensor in tensors]
 
 
@@ -44,7 +63,7 @@ def broadcast(comm: Communicator, tensors: Sequence[tf.Tensor], label: str) -> l
     numbers = [x if wire.is_plain(x) else tf.strings.length(x) for x in tensors]
     results = comm.broadcast(numbers, label=label)
     if places := [i for i, x in enumerate(tensors) if not wire.is_plain(x)]:
-        strings = from_chief(comm, [tensors[i] for i in places], label)
+        strings = from_worker(comm, [tensors[i] for i in places], label)
         for i, result in zip(places, strings, strict=True):
             results[i] = tf.ensure_shape(result, tensors[i].shape)
     return results

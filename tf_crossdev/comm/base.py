@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_crossdev.errors import CrossDevError
@@ -47,6 +48,7 @@ class Communicator(abc.ABC):
     size: int
     local_rank: int = 0  # Among the workers of this host.
     local_size: int = 1
+    host: Any = None  # The ShmCommunicator of this host's workers, if they share memory.
 
     def all_reduce(
         self,
@@ -96,6 +98,11 @@ class Communicator(abc.ABC):
             raise ValueError(f"There is no worker {root} among {self.size} to broadcast from.")
         with self.own_errors():
             return _shaped(self._broadcast(_listed(tensors), root, label), tensors)
+
+    def count(self, numbers: Sequence[int], label: str) -> list[int]:
+        """Sums a few of Python's integers, at once."""
+        own = tf.constant(np.array(numbers, np.int64))
+        return list(self.all_reduce([own], label=label)[0].numpy().tolist())
 
     def barrier(self, label: str = "barrier") -> tf.Tensor:
         """Waits for all workers. In a session's graph, run the result."""

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.comm.base import Communicator, Crossing, Tensors
 from tf_crossdev.transforms import packing, quantising
+from tf_crossdev.transforms.numbers import scaled
 
 _NARROW = {"fp16": tf.float16, "bf16": tf.bfloat16}
 
@@ -31,16 +32,23 @@ class Residuals:
 
     def __init__(self, threshold: float) -> None:
         self.threshold = float(threshold)
-        self._kept: dict[Hashable, tf.Variable] = {}
+        self._kept: dict[Any, tf.Variable] = {}
 
-    def codes(self, key: Hashable, values: tf.Tensor) -> tf.Tensor:
-        key = (key, values.dtype, *values.shape)
+    def kept(self, key: Hashable, like: tf.Tensor) -> tf.Variable:
+        key = (key, like.dtype, *like.shape)
         if key not in self._kept:
             with tf.init_scope():  # Made directly, so that no strategy mirrors it.
-                zeros = tf.zeros(values.shape, values.dtype)
+                zeros = tf.zeros(like.shape, like.dtype)
                 self._kept[key] = _tf.ResourceVariable(zeros, trainable=False)
-        codes, left = quantising.quantise(values, self._kept[key].value(), self.threshold)
-        with tf.control_dependencies([self._kept[key].assign(left)]):
+        return self._kept[key]
+
+    def values(self) -> dict[Hashable, Any]:
+        return {key[0]: variable.numpy() for key, variable in self._kept.items()}
+
+    def codes(self, key: Hashable, values: tf.Tensor) -> tf.Tensor:
+        kept = self.kept(key, values)
+        codes, left = quantising.quantise(values, kept.value(), self.threshold)
+        with tf.control_dependencies([kept.assign(left)]):
             return tf.identity(codes)
 
 
@@ -55,8 +63,16 @@ class Compressor:
                 f"tf_crossdev.compression.TwoBit, not {compression!r}."
             )
 
-    def crossing(self, keys: Sequence[Hashable | None]) -> Crossing:
-        """An all-reduce that compresses the floating-point tensors that have a key."""
+    @property
+    def residuals(self) -> Residuals | None:
+        return self._residuals if isinstance(self._kind, TwoBit) else None
+
+    def crossing(self, keys: Sequence[Hashable | None], scale: Any = None) -> Crossing:
+        """An all-reduce that compresses the floating-point tensors that have a key.
+
+        `scale()` is the factor that loss scaling has put on them. Thresholds and residuals are in
+        units of the true gradient, since that factor is large and changes.
+        """
 
         def all_reduce(
             comm: Communicator, tensors: Tensors, *, divisor: int, label: str
@@ -75,7 +91,10 @@ class Compressor:
             if chosen:
                 own = list(chosen.values())
                 if isinstance(self._kind, TwoBit):
+                    factor = 1.0 if scale is None else scale()
+                    own = [scaled(x, 1 / factor) for x in own]
                     rough = self._two_bit(comm, own, [keys[i] for i in chosen], label)
+                    rough = [scaled(x, factor) for x in rough]
                 else:
                     rough = self._narrow(comm, own, label)
                 sums.update(

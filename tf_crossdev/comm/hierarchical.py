@@ -27,6 +27,7 @@ class HierarchicalCommunicator(Communicator):
         """`hosts` lists the ranks of each host's workers."""
         self.engine, self.rank, self.size = engine, rank, sum(map(len, hosts))
         self._hosts, self._local, self._network = hosts, local, network
+        self.host = local.host
         self._levels = [local] if network is None else [network, local]
         self._own_host = next(host for host in hosts if rank in host)
 

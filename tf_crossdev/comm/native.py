@@ -60,6 +60,12 @@ class NativeCommunicator(Communicator):
     def _broadcast(self, tensors: list[tf.Tensor], root: int, label: str) -> Tensors:
         return self._round(self._broadcast_op, tensors, root, label)
 
+    def count(self, numbers: Sequence[int], label: str) -> list[int]:
+        own = (ctypes.c_int64 * len(numbers))(*numbers)
+        if not self._native.crossdev_count(self._id, own, len(numbers), label.encode()):
+            raise self.failure() or CrossDevError(f"The round {label!r} has failed.")
+        return list(own)
+
     def failure(self) -> CrossDevError | None:
         fault = ctypes.c_uint32()
         message = self._native.crossdev_failure(self._id, fault)

@@ -1,6 +1,6 @@
 """Between-graph reductions: every worker runs the program and makes the same calls."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +9,7 @@ from tf_crossdev import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.base import Communicator
-from tf_crossdev.comm.compressed import Compressor
+from tf_crossdev.comm.compressed import Compressor, Residuals
 from tf_crossdev.comm.groups import Membership
 from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
 from tf_crossdev.cross_device.devices import Place, default_devices, deliver, full_names, is_gpu, on
@@ -38,6 +38,14 @@ class GroupOps(Ops):
         return self._membership.comm
 
     @property
+    def compresses(self) -> bool:
+        return self._compressor is not None
+
+    @property
+    def _residuals(self) -> Residuals | None:
+        return None if self._compressor is None else self._compressor.residuals
+
+    @property
     def _num_between_graph_workers(self) -> int:
         return self._membership.comm.size
 
@@ -58,6 +66,7 @@ class GroupOps(Ops):
         label: str = "",
         differentiable: bool = True,
         gradient_keys: Sequence[Hashable] | None = None,
+        loss_scale: Callable[[], Any] | None = None,
     ) -> list[Copies]:
         """Values with `gradient_keys` may be compressed; residuals are kept under those keys."""
         comm = self._comm
@@ -80,7 +89,7 @@ class GroupOps(Ops):
             # The rows in a sparse value's block change from step to step, so it stays exact.
             keys = zip(gradient_keys, own, strict=True)
             crossing = self._compressor.crossing(
-                [k if isinstance(x, tf.Tensor) else None for k, x in keys]
+                [k if isinstance(x, tf.Tensor) else None for k, x in keys], loss_scale
             )
 
         def all_reduce(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -119,7 +128,7 @@ class GroupOps(Ops):
             return with_gradient(joined, own, backward)
 
 
-def own_rows(joined: tf.Tensor, rows: tf.Tensor, position: int) -> tf.Tensor:
+def own_rows(joined: tf.Tensor, rows: tf.Tensor, position: Any) -> tf.Tensor:
     """Takes one giver's part out of a gathered tensor; `rows` says how much each gave."""
     start = tf.reduce_sum(rows[:position])
     return joined[start : start + rows[position]]

@@ -80,7 +80,7 @@ class Merger:
         results = any_tensor.broadcast(self._comm, stand_ins, label)
         if tables:
             parts = [part for table in tables for part in (table.values, table.indices)]
-            received = iter(any_tensor.from_chief(self._comm, parts, label))
+            received = iter(any_tensor.from_worker(self._comm, parts, label))
             for i, value in enumerate(values):
                 if isinstance(value, tf.IndexedSlices):
                     results[i] = tf.IndexedSlices(next(received), next(received), value.dense_shape)

@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev import _tf
 from tf_crossdev.kvstore.tables import ByRow, RowTable, Stored, Whole, plain_variable
 from tf_crossdev.transforms.numbers import Value
 
@@ -12,6 +13,8 @@ class KeyOptimizer:
     """A copy of the user's optimizer, so that each key counts its own steps."""
 
     def __init__(self, optimizer: Any, key: object, stored: Stored) -> None:
+        from tf_crossdev.keras import compat  # A store without an optimizer loads no Keras.
+
         if not stored.dtype.is_floating:
             raise TypeError(
                 f"Key {key!r} holds {stored.dtype.name}, which an optimizer cannot train."
@@ -20,13 +23,13 @@ class KeyOptimizer:
         self.row_tables: list[RowTable] = []
         with tf.device(stored.device):
             self._copy = type(optimizer).from_config(optimizer.get_config())
-            own_rate = self._copy._learning_rate
+            own_rate = compat.learning_rate_of(self._copy)
             if isinstance(stored, Whole):
                 self._copy.build([stored.variable])
             elif isinstance(stored, ByRow):
                 self._build_by_row(key, stored)
         # Shared, so that the user's changes to it take effect.
-        vars(self._copy)["_learning_rate"] = optimizer._learning_rate
+        compat.share_learning_rate(optimizer, self._copy)
         windows = [table.window for table in self.row_tables]
         self.variables = [
             variable.value
@@ -36,8 +39,10 @@ class KeyOptimizer:
 
     def _build_by_row(self, key: object, stored: ByRow) -> None:
         """Builds it for one row, and then lets each slot show the rows that a push touches."""
+        from tf_crossdev.keras import compat
+
         one_row = plain_variable(tf.zeros([1, *stored.shape[1:]], stored.dtype))
-        one_row._unique_id = stored.held.window._unique_id  # By which the optimizer knows it.
+        _tf.give_key(one_row, _tf.key_of(stored.held.window))
         copy = self._copy
         copy.build([one_row])
         slots = [variable for variable in copy.variables if variable.ndim]
@@ -49,7 +54,7 @@ class KeyOptimizer:
             )
         for slot in slots:
             self.row_tables.append(RowTable(slot.value[0]))
-            slot._value, slot._shape = self.row_tables[-1].window, (None, *stored.shape[1:])
+            compat.redirect(slot, self.row_tables[-1].window)
 
     def apply(self, merged: Value) -> None:
         def update(gradient: Value, variable: tf.Variable) -> None:

@@ -7,14 +7,18 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from tf_crossdev import _tf
 from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.compressed import Residuals
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps
-from tf_crossdev.strategy import distributing, variables
-from tf_crossdev.strategy.datasets import DistributedDataset
-from tf_crossdev.strategy.replica import Replica
+from tf_crossdev.input import distributing
+from tf_crossdev.input.datasets import DistributedDataset
+from tf_crossdev.input.setting import Clock, Latest, Setting
+from tf_crossdev.strategy import variables
+from tf_crossdev.strategy.replica import Replica, current_replica
 
 
 class Extended(_tf.MirroredExtended):
@@ -27,12 +31,20 @@ class Extended(_tf.MirroredExtended):
         ops: GroupOps,
         lone_ops: GroupOps,
         scope_hook: Callable[[], AbstractContextManager[None]],
+        settings: Any,
+        divide_input: bool | str,
     ) -> None:
-        """`lone_ops` serve inside `alone()`. `scope_hook()` is entered with every scope."""
+        """`lone_ops` serve inside `alone()`.
+
+        `scope_hook()` is entered with every scope, and `settings` are for what it plugs in.
+        """
         _tf.StrategyExtendedV1.__init__(self, strategy)
         self._devices = devices
-        self._scope_hook = scope_hook
+        self.scope_hook, self.settings = scope_hook, settings
+        self.input_clock, self.input_latest, self._divide_input = Clock(), Latest(), divide_input
+        self._warned: set[str] = set()
         self.ops, self._lone_ops = ops, lone_ops
+        self.shares_memory = self.comm.host is not None  # With other workers; also in `alone()`.
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @property
@@ -41,7 +53,7 @@ class Extended(_tf.MirroredExtended):
         return self.ops._comm
 
     @property
-    def _group_of_workers(self) -> Communicator:
+    def group_of_workers(self) -> Communicator:
         """Like `comm`, for what needs no round and so also works after `close()`."""
         return self.ops._membership.comm
 
@@ -53,8 +65,21 @@ class Extended(_tf.MirroredExtended):
         finally:
             self.ops = before
 
+    @property
+    def is_alone(self) -> bool:
+        return self.ops is self._lone_ops
+
+    @property
+    def residuals(self) -> Residuals | None:
+        return self.ops._residuals
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logging.warning("tf_crossdev: %s", message)
+
     def _scope(self, strategy: tf.distribute.Strategy) -> "_Scope":
-        return _Scope(super()._scope(strategy), self._scope_hook)
+        return _Scope(super()._scope(strategy), self.scope_hook)
 
     # Variables
 
@@ -67,7 +92,7 @@ class Extended(_tf.MirroredExtended):
 
     def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         strategy = self._container_strategy()
-        with self._group_of_workers.own_errors():
+        with self.group_of_workers.own_errors():
             if len(self._devices) == 1:
                 args, kwargs = _tf.distribute_utils.select_replica(0, (args, kwargs))
                 with Replica(strategy, 0), tf.device(self._devices[0]), self._own_random_seed():
@@ -104,7 +129,7 @@ class Extended(_tf.MirroredExtended):
         name = "_seed" if eager else "seed"
         seed = getattr(holder, name)
         if seed is not None:
-            setattr(holder, name, seed + 1_000_003 * self._group_of_workers.rank)
+            setattr(holder, name, seed + 1_000_003 * self.group_of_workers.rank)
         try:
             yield
         finally:
@@ -169,9 +194,20 @@ class Extended(_tf.MirroredExtended):
 
     # Input
 
+    @property
+    def input(self) -> Setting:
+        return Setting(
+            self.comm,
+            self._devices,
+            self.input_clock,
+            self.input_latest,
+            self._divide_input,
+            self.warn_once,
+        )
+
     def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> DistributedDataset:
         _require_per_worker(options)
-        return distributing.from_global(dataset, self.comm, self._devices)
+        return distributing.from_global(dataset, self.input)
 
     def _distribute_datasets_from_function(
         self, dataset_fn: Callable[[tf.distribute.InputContext], Any], options: Any
@@ -179,7 +215,7 @@ class Extended(_tf.MirroredExtended):
         _require_per_worker(options)
         comm = self.comm
         context = tf.distribute.InputContext(comm.size, comm.rank, self._num_replicas_in_sync)
-        return distributing.from_per_worker(dataset_fn(context), comm, self._devices)
+        return distributing.from_per_worker(dataset_fn(context), self.input)
 
     def _experimental_distribute_values_from_function(self, value_fn: Callable[[Any], Any]) -> Any:
         values = []
@@ -194,17 +230,23 @@ class Extended(_tf.MirroredExtended):
     # Who is who
 
     @property
+    def all_replicas(self) -> int:
+        return self.group_of_workers.size * len(self._devices)
+
+    @property
     def _num_replicas_in_sync(self) -> int:
-        return self._group_of_workers.size * len(self._devices)
+        replica = current_replica()
+        ours = replica is not None and replica.strategy.extended is self
+        return replica.num_replicas_in_sync if replica and ours else self.all_replicas
 
     def _get_replica_id_in_sync_group(self, replica_id: int) -> int:
-        return self._group_of_workers.rank * len(self._devices) + replica_id
+        return self.group_of_workers.rank * len(self._devices) + replica_id
 
     def _get_local_replica_id(self, replica_id_in_sync_group: int) -> int:
         return replica_id_in_sync_group % len(self._devices)
 
     def _in_multi_worker_mode(self) -> bool:
-        return self._group_of_workers.size > 1
+        return self.group_of_workers.size > 1
 
     @property
     def experimental_between_graph(self) -> bool:
@@ -212,9 +254,15 @@ class Extended(_tf.MirroredExtended):
 
     @property
     def should_checkpoint(self) -> bool:
-        return self._group_of_workers.rank == 0
+        return self.group_of_workers.rank == 0
 
     should_save_summary = should_checkpoint
+
+
+def current_strategy() -> Any:
+    """The strategy of this thread if it is one of ours, else None."""
+    strategy = tf.distribute.get_strategy()
+    return strategy if isinstance(strategy.extended, Extended) else None
 
 
 class _Scope:

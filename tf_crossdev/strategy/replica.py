@@ -17,7 +17,7 @@ from tf_crossdev.transforms.numbers import (
     Value,
     as_value,
     is_differentiable,
-    map_numbers,
+    scaled,
     with_gradient,
 )
 
@@ -32,9 +32,6 @@ class Step(Protocol):
 
     def note_common(self, values: Sequence[Any]) -> None:
         """These results are the same on all replicas."""
-
-    def note_assignment(self, variable: tf.Variable, value: Any) -> None:
-        """A mirrored variable without an aggregation is about to be changed."""
 
 
 def current_replica() -> "Replica | None":
@@ -51,22 +48,34 @@ class Replica(tf.distribute.ReplicaContext):
         self._thread = thread
         self.local_id = local_id
         self.id = self._extended._get_replica_id_in_sync_group(local_id)
+        self.position: Any = self.id  # Of its rows among the gathered ones.
         self.step: Step | None = None
-        # If set, this replica's gradients get this factor before they are summed. The gradients
-        # of reductions, which mix the replicas' gradients earlier, must allow for that.
-        self.gradient_weight: tf.Tensor | None = None
         self.is_in_unison = False
+        # It has no rows, and runs on another's only to keep in step. What it gives is left out.
+        self.is_idle = False
         super().__init__(strategy, self.id)
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        _tf.summary_state.is_recording_distribution_strategy = self.id == 0  # Also in unison.
 
     @property
     def devices(self) -> tuple[str, ...]:
         return (self._extended.worker_devices[self.local_id],)
 
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return 1 if self.is_in_unison else int(self._extended.all_replicas)
+
+    @property
+    def replica_id_in_sync_group(self) -> tf.Tensor:
+        return tf.constant(0 if self.is_in_unison else self.id)
+
     @contextlib.contextmanager
     def in_unison(self) -> Iterator[None]:
         """For code that gets the same, already combined, values on every replica.
 
-        Inside, a replica stands for all: reductions and variables aggregate nothing.
+        Inside, a replica stands for all: it seems to be the only one, and nothing is aggregated.
         """
         before, self.is_in_unison = self.is_in_unison, True
         try:
@@ -126,22 +135,14 @@ class Replica(tf.distribute.ReplicaContext):
             lambda parts: self._to_all(any_tensor.broadcast(comm, [x[0] for x in parts], label)),
         )
 
-    def weighted(self, gradient: Value) -> Value:
-        """A weight of 0 gives zeros, even for NaN."""
-        weight = self.gradient_weight
-        if weight is None:
-            return gradient
-        return map_numbers(lambda x: tf.math.multiply_no_nan(x, tf.cast(weight, x.dtype)), gradient)
-
-    def unweighted(self, gradient: tf.Tensor) -> tf.Tensor:
-        """What becomes `gradient` when it is weighted."""
-        if self.gradient_weight is None:
-            return gradient
-        return tf.math.divide_no_nan(gradient, tf.cast(self.gradient_weight, gradient.dtype))
+    def counted(self, value: Value) -> Value:
+        """What this replica adds to a sum."""
+        return scaled(value, 0) if self.is_idle else value
 
     def differentiable_sum(
         self, values: Sequence[Value], label: str = "", *, mean: bool = False, **options: Any
     ) -> list[Value]:
+        values = [self.counted(value) for value in values]
         sums = self.sum(values, label, mean=mean, **options)
         merged = options.get("merge_rows", self._extended.ops._merge_rows)
 
@@ -166,6 +167,7 @@ class Replica(tf.distribute.ReplicaContext):
 
     def differentiable_gather(self, tensors: Sequence[Any], label: str) -> list[Any]:
         """Gradients reach dense tensors and the values of ragged ones."""
+        tensors = rows.slice_rows(list(tensors), 0, 0) if self.is_idle else tensors
         inputs = {
             i: getattr(x, "flat_values", x)
             for i, x in enumerate(tensors)
@@ -178,7 +180,8 @@ class Replica(tf.distribute.ReplicaContext):
 
         def backward(places: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
             totals = self._sum_upstream(upstream, False)
-            return [own_rows(x, counts[:, i], self.id) for i, x in zip(places, totals, strict=True)]
+            pairs = zip(places, totals, strict=True)
+            return [own_rows(x, counts[:, i], self.position) for i, x in pairs]
 
         outputs = [getattr(joined[i], "flat_values", joined[i]) for i in inputs]
         for i, x in zip(inputs, with_gradient(outputs, [*inputs.values()], backward), strict=True):
@@ -186,9 +189,7 @@ class Replica(tf.distribute.ReplicaContext):
         return self._common(joined)
 
     def _sum_upstream(self, upstream: list[tf.Tensor], mean: bool) -> list[tf.Tensor]:
-        weighted = [self.weighted(gradient) for gradient in upstream]
-        totals = self.differentiable_sum(weighted, "gradient of a reduction", mean=mean)
-        return [self.unweighted(total) for total in totals]
+        return self.differentiable_sum(upstream, "gradient of a reduction", mean=mean)
 
     def _to_all(self, results: Sequence[Any]) -> list[Parts]:
         devices = self._extended.worker_devices

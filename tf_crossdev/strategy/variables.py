@@ -9,20 +9,29 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.base import Communicator
+from tf_crossdev.strategy.like_plain import LikePlain
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.transforms.numbers import Value, map_numbers
+from tf_crossdev.transforms.numbers import Value, scaled
 
 Aggregation = tf.VariableAggregation
 
 
-class MirroredVariable(_tf.MirroredVariable):
+class MirroredVariable(LikePlain, _tf.MirroredVariable):
+    @property
+    def handle(self) -> tf.Tensor:
+        return self._get_on_device_or_primary().handle
+
+    def __tf_experimental_restore_capture__(self, function: Any, placeholder: Any) -> Any:
+        """A loaded function takes a lone part as it is, and then also works outside of `run`."""
+        if len(self.values) > 1:
+            return super().__tf_experimental_restore_capture__(function, placeholder)
+        function.graph.replace_capture(self.handle, placeholder)
+        return self.handle
+
     def _update_replica(self, update_fn: Callable[..., Any], value: Any, **kwargs: Any) -> Any:
         replica = current_replica()
-        if replica is not None and not replica.is_in_unison:
-            if self.aggregation != Aggregation.NONE:
-                value = self._aggregate(replica, value)
-            elif replica.step is not None:
-                replica.step.note_assignment(self, value)
+        if replica and not replica.is_in_unison and self.aggregation != Aggregation.NONE:
+            value = self._aggregate(replica, value)
         return update_fn(self._get_on_device_or_primary(), value, **kwargs)
 
     def _aggregate(self, replica: Replica, value: Any) -> Value:
@@ -36,13 +45,12 @@ class MirroredVariable(_tf.MirroredVariable):
             rows = replica.gather([value.values[:count], value.indices[:count]], label)
             return tf.IndexedSlices(*rows, value.dense_shape)
         if self.aggregation == Aggregation.MEAN and replica.step is not None:
-            share = tf.cast(replica.step.share, self.dtype)
-            value = map_numbers(lambda x: tf.math.multiply_no_nan(x, share), value)
-            return replica.sum([value], label)[0]
-        return replica.sum([value], label, mean=self.aggregation == Aggregation.MEAN)[0]
+            return replica.sum([scaled(value, replica.step.share)], label)[0]
+        mean = self.aggregation == Aggregation.MEAN
+        return replica.sum([replica.counted(value)], label, mean=mean)[0]
 
 
-class SyncOnReadVariable(_tf.SyncOnReadVariable):
+class SyncOnReadVariable(LikePlain, _tf.SyncOnReadVariable):
     """Reading it outside of `strategy.run` is a round, which all workers must take part in."""
 
     def _is_used_across_replicas(self) -> bool:
@@ -73,7 +81,17 @@ class SyncOnReadVariable(_tf.SyncOnReadVariable):
                 own = value if holds_it else tf.zeros_like(value)
                 updates.append(part.assign(own, read_value=False))
         with tf.control_dependencies([update for update in updates if update is not None]):
-            return tf.identity(value) if read_value else tf.no_op()
+            if not read_value:
+                return tf.no_op()
+            return self if tf.executing_eagerly() else tf.identity(value)
+
+    def assign_add(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_used_across_replicas():
+            return super().assign_add(value, *args, **kwargs)
+        return self.assign(self.read_value() + value, *args, **kwargs)
+
+    def assign_sub(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.assign_add(-tf.convert_to_tensor(value, self.dtype), *args, **kwargs)
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         return {"VARIABLE_VALUE": self.read_value()}
@@ -96,9 +114,7 @@ def create(
     arguments: dict[str, Any],
 ) -> tf.Variable:
     """A variable with a part on each device, all starting from the chief's initial value."""
-    initial = arguments["initial_value"]
-    if initial is None:
-        raise ValueError("A variable needs an initial_value.")
+    initial = arguments.get("initial_value")  # A SavedModel's variables get theirs later.
 
     def chiefs_value() -> tf.Tensor:
         value = initial() if callable(initial) else initial
@@ -110,18 +126,21 @@ def create(
 
     def create_parts(**options: Any) -> list[tf.Variable]:
         with tf.device(devices[0]):
-            first = chiefs_value()
+            first = None if initial is None else chiefs_value()
         parts: list[tf.Variable] = []
         for i, device in enumerate(devices):
             if parts:
                 options["name"] = f"{parts[0].name.split(':')[0]}/replica_{i}/"
             with tf.device(device):
-                parts.append(next_creator(**{**options, "initial_value": tf.identity(first)}))
+                own = None if first is None else tf.identity(first)
+                parts.append(next_creator(**{**options, "initial_value": own}))
         return parts
 
     # Made at once, a variable is whole even if the function that is being traced fails later.
     is_symbolic = tf.is_symbolic_tensor(initial)
     with contextlib.nullcontext() if is_symbolic else tf.init_scope():
-        return _tf.distribute_utils.create_mirrored_variable(
+        variable = _tf.distribute_utils.create_mirrored_variable(
             strategy, create_parts, _CLASSES, {}, **arguments
         )
+    _tf.mark_handles(variable)
+    return variable

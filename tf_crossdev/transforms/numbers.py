@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev import _tf
+
 Value = Any  # A tf.Tensor or a tf.IndexedSlices.
 
 HALVES = (tf.float16, tf.bfloat16)
@@ -22,6 +24,10 @@ def map_numbers(function: Callable[[tf.Tensor], tf.Tensor], value: Value) -> Val
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(function(value.values), value.indices, value.dense_shape)
     return function(value)
+
+
+def scaled(value: Value, factor: Any) -> Value:
+    return map_numbers(lambda x: x * tf.cast(factor, x.dtype), value)
 
 
 def widen(value: Value) -> Value:
@@ -67,11 +73,9 @@ def with_gradient(
     def backward(*upstream: Value) -> Sequence[tf.Tensor]:
         return gradient(places, [tf.convert_to_tensor(value) for value in upstream])
 
-    @tf.custom_gradient
-    def forward(*_: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
-        return [outputs[i] for i in places], backward
-
     if places:
-        for i, result in zip(places, forward(*(inputs[i] for i in places)), strict=True):
+        given, sources = ([tensors[i] for i in places] for tensors in (outputs, inputs))
+        linked = _tf.identity_with_gradient(given, sources, backward)
+        for i, result in zip(places, linked, strict=True):
             results[i] = result
     return results

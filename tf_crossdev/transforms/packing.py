@@ -15,11 +15,14 @@ def size_of(tensor: tf.Tensor) -> Count:
     return tf.size(tensor, tf.int64) if known is None else known
 
 
-def even_bounds(total: Count, pieces: int) -> list[Count]:
-    """Where `pieces` pieces of nearly equal size start, and `total`. The first are the larger."""
-    smallest, extra = total // pieces, total % pieces
+def even_bound(total: Count, pieces: int, i: int) -> Count:
+    """Where piece `i` of `pieces` of nearly equal size starts. The first are the larger."""
     least = min if isinstance(total, int) else tf.minimum
-    return [smallest * i + least(extra, i) for i in range(pieces + 1)]
+    return total // pieces * i + least(total % pieces, i)
+
+
+def even_bounds(total: Count, pieces: int) -> list[Count]:
+    return [even_bound(total, pieces, i) for i in range(pieces + 1)]
 
 
 def cut(flat: tf.Tensor, bounds: Sequence[Count]) -> list[tf.Tensor]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.transforms.packing import Count
+from tf_crossdev import _tf
+from tf_crossdev.transforms.packing import Count, even_bound
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
@@ -14,8 +15,16 @@ def is_tensor(leaf: object) -> bool:
     return isinstance(leaf, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
 
 
+def has_rows(leaf: Any) -> bool:
+    return is_tensor(leaf) and leaf.shape.rank != 0
+
+
 def tensors_of(batch: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(batch) if is_tensor(leaf)]
+
+
+def specs_of(spec: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(spec) if isinstance(leaf, _SPECS)]
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -29,15 +38,31 @@ def replace_tensors(batch: Any, tensors: Sequence[Any]) -> Any:
 
 
 def count_rows(batch: Any) -> Count:
-    """The rows of a batch's first tensor. A scalar counts as one row."""
-    first = tensors_of(batch)[0]
-    if first.shape.rank == 0:
+    """The rows of a batch's first tensor that is no scalar. Scalars alone count as one row."""
+    first = next(filter(has_rows, tensors_of(batch)), None)
+    if first is None:
         return 1
     if first.shape.rank and first.shape[0] is not None:
         return first.shape[0]
     if isinstance(first, tf.RaggedTensor):
         return first.nrows(tf.int64)
     return tf.shape(first, tf.int64)[0]
+
+
+def rows_agree(batch: Any) -> Any:
+    """Whether all its tensors have equally many rows."""
+    counts = [count_rows(x) for x in tensors_of(batch) if has_rows(x)]
+    if all(isinstance(count, int) for count in counts):
+        return len(set(counts)) <= 1
+    return tf.reduce_all(tf.stack([tf.cast(x, tf.int64) for x in counts]) == counts[0])
+
+
+def rows_by_name(batch: Any) -> dict[str, Count]:
+    return {
+        "batch" + "".join(f"[{key!r}]" for key in path): count_rows(leaf)
+        for path, leaf in _tf.flatten_with_tuple_paths(batch)
+        if has_rows(leaf)
+    }
 
 
 def slice_rows(batch: Any, begin: Count, end: Count) -> Any:
@@ -48,9 +73,25 @@ def slice_rows(batch: Any, begin: Count, end: Count) -> Any:
             part = tf.sparse.slice(tensor, first_axis * begin, size)
             part.set_shape(any_rows(tensor.shape))
             return part
-        return tensor[begin:end]
+        return tensor[begin:end] if has_rows(tensor) else tensor
 
     return map_tensors(one, batch)
+
+
+def share_of(batch: Any, replica: int, replicas: int) -> Any:
+    """The first replicas get the spare rows."""
+    if replicas == 1:
+        return batch
+    total = count_rows(batch)
+    begin, end = (even_bound(total, replicas, i) for i in (replica, replica + 1))
+    return slice_rows(batch, begin, end)
+
+
+def first_rows(batch: Any, most: int, fewest: int) -> Any:
+    """Of an eager batch. If it has too few, they are repeated."""
+    copies = -(-fewest // int(count_rows(batch)))
+    longer = map_tensors(lambda x: concat_rows([x] * copies) if has_rows(x) else x, batch)
+    return slice_rows(longer, 0, min(int(count_rows(longer)), most if copies == 1 else fewest))
 
 
 def concat_rows(parts: Sequence[Any]) -> Any:
@@ -79,6 +120,25 @@ def any_rows_spec(spec: Any) -> Any:
         return type(leaf)(any_rows(leaf.shape), leaf.dtype)
 
     return tf.nest.map_structure(one, spec)
+
+
+def has_fixed_rows(spec: Any) -> bool:
+    return bool(specs_of(spec)[0].shape[:1].is_fully_defined())
+
+
+def paths_of(structure: Any) -> tuple[Any, ...]:
+    return tuple(path for path, _ in _tf.flatten_with_tuple_paths(structure))
+
+
+def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    """Their types and shapes: hashable, and cheap enough for every step."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, tf.Tensor):
+            return leaf.dtype, tuple(leaf.shape)
+        return None if leaf is None else tf.type_spec_from_value(leaf)
+
+    return tuple(map(of_leaf, leaves))
 
 
 def no_rows(spec: Any) -> Any:

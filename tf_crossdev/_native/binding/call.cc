@@ -1,5 +1,8 @@
 #include "call.h"
 
+#include <cstring>
+#include <memory>
+
 #include "buffer_pool.h"
 
 namespace crossdev {
@@ -34,18 +37,47 @@ char* release(tf::Tensor* tensor) {
   return data;
 }
 
+Tensor described(tf::Tensor* tensor) {
+  std::vector<int64_t> dims(tf::NumDims(tensor));
+  for (size_t d = 0; d < dims.size(); ++d) dims[d] = tf::Dim(tensor, static_cast<int>(d));
+  return {dtype_of(tf::TensorType(tensor)), std::move(dims), static_cast<char*>(tf::TensorData(tensor))};
+}
+
+void copy(tf::Context*, tf::Tensor* from, tf::Tensor* to) {
+  if (const size_t bytes = tf::TensorByteSize(from)) std::memcpy(tf::TensorData(to), tf::TensorData(from), bytes);
+  tf::DeleteTensor(from);
+  tf::DeleteTensor(to);
+}
+
 }  // namespace
+
+Call::~Call() {
+  for (tf::Tensor* tensor : held_) tf::DeleteTensor(tensor);
+}
 
 Tensor Call::input(int index, int* type) {
   tf::Tensor* tensor = nullptr;
   tf::GetInput(context_, index, &tensor, status_);
   status_.check();
-  std::vector<int64_t> dims(tf::NumDims(tensor));
-  for (size_t d = 0; d < dims.size(); ++d) dims[d] = tf::Dim(tensor, static_cast<int>(d));
-  const int number = tf::TensorType(tensor);
-  if (type) *type = number;
-  const char* data = release(tensor);
-  return {dtype_of(number), std::move(dims), data};
+  if (type) *type = tf::TensorType(tensor);
+  const std::unique_ptr<tf::Tensor, char* (*)(tf::Tensor*)> owned(tensor, release);
+  return described(tensor);
+}
+
+Tensor Call::variable(int index) {
+  tf::Tensor* tensor = nullptr;
+  tf::GetInputTensorFromVariable(context_, index, false, false, false, copy, &tensor, status_);
+  status_.check();
+  if (!tensor) throw std::runtime_error("a variable has been deleted, or has no value yet");
+  held_.push_back(tensor);
+  Tensor result = described(tensor);
+  result.out = const_cast<char*>(result.in);
+  return result;
+}
+
+void Call::assign(int index, int value) {
+  tf::AssignVariable(context_, index, value, false, copy, status_);
+  status_.check();
 }
 
 char* Call::allocate(int index, int type, const std::vector<int64_t>& dims) {
@@ -77,6 +109,40 @@ char* Call::forward(int index, const std::vector<int64_t>& dims, bool* forwarded
 void Call::fail(int code, const char* message) {
   tf::SetStatus(status_, code, message);
   tf::OpKernelContext_Failure(context_, status_);
+}
+
+int64_t Attributes::number(const char* name) const {
+  tf::OwnedStatus status;
+  int64_t value = 0;
+  tf::OpKernelConstruction_GetAttrInt64(construction, name, &value, status);
+  status.check();
+  return value;
+}
+
+int32_t Attributes::length(const char* name) const {
+  tf::OwnedStatus status;
+  int32_t items = 0, letters = 0;
+  tf::OpKernelConstruction_GetAttrSize(construction, name, &items, &letters, status);
+  status.check();
+  return items < 0 ? letters : items;
+}
+
+std::string Attributes::text(const char* name) const {
+  tf::OwnedStatus status;
+  std::string value(static_cast<size_t>(length(name)), '\0');
+  tf::OpKernelConstruction_GetAttrString(construction, name, value.data(), value.size(), status);
+  status.check();
+  return value;
+}
+
+void read_attributes(tf::Construction* construction, const std::function<void(const Attributes&)>& read) {
+  try {
+    read({construction});
+  } catch (const std::runtime_error& error) {
+    tf::OwnedStatus status;
+    tf::SetStatus(status, tf::kInvalidArgument, error.what());
+    tf::OpKernelConstruction_Failure(construction, status);
+  }
 }
 
 void register_op(const OpDefinition& definition) {

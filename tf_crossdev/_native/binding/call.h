@@ -1,6 +1,7 @@
 // What all our kernels need: inputs, outputs, errors and registration.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ namespace crossdev {
 class Call {
  public:
   explicit Call(tf::Context* context) : context_(context) {}
+  ~Call();
 
   // Input `index`, with no `out` yet, and TensorFlow's number for its dtype.
   Tensor input(int index, int* type = nullptr);
@@ -20,12 +22,28 @@ class Call {
   char* allocate(int index, int type, const std::vector<int64_t>& dims);
   // Output `index` in the buffer of input `index` if nothing else uses that, else in a new one.
   char* forward(int index, const std::vector<int64_t>& dims, bool* forwarded);
+  // The variable behind input `index`, with `out` set. No other tensor shares that memory.
+  Tensor variable(int index);
+  // Makes input `value` the value of the variable behind input `index`, whatever its shape.
+  void assign(int index, int value);
   void fail(int code, const char* message);
 
  private:
   tf::Context* const context_;
   tf::OwnedStatus status_;
+  std::vector<tf::Tensor*> held_;
 };
+
+struct Attributes {
+  tf::Construction* construction;
+
+  int64_t number(const char* name) const;
+  int32_t length(const char* name) const;  // Of a list or a text.
+  std::string text(const char* name) const;
+};
+
+// Fails the kernel's construction if `read` throws.
+void read_attributes(tf::Construction* construction, const std::function<void(const Attributes&)>& read);
 
 struct OpDefinition {
   std::string name;
@@ -43,5 +61,6 @@ void register_op(const OpDefinition& definition);
 
 void register_round_kernels(const std::string& prefix);
 void register_row_kernels(const std::string& prefix);
+void register_own_kernels(const std::string& prefix);  // Each library defines it.
 
 }  // namespace crossdev

@@ -29,6 +29,7 @@ const std::string load_error = error_of([] {
   tf::find_functions();
   register_round_kernels(kOpPrefix);
   register_row_kernels(kOpPrefix);
+  register_own_kernels(kOpPrefix);
 });
 
 // For calls that have nothing to do once the group is closed, or in a forked process.
@@ -89,6 +90,13 @@ CROSSDEV_EXPORT const char* crossdev_progress(int64_t id, uint64_t* counts, doub
     place = group.medium().place();
   });
   return keep(place);
+}
+
+// An all-reduce of a few integers, in place, without the cost of an op. False if it fails.
+CROSSDEV_EXPORT bool crossdev_count(int64_t id, int64_t* numbers, int64_t count, const char* label) {
+  char* data = reinterpret_cast<char*>(numbers);
+  Round round{Operation::kAllReduce, label, {{{"int64", 8, Number::kI64}, {count}, data, data}}};
+  return *error_of([&] { find_group(id)->all_reduce(round); }) == '\0';
 }
 
 CROSSDEV_EXPORT const char* crossdev_failure(int64_t id, Fault* fault) {

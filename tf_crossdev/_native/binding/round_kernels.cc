@@ -36,6 +36,8 @@ class RoundCall {
         round_.root = static_cast<int>(kernel_.parameter);
         allocate_like_inputs();
         return group.broadcast(round_);
+      case Operation::kUpdate:  // It has a kernel of its own.
+        return;
       case Operation::kAllGather:
         round_.optional = kernel_.parameter != 0;
         auto allocate = [&](const std::vector<int64_t>& rows) { allocate_gathered(rows, group.size()); };
@@ -96,24 +98,12 @@ void compute(void* state, tf::Context* context) {
 
 void* create(tf::Construction* construction) {
   auto* kernel = new Kernel;
-  tf::OwnedStatus status;
-  try {
-    int32_t tensors = 0, letters = 0, unused = 0;
-    tf::OpKernelConstruction_GetAttrInt64(construction, "group", &kernel->group, status);
-    status.check();
-    tf::OpKernelConstruction_GetAttrInt64(construction, "parameter", &kernel->parameter, status);
-    status.check();
-    tf::OpKernelConstruction_GetAttrSize(construction, "T", &tensors, &unused, status);
-    status.check();
-    kernel->refused = std::vector<std::atomic<bool>>(tensors);
-    tf::OpKernelConstruction_GetAttrSize(construction, "label", &unused, &letters, status);
-    status.check();
-    kernel->label.resize(letters);
-    tf::OpKernelConstruction_GetAttrString(construction, "label", kernel->label.data(), letters, status);
-    status.check();
-  } catch (const std::runtime_error&) {
-    tf::OpKernelConstruction_Failure(construction, status);
-  }
+  read_attributes(construction, [&](const Attributes& attributes) {
+    kernel->group = attributes.number("group");
+    kernel->parameter = attributes.number("parameter");
+    kernel->refused = std::vector<std::atomic<bool>>(attributes.length("T"));
+    kernel->label = attributes.text("label");
+  });
   return kernel;
 }
 

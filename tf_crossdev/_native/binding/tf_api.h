@@ -1,4 +1,4 @@
-// The few functions of TensorFlow's stable C API that the kernels use, found at run time.
+// The few functions of TensorFlow's C API for plug-ins that the kernels use, found at run time.
 // Linking nothing from TensorFlow lets one binary serve all its versions and build without it.
 #pragma once
 
@@ -26,6 +26,7 @@ constexpr int kAborted = 10;
 constexpr int kInt64 = 9;
 
 using ShapeFunction = void (*)(ShapeContext*, Status*);
+using Copier = void (*)(Context*, Tensor* from, Tensor* to);
 using Deallocator = void (*)(void* data, size_t bytes, void* argument);
 
 #define CROSSDEV_TF_FUNCTIONS(F)                                                                   \
@@ -40,6 +41,7 @@ using Deallocator = void (*)(void* data, size_t bytes, void* argument);
   F(int, NumDims, const Tensor*)                                                                   \
   F(int64_t, Dim, const Tensor*, int)                                                              \
   F(void*, TensorData, const Tensor*)                                                              \
+  F(size_t, TensorByteSize, const Tensor*)                                                         \
   F(OpBuilder*, NewOpDefinitionBuilder, const char*)                                               \
   F(void, OpDefinitionBuilderAddAttr, OpBuilder*, const char*)                                     \
   F(void, OpDefinitionBuilderAddInput, OpBuilder*, const char*)                                    \
@@ -61,6 +63,8 @@ using Deallocator = void (*)(void* data, size_t bytes, void* argument);
   F(Tensor*, ForwardInputOrAllocateOutput, Context*, const int*, int, int, const int64_t*, int,    \
     int*, Status*)                                                                                 \
   F(void, SetOutput, Context*, int, const Tensor*, Status*)                                        \
+  F(void, GetInputTensorFromVariable, Context*, int, bool, bool, bool, Copier, Tensor**, Status*)  \
+  F(void, AssignVariable, Context*, int, int, bool, Copier, Status*)                               \
   F(void, OpKernelContext_Failure, Context*, Status*)
 
 #define CROSSDEV_DECLARE(Result, name, ...) inline Result (*name)(__VA_ARGS__) = nullptr;

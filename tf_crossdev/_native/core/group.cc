@@ -23,9 +23,9 @@ auto all_to_all(uint64_t bytes) {
   return [bytes](int, int) { return Span{0, bytes}; };
 }
 
-Pack pack_of(const Round& round) {
+Pack pack_of(const Round& round, size_t count = SIZE_MAX) {
   Pack pack;
-  for (const Tensor& tensor : round.tensors) pack.add(tensor.bytes());
+  for (size_t i = 0; i < std::min(count, round.tensors.size()); ++i) pack.add(round.tensors[i].bytes());
   return pack;
 }
 
@@ -192,19 +192,29 @@ void Group::reduce_split_chunk(const Round& round, const Pack& pack, uint64_t ch
   }
 }
 
+void Group::reduce(const Round& round, const Pack& pack) {
+  const DefaultRounding rounding;
+  // Between two workers, splitting moves just as many bytes.
+  const bool split = size() > 2 && pack.bytes() >= std::min(kSplitFromBytes, 2 * chunk_bytes_);
+  for_each_chunk(pack.bytes(), chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
+    if (split) {
+      reduce_split_chunk(round, pack, chunk, length);
+    } else {
+      reduce_whole_chunk(round, pack, chunk, length);
+    }
+  });
+}
+
 void Group::all_reduce(Round& round) {
+  run(round, [&] { reduce(round, pack_of(round)); });
+}
+
+void Group::update(Round& round, size_t riders, const std::vector<Task>& tasks, bool sums,
+                   const std::function<void()>& opened) {
   run(round, [&] {
-    const DefaultRounding rounding;
-    const Pack pack = pack_of(round);
-    // Between two workers, splitting moves just as many bytes.
-    const bool split = size() > 2 && pack.bytes() >= std::min(kSplitFromBytes, 2 * chunk_bytes_);
-    for_each_chunk(pack.bytes(), chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
-      if (split) {
-        reduce_split_chunk(round, pack, chunk, length);
-      } else {
-        reduce_whole_chunk(round, pack, chunk, length);
-      }
-    });
+    reduce(round, pack_of(round, riders));
+    opened();
+    divide(tasks, sums);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "medium.h"
 #include "pack.h"
 #include "round.h"
+#include "task.h"
 
 namespace crossdev {
 
@@ -23,6 +24,12 @@ class Group {
   void broadcast(Round& round);
   // False if the round was optional and was called off; `allocate` is then not called.
   bool all_gather(Round& round, const Allocate& allocate);
+  // Runs tasks whose slots all workers share, each a part, and gives all the new weights. With
+  // `sums`, a task's gradient is this worker's own, and is summed on the way. The round's first
+  // `riders` tensors are all-reduced, and the others only compared. `opened` is called when all
+  // workers have come, and before any has begun.
+  void update(Round& round, size_t riders, const std::vector<Task>& tasks, bool sums,
+              const std::function<void()>& opened);
 
   // The same on all workers, before the first round. Rounded to what an outbox can hold.
   void set_chunk_bytes(uint64_t bytes);
@@ -46,6 +53,8 @@ class Group {
                  uint64_t length, char* copy);
   void reduce_whole_chunk(const Round& round, const Pack& pack, uint64_t chunk, uint64_t length);
   void reduce_split_chunk(const Round& round, const Pack& pack, uint64_t chunk, uint64_t length);
+  void reduce(const Round& round, const Pack& pack);
+  void divide(const std::vector<Task>& tasks, bool sums);
   void gather_rows(Round& round, const std::vector<int64_t>& rows);
   std::vector<int64_t> gather_numbers(const std::vector<int64_t>& mine);
 

@@ -45,6 +45,7 @@ const char* name_of(Operation operation) {
     case Operation::kAllReduce: return "all-reduce";
     case Operation::kAllGather: return "all-gather";
     case Operation::kBroadcast: return "broadcast";
+    case Operation::kUpdate: return "update";
   }
   return "unknown operation";
 }
@@ -72,6 +73,7 @@ std::string Round::describe() const {
   text << name_of(operation);
   if (operation == Operation::kBroadcast) text << " from worker " << root;
   if (!one_line.empty()) text << ", " << one_line;
+  text << remark;
   if (divisor != 1) text << ", divided by " << divisor;
   for (const Tensor& tensor : tensors) {
     text << '\n' << tensor.dtype.name << '[';

@@ -28,7 +28,7 @@ struct Tensor {
   uint64_t bytes(size_t from_dim = 0) const;
 };
 
-enum class Operation : uint32_t { kAllReduce, kAllGather, kBroadcast };
+enum class Operation : uint32_t { kAllReduce, kAllGather, kBroadcast, kUpdate };
 const char* name_of(Operation operation);
 
 struct Round {
@@ -39,8 +39,9 @@ struct Round {
   int root = 0;         // Broadcast.
   // All-gather: when some worker opens a round that is not optional, this one is called off.
   bool optional = false;
+  std::string_view remark = {};  // Explains the label, in words that may differ between workers.
 
-  // Equal on two workers exactly when describe() is, but for a 2^-64 chance, and much cheaper.
+  // Equal on two workers exactly when describe() is without the remark, but for a 2^-64 chance.
   uint64_t fingerprint() const;
   // A line for the operation, then one for each tensor.
   std::string describe() const;

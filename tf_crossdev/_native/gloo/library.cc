@@ -106,6 +106,8 @@ class GlooMedium : public MessageMedium {
 
 const char* const kOpPrefix = "CrossDevGloo";
 
+void register_own_kernels(const std::string&) {}
+
 CROSSDEV_EXPORT const char* crossdev_open_gloo(int rank, int workers, const char** names, int64_t* id,
                                                const char* host, char* addresses) {
   return error_of([&] {

@@ -1,12 +1,43 @@
 // The shm engine's entry points.
 #include "../binding/library.h"
 
+#include <map>
+#include <mutex>
+
 #include "lockstep.h"
+#include "region.h"
 #include "segment.h"
 
 namespace crossdev {
+namespace {
+
+class SharedMedium : public Lockstep {
+ public:
+  SharedMedium(std::shared_ptr<Segment> segment, int rank, std::vector<std::string> names)
+      : Lockstep(segment->memory(), rank, std::move(names), [segment](int peer) { return segment->alive(peer); }),
+        fd(segment->fd()),
+        end(Region::bytes_in_file(memory_bytes(size()))) {}
+
+  const int fd;
+  uint64_t end;  // Of the regions in the file. Workers that make the same ones agree on it.
+};
+
+struct Regions {
+  std::mutex mutex;
+  std::map<int64_t, std::shared_ptr<Region>> by_id;
+  int64_t last_id = 0;
+};
+
+Regions& regions = *new Regions;  // Never destroyed: a round may be running at the exit.
+
+}  // namespace
 
 const char* const kOpPrefix = "CrossDevShm";
+
+std::shared_ptr<Region> find_region(int64_t id) {
+  std::lock_guard<std::mutex> lock(regions.mutex);
+  return regions.by_id.at(id);
+}
 
 CROSSDEV_EXPORT int64_t crossdev_memory_bytes(int workers) {
   return static_cast<int64_t>(Lockstep::memory_bytes(workers));
@@ -17,9 +48,30 @@ CROSSDEV_EXPORT const char* crossdev_open_shm(int rank, int workers, const char*
                                               int fd) {
   return error_of([&] {
     auto segment = std::make_shared<Segment>(fd, Lockstep::memory_bytes(workers), rank);
-    auto alive = [segment](int peer) { return segment->alive(peer); };
-    *id = add_group(std::make_unique<Lockstep>(segment->memory(), rank, strings(names, workers), alive));
+    *id = add_group(std::make_unique<SharedMedium>(segment, rank, strings(names, workers)));
   });
+}
+
+// `result` takes the region's id, its address, and its place in the group's file.
+CROSSDEV_EXPORT const char* crossdev_new_region(int64_t group_id, uint64_t bytes, uint64_t* result) {
+  return error_of([&] {
+    const std::shared_ptr<Group> group = find_group(group_id);
+    auto& medium = dynamic_cast<SharedMedium&>(group->medium());
+    std::lock_guard<std::mutex> lock(regions.mutex);
+    auto region = std::make_shared<Region>(medium.fd, medium.end, bytes, group->size());
+    regions.by_id[++regions.last_id] = region;
+    result[0] = static_cast<uint64_t>(regions.last_id);
+    result[1] = reinterpret_cast<uintptr_t>(region->data());
+    result[2] = medium.end;
+    medium.end += Region::bytes_in_file(bytes);
+  });
+}
+
+CROSSDEV_EXPORT void crossdev_pin_region(int64_t id) { find_region(id)->pinned = true; }
+
+CROSSDEV_EXPORT void crossdev_release_region(int64_t id) {
+  std::lock_guard<std::mutex> lock(regions.mutex);
+  regions.by_id.erase(id);
 }
 
 }  // namespace crossdev

@@ -40,6 +40,8 @@ class Segment {
 
   char* memory() const { return static_cast<char*>(memory_); }
 
+  int fd() const { return fd_; }
+
   bool alive(int rank) const {
     struct flock lock = byte(rank);
     return fcntl(fd_, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;

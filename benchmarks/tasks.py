@@ -1,0 +1,92 @@
+"""The models and data of the training benchmark. Imported by its workers only."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, optimizers
+
+_WORDS, _ITEMS = 30_522, 2_000_000
+_IMAGE = (28, 28, 3)
+
+
+class Task(NamedTuple):
+    body: Callable[[], list[Any]]  # An input, and the layers before the last one of 10 classes.
+    optimizer: Callable[[], Any]
+    examples: Callable[[np.random.Generator, int], Any]  # An array, or a dataset.
+    batch: int  # Of one worker.
+    untimed_steps: int
+    timed_steps: int
+
+    def model(self) -> Any:
+        return keras.Sequential([*self.body(), layers.Dense(10)])
+
+
+def _dense(*widths: int) -> Callable[[], list[Any]]:
+    return lambda: [keras.Input([784]), *(layers.Dense(width, "relu") for width in widths)]
+
+
+def _encoder_block() -> Any:
+    tokens = keras.Input([32, 256])
+    attended = layers.MultiHeadAttention(num_heads=4, key_dim=64)(tokens, tokens)
+    mixed = layers.LayerNormalization()(tokens + attended)
+    wide = layers.Dense(1024, "relu")(mixed)
+    return keras.Model(tokens, layers.LayerNormalization()(mixed + layers.Dense(256)(wide)))
+
+
+def _transformer() -> list[Any]:
+    first = [keras.Input([32], dtype="int32"), layers.Embedding(_WORDS, 256)]
+    return [*first, *(_encoder_block() for _ in range(4)), layers.GlobalAveragePooling1D()]
+
+
+def _convnet() -> list[Any]:
+    pairs = [[layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D()] for n in (16, 32)]
+    return [keras.Input(_IMAGE), *pairs[0], *pairs[1], layers.Flatten()]
+
+
+def _recommender() -> list[Any]:
+    first = [keras.Input([26], dtype="int64"), layers.Embedding(_ITEMS, 32)]
+    return [*first, layers.Flatten(), layers.Dense(128, "relu")]
+
+
+def _noise(*shape: int) -> Callable[[np.random.Generator, int], Any]:
+    return lambda rng, count: rng.standard_normal((count, *shape), np.float32)
+
+
+def _ids(skew: float, width: int, limit: int) -> Callable[[np.random.Generator, int], Any]:
+    return lambda rng, count: rng.zipf(skew, (count, width)) % limit
+
+
+def _photographs(rng: np.random.Generator, count: int) -> tf.data.Dataset:
+    """JPEG files of 640 by 480, which take longer to decode than to train on."""
+    paths = [Path(os.environ["BENCHMARK_FOLDER"], f"{i}.jpg") for i in range(32)]
+    for path in paths:
+        pixels = tf.image.resize(rng.uniform(0, 255, (60, 80, 3)), [480, 640])
+        own = path.with_suffix(f".{os.getpid()}")  # Every worker writes the same file.
+        own.write_bytes(tf.io.encode_jpeg(tf.cast(pixels, tf.uint8)).numpy())
+        own.replace(path)
+
+    def load(path: tf.Tensor) -> tf.Tensor:
+        pixels = tf.io.decode_jpeg(tf.io.read_file(path), channels=3)
+        return tf.image.resize(pixels, _IMAGE[:2]) / 255
+
+    names = tf.data.Dataset.from_tensor_slices(rng.choice(list(map(str, paths)), count))
+    return names.map(load, num_parallel_calls=tf.data.AUTOTUNE)
+
+
+def _clipping_adamw() -> Any:
+    return optimizers.AdamW(1e-4, global_clipnorm=1.0)
+
+
+TASKS = {
+    "tiny": Task(_dense(64, 64), optimizers.Adam, _noise(784), 32, 50, 400),
+    "dense": Task(_dense(2048, 2048, 2048), optimizers.Adam, _noise(784), 64, 2, 10),
+    "transformer": Task(_transformer, _clipping_adamw, _ids(1.2, 32, _WORDS), 8, 2, 6),
+    "convnet": Task(_convnet, optimizers.Adam, _noise(*_IMAGE), 64, 36, 40),
+    "recommender": Task(_recommender, optimizers.Adagrad, _ids(1.1, 26, _ITEMS), 1024, 2, 8),
+    "jpegs": Task(_convnet, optimizers.Adam, _photographs, 32, 4, 16),
+}

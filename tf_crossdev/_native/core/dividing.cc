@@ -1,0 +1,72 @@
+// The round in which each worker of a host updates its part of every chunk of the weights.
+#include <algorithm>
+#include <cstring>
+
+#include "group.h"
+
+namespace crossdev {
+
+// An outbox has a place for each worker. A step carries this worker's new weights of one chunk in
+// its own place, and its gradients of the next chunk in the others'. So a chunk takes one step.
+void Group::divide(const std::vector<Task>& tasks, bool sums) {
+  Pack pack;
+  for (const Task& task : tasks) pack.add(task.count() * sizeof(float));
+  const int own = medium_->rank();
+  const uint64_t workers = static_cast<uint64_t>(size());
+  const uint64_t place = std::max(kAlignment, chunk_bytes_ / workers / kAlignment * kAlignment);
+  const uint64_t chunks = (pack.bytes() + place * workers - 1) / (place * workers);
+
+  // Calls visit(task, first element, elements, offset in an outbox) for a worker's part of a chunk.
+  auto for_part = [&](uint64_t chunk, int rank, auto visit) {
+    const uint64_t begin = chunk * place * workers, r = static_cast<uint64_t>(rank);
+    const uint64_t part = std::min(place, align_up((pack.bytes() - begin + workers - 1) / workers));
+    pack.for_each_piece(begin + r * part, part, [&](const Piece& piece) {
+      visit(tasks[piece.tensor], piece.in_tensor / sizeof(float), piece.bytes / sizeof(float), r * place + piece.in_range);
+    });
+  };
+  auto for_others = [&](auto visit) {
+    for (int rank = 0; rank < size(); ++rank) {
+      if (rank != own) visit(rank);
+    }
+  };
+  auto received = [&](int rank, uint64_t offset) { return reinterpret_cast<const float*>(medium_->inbox(rank) + offset); };
+  auto take_weights = [&](uint64_t chunk) {
+    for_others([&](int rank) {
+      for_part(chunk, rank, [&](const Task& task, uint64_t first, uint64_t count, uint64_t offset) {
+        task.take(first, count, received(rank, offset));
+      });
+    });
+  };
+
+  std::vector<const float*> parts;
+  for (uint64_t chunk = 0; chunk <= chunks; ++chunk) {
+    // In this order, since of two workers each one's outbox is its last inbox.
+    char* outbox = medium_->outbox();
+    uint64_t sent = 0;
+    if (chunk >= 2) take_weights(chunk - 2);
+    if (chunk >= 1) {
+      for_part(chunk - 1, own, [&](const Task& task, uint64_t first, uint64_t count, uint64_t offset) {
+        parts.clear();
+        for (int rank = 0; sums && !task.dense.empty() && rank < size(); ++rank) {
+          parts.push_back(rank == own ? task.dense[0] + first : received(rank, offset));
+        }
+        task.run(first, count, parts, reinterpret_cast<float*>(outbox + offset));
+        sent += count;
+      });
+    }
+    for_others([&](int rank) {
+      if (!sums || chunk == chunks) return;
+      for_part(chunk, rank, [&](const Task& task, uint64_t first, uint64_t count, uint64_t offset) {
+        if (task.dense.empty()) return;
+        std::memcpy(outbox + offset, task.dense[0] + first, count * sizeof(float));
+        sent += count;
+      });
+    });
+    bytes_sent_ += sent * sizeof(float);
+    medium_->step([&](int, int) { return Span{0, place * workers}; }, nullptr);
+    ++steps_;
+  }
+  if (chunks >= 1) take_weights(chunks - 1);
+}
+
+}  // namespace crossdev

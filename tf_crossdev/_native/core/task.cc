@@ -1,0 +1,185 @@
+#include "task.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <thread>
+
+#include "pack.h"
+#include "sum.h"
+#include "vectors.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace crossdev {
+namespace {
+
+constexpr uint64_t kBlock = 128;
+constexpr uint64_t kAhead = 4 * kBlock;  // How far prefetching runs before the arithmetic.
+constexpr uint64_t kLine = 64 / sizeof(float);
+constexpr uint64_t kElementsWorthAThread = 1 << 18;
+
+struct alignas(64) Block {
+  float values[kBlock];
+};
+constexpr Block kZeros{};
+
+// As TensorFlow's own kernels do. The state of a row that is never touched decays into the
+// subnormal numbers, on which some processors are a hundred times slower.
+class FlushingToZero : DefaultRounding {
+ public:
+  FlushingToZero() {
+#if defined(__x86_64__)
+    _mm_setcsr(_mm_getcsr() | 0x8040);
+#elif defined(__aarch64__)
+    uint64_t control;
+    asm volatile("mrs %0, fpcr" : "=r"(control));
+    asm volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
+#endif
+  }
+};
+
+CROSSDEV_CLONES void execute(const std::vector<Instruction>& program, const float* const* operands, uint64_t n) {
+  for (const Instruction& instruction : program) {
+    float* __restrict out = const_cast<float*>(operands[instruction.out]);
+    const float* __restrict a = operands[instruction.in[0]];
+    const float* __restrict b = operands[instruction.in[1]];
+#define CROSSDEV_EACH(code, expression)                                       \
+  case Code::code:                                                            \
+    _Pragma("GCC ivdep") _Pragma("GCC unroll 4")                              \
+    for (uint64_t i = 0; i < n; ++i) out[i] = (expression);                   \
+    break
+    switch (instruction.code) {
+      CROSSDEV_EACH(kCopy, a[i]);
+      CROSSDEV_EACH(kAdd, a[i] + b[i]);
+      CROSSDEV_EACH(kSub, a[i] - b[i]);
+      CROSSDEV_EACH(kMul, a[i] * b[i]);
+      CROSSDEV_EACH(kDiv, a[i] / b[i]);
+      CROSSDEV_EACH(kMax, (a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i]);  // NaN wins.
+      CROSSDEV_EACH(kMin, (a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i]);
+      CROSSDEV_EACH(kPow, std::pow(a[i], b[i]));
+      CROSSDEV_EACH(kNeg, -a[i]);
+      CROSSDEV_EACH(kAbs, std::fabs(a[i]));
+      CROSSDEV_EACH(kSign, a[i] != a[i] ? a[i] : static_cast<float>((a[i] > 0) - (a[i] < 0)));
+      CROSSDEV_EACH(kSquare, a[i] * a[i]);
+      CROSSDEV_EACH(kSqrt, std::sqrt(a[i]));
+      case Code::kSelect:  // By a scalar.
+        std::memcpy(out, a[0] != 0 ? b : operands[instruction.in[2]], n * sizeof(float));
+    }
+#undef CROSSDEV_EACH
+  }
+}
+
+// Calls visit(place in the range, place in the weight, length) for each stretch of a range.
+template <typename Visit>
+void for_each_stretch(const Task& task, uint64_t begin, uint64_t length, Visit visit) {
+  if (!task.by_rows) return visit(0, begin, length);
+  for (uint64_t done = 0, row = begin / task.width, column = begin % task.width; done < length; ++row, column = 0) {
+    const uint64_t n = std::min(task.width - column, length - done);
+    visit(done, static_cast<uint64_t>(task.indices[row]) * task.width + column, n);
+    done += n;
+  }
+}
+
+void copy_floats(float* to, const float* from, uint64_t count) { std::memcpy(to, from, count * sizeof(float)); }
+
+// A block of a sparse gradient as if it were dense. `row` is the first that does not end before it.
+const float* spread(const Task& task, const float* rows, uint64_t row, uint64_t begin, uint64_t n, Block& block) {
+  const float* result = kZeros.values;
+  for (; row < task.touched; ++row) {
+    const uint64_t start = static_cast<uint64_t>(task.indices[row]) * task.width;
+    if (start >= begin + n) break;
+    if (result != block.values) block = kZeros;
+    result = block.values;
+    const uint64_t from = std::max(start, begin), to = std::min(start + task.width, begin + n);
+    copy_floats(block.values + (from - begin), rows + row * task.width + (from - start), to - from);
+  }
+  return result;
+}
+
+void prefetch(const float* from, uint64_t count) {
+  for (uint64_t i = 0; i < count; i += kLine) __builtin_prefetch(from + i);
+}
+
+}  // namespace
+
+void Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const {
+  const FlushingToZero flushing;
+  const size_t first_dense = state.size(), first_rows = first_dense + dense.size();
+  const size_t first_scalar = first_rows + rows.size();
+  thread_local std::vector<Block> blocks;
+  blocks.resize(std::max(blocks.size(), first_scalar + scalars.size() + static_cast<size_t>(temporaries)));
+  std::vector<const float*> operands;
+  for (const Block& block : blocks) operands.push_back(block.values);
+  for (size_t i = 0; i < scalars.size(); ++i) std::fill_n(blocks[first_scalar + i].values, kBlock, scalars[i]);
+  std::vector<const char*> terms(parts.size());
+  uint64_t row = static_cast<uint64_t>(
+      std::lower_bound(indices, indices + touched, static_cast<int64_t>(begin / width)) - indices);
+
+  for (uint64_t at = begin, end = begin + length; at < end; at += kBlock) {
+    const uint64_t n = std::min(kBlock, end - at), ahead = std::min(at + kAhead, end), next = std::min(kBlock, end - ahead);
+    for (size_t s = 0; s < state.size(); ++s) {
+      // Memory then works during the arithmetic, which by itself would touch one operand at a time.
+      for_each_stretch(*this, ahead, next, [&](uint64_t, uint64_t place, uint64_t m) { prefetch(state[s] + place, m); });
+      if (!by_rows) {
+        operands[s] = state[s] + at;
+        continue;
+      }
+      for_each_stretch(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
+        copy_floats(blocks[s].values + i, state[s] + place, m);
+      });
+    }
+    for (size_t d = 0; d < dense.size(); ++d) {
+      operands[first_dense + d] = dense[d] + at;
+      prefetch(dense[d] + ahead, next);
+    }
+    for (const float* part : parts) prefetch(part + (ahead - begin), next);
+    if (!parts.empty()) {
+      for (size_t p = 0; p < parts.size(); ++p) terms[p] = reinterpret_cast<const char*>(parts[p] + (at - begin));
+      float* total = blocks[first_dense].values;
+      sum(Number::kF32, terms.data(), static_cast<int>(terms.size()), n * sizeof(float), 1,
+          reinterpret_cast<char*>(total), false);
+      operands[first_dense] = total;
+    }
+    while (!by_rows && row < touched && static_cast<uint64_t>(indices[row] + 1) * width <= at) ++row;
+    for (size_t r = 0; r < rows.size(); ++r) {
+      operands[first_rows + r] = by_rows ? rows[r] + at : spread(*this, rows[r], row, at, n, blocks[first_rows + r]);
+    }
+
+    execute(program, operands.data(), n);
+
+    if (copy) copy_floats(copy + (at - begin), operands[results[0]], n);
+    for (size_t s = 0; s < state.size(); ++s) {
+      if (results[s] == static_cast<int64_t>(s)) continue;
+      for_each_stretch(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
+        copy_floats(state[s] + place, operands[results[s]] + i, m);
+      });
+    }
+  }
+}
+
+void Task::take(uint64_t begin, uint64_t length, const float* weights) const {
+  for_each_stretch(*this, begin, length, [&](uint64_t i, uint64_t place, uint64_t m) {
+    copy_floats(state[0] + place, weights + i, m);
+  });
+}
+
+void run_here(const std::vector<Task>& tasks, int threads) {
+  Pack pack;
+  for (const Task& task : tasks) pack.add(task.count() * sizeof(float));
+  const uint64_t count = std::clamp<uint64_t>(pack.bytes() / sizeof(float) / kElementsWorthAThread, 1, threads);
+  const uint64_t each = align_up((pack.bytes() + count - 1) / count);
+  auto work = [&](uint64_t thread) {
+    pack.for_each_piece(thread * each, each, [&](const Piece& piece) {
+      tasks[piece.tensor].run(piece.in_tensor / sizeof(float), piece.bytes / sizeof(float), {}, nullptr);
+    });
+  };
+  std::vector<std::thread> helpers;
+  for (uint64_t thread = 1; thread < count; ++thread) helpers.emplace_back(work, thread);
+  work(0);
+  for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace crossdev

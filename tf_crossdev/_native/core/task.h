@@ -1,0 +1,50 @@
+// The update of one weight: a short program that is run on every element of it and of its state.
+//
+// It is run a block at a time. A block of every operand stays in the L1 cache, so the whole
+// program costs one pass over memory.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace crossdev {
+
+// The values are part of the interface to Python.
+enum class Code : int64_t { kCopy, kAdd, kSub, kMul, kDiv, kMax, kMin, kPow, kNeg, kAbs, kSign, kSquare, kSqrt, kSelect };
+
+// Operands are numbered in the order of Task's fields: state, dense, rows, scalars, temporaries.
+struct Instruction {
+  Code code;
+  int64_t out;  // A temporary, and none of the inputs.
+  int64_t in[3];
+};
+
+struct Task {
+  std::vector<float*> state;        // The weight, then the optimizer's slots. Each has `size` elements.
+  std::vector<const float*> dense;  // Gradients of that size.
+  std::vector<const float*> rows;   // Sparse gradients: a row for each of `indices`, else zero.
+  std::vector<float> scalars;
+  int64_t temporaries = 0;
+  std::vector<Instruction> program;
+  std::vector<int64_t> results;  // For each of `state`, a temporary or itself.
+
+  uint64_t size = 0;
+  uint64_t width = 1;                // Of a row.
+  const int64_t* indices = nullptr;  // Ascending and distinct.
+  uint64_t touched = 0;              // How many there are.
+  bool by_rows = false;              // The other rows stay as they are, so only these are visited.
+
+  // The elements that it visits. The ranges below count those.
+  uint64_t count() const { return by_rows ? touched * width : size; }
+
+  // With `parts`, their sum takes the place of the first dense gradient. `copy` gets the new
+  // weights, and may be one of the parts. Both start at `begin`.
+  void run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const;
+  // Takes new weights that another worker has computed.
+  void take(uint64_t begin, uint64_t length, const float* weights) const;
+};
+
+// Runs whole tasks in this process.
+void run_here(const std::vector<Task>& tasks, int threads);
+
+}  // namespace crossdev

@@ -1,0 +1,1 @@
+"""Reads traced TensorFlow graphs. It knows neither workers nor Keras."""

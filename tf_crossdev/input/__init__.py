@@ -1,0 +1,1 @@
+"""Which rows a replica gets, and which worker reads and decodes them. It knows no Keras."""

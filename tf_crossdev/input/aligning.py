@@ -1,0 +1,195 @@
+"""Finds out whether the workers were given the same data, and has them go through it alike."""
+
+import base64
+import functools
+import os
+import secrets
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.comm.base import Communicator
+from tf_crossdev.input import failures
+from tf_crossdev.input.stages import CannotMoveError, Dataset, Stage
+from tf_crossdev.transforms import digests
+
+_FILES_TO_SIZE = 64
+_BYTES_TO_COMPARE = 256
+
+
+class Aligned:
+    """A pipeline with the chief's seeds, and with its list of files in the chief's order."""
+
+    def __init__(self, dataset: Dataset, comm: Communicator, earlier: Any = None) -> None:
+        """`earlier` is the `order()` of a run to go on from. Raises `MismatchError`."""
+        self.top, self._comm = Stage(dataset), comm
+        self._whole: dict[Stage, Dataset] = {}
+        self.obstacle = ""  # Why the workers may not read alike even so.
+        self.folders_differ = False
+        stages = self.top.walk()
+        self._listing = _Listing.among(stages)
+        self._movable = self.top.walk(stop_at="cache")  # What a cache holds has its order for good.
+        self._shuffles = shuffles = [stage for stage in self._movable if stage.kind == "shuffle"]
+        own = {
+            "kinds": [stage.kind for stage in stages],
+            "seeds": [stage.own_seeds for stage in shuffles],
+            "spare": [1 + secrets.randbits(62) for _ in shuffles],
+            "tokens": [stage.token for stage in shuffles],
+            **self._source_digests(stages if comm.size > 1 else [], int(dataset.cardinality())),
+        }
+        everyones = any_tensor.share(comm, own, "a new dataset")
+
+        def differ(key: str) -> list[int]:
+            return [rank for rank, one in enumerate(everyones) if one[key] != everyones[0][key]]
+
+        if differ("listing") and (differ("rest") or differ("kinds") or not self._reorder()):
+            self.obstacle = "the workers list their examples differently"
+        if (self.obstacle or differ("rest")) and differ("loosely"):
+            raise failures.different_data(differ("loosely"))
+        if differ("kinds"):
+            self.obstacle = "the workers' pipelines have different stages"
+            return
+        if earlier and len(earlier["seeds"]) != len(shuffles):
+            earlier = None
+        for i, stage in enumerate(shuffles):
+            seeds = [tuple(one["seeds"][i]) for one in everyones]
+            wanted, afresh = seeds[0], False
+            if earlier and any(earlier["seeds"][i]):
+                wanted = tuple(earlier["seeds"][i])
+                # That run has moved this very shuffle on, or it does not say.
+                afresh = not earlier["tokens"] or earlier["tokens"][i] == everyones[0]["tokens"][i]
+            elif not any(wanted) and stage.reshuffles:  # One order for good must stay the user's.
+                wanted = everyones[0]["spare"][i], 1
+            if any(wanted) and (afresh or set(seeds) != {wanted}):
+                stage.reseed(wanted, goes_on=wanted == seeds[0] and not afresh)
+        if earlier and not self.obstacle and earlier["listing"] != self._listed:
+            wanted_rows = np.frombuffer(base64.b64decode(earlier["listing"]), np.int64)
+            if (order := _order_for(self._listing.row_digests(True), wanted_rows)) is not None:
+                self._take(order)
+        try:
+            self.whole(self.top)
+        except CannotMoveError:
+            for stage in stages:
+                stage.seeds = stage.order = None
+            self._whole.clear()
+
+    def order(self) -> dict[str, Any]:
+        """What an equal pipeline needs to give the same batches, whatever chance has done to it."""
+        return {
+            "seeds": [stage.seeds or stage.own_seeds for stage in self._shuffles],
+            "tokens": [stage.token for stage in self._shuffles],
+            "listing": self._listed,
+        }
+
+    @functools.cached_property
+    def _listed(self) -> str:
+        return base64.b64encode(self._listing.row_digests(True)[self._listing.order]).decode()
+
+    def whole(self, stage: Stage) -> Dataset:
+        """The pipeline up to `stage`, undivided. What needs no change is the user's own object."""
+        if stage not in self._whole:
+            inputs = [] if stage.kind == "cache" else [self.whole(one) for one in stage.inputs]
+            is_same = all(
+                new is old.dataset for new, old in zip(inputs, stage.inputs, strict=False)
+            )
+            is_same = is_same and stage.seeds is None and stage.order is None
+            self._whole[stage] = stage.dataset if is_same else stage.on(inputs)
+        return self._whole[stage]
+
+    def file_that_differs(self) -> str | None:
+        """By a sample: the sizes of some files, and a few bytes of one."""
+        names = self._listing.sample_of_names()
+        own = [_size(name) for name in names], names and _some_bytes(names[0])
+        everyones = any_tensor.share(self._comm, own, "a sample of files")
+        by_file = zip(names, *(sizes for sizes, _ in everyones), strict=False)
+        odd = [name for name, *sizes in by_file if len(set(sizes)) > 1]
+        odd += names[:1] * any(some != everyones[0][1] for _, some in everyones)
+        return os.fsdecode(odd[0]) if odd else None
+
+    def _source_digests(self, stages: list[Stage], cardinality: int) -> dict[str, int]:
+        found: dict[str, list[int]] = {"listing": [], "rest": [], "loosely": []}
+        for stage in stages:
+            for tensor in stage.source_tensors():
+                exact = loose = digests.of_tensor(tensor)
+                if tensor.dtype == tf.string:  # Files may lie elsewhere, and come in any order.
+                    loose = int(digests.of_rows(base_names(tf.reshape(tensor, [-1]))).sum())
+                found["listing" if stage in self._listing.stages else "rest"].append(exact)
+                found["loosely"].append(loose)
+        return {key: digests.of_array([cardinality, *numbers]) for key, numbers in found.items()}
+
+    def _reorder(self) -> bool:
+        """Whether the workers' listings hold the same examples."""
+        for by_base_name in (False, True):
+            own = self._listing.row_digests(by_base_name)
+            (chiefs,) = any_tensor.from_worker(self._comm, [tf.constant(own)], "the chief's order")
+            order = _order_for(own, np.asarray(chiefs))
+            if not self._comm.count([order is None], "whether the examples differ")[0]:
+                self._take(order)
+                self.folders_differ = by_base_name
+                return True
+        return False
+
+    def _take(self, order: Any) -> None:
+        self._listing = self._listing._replace(order=order)
+        vars(self).pop("_listed", None)
+        if all(stage in self._movable for stage in self._listing.stages):
+            for stage in self._listing.stages:
+                stage.order = order
+
+
+def _order_for(own: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
+    """In which to take `own` to get `wanted`, if there is one."""
+    if not np.array_equal(np.sort(own), np.sort(wanted)):
+        return None
+    order = np.empty(len(own), np.int64)
+    order[np.argsort(wanted, kind="stable")] = np.argsort(own, kind="stable")
+    return order
+
+
+class _Listing(NamedTuple):
+    """The longest source of strings, such as file names, and those beside it, such as labels."""
+
+    stages: list[Stage]
+    order: Any = slice(None)
+
+    @classmethod
+    def among(cls, stages: list[Stage]) -> "_Listing":
+        slices = [stage for stage in stages if stage.kind == "tensor_slice"]
+        strings = [x for stage in slices for x in stage.source_tensors() if x.dtype == tf.string]
+        longest = max(map(len, strings), default=0) or None
+        return cls([stage for stage in slices if len(stage.dataset) == longest])
+
+    def _tensors(self) -> list[tf.Tensor]:
+        return [x for stage in self.stages for x in stage.source_tensors()]
+
+    def row_digests(self, by_base_name: bool) -> np.ndarray:
+        columns = [digests.of_rows(base_names(x) if by_base_name else x) for x in self._tensors()]
+        return digests.of_rows(np.stack(columns, 1)) if columns else np.zeros(0, np.int64)
+
+    def sample_of_names(self) -> list[bytes]:
+        names = []
+        for tensor in (x for x in self._tensors() if x.dtype == tf.string):
+            places = np.arange(len(tensor))[self.order][:: -(-len(tensor) // _FILES_TO_SIZE)]
+            names += list(tf.gather(tensor, places).numpy().ravel()[:_FILES_TO_SIZE])
+        return names
+
+
+def base_names(tensor: Any) -> Any:
+    """A string that is no path, as in a record, is left as it is."""
+    if not isinstance(tensor, tf.Tensor) or tensor.dtype != tf.string:
+        return tensor
+    return tf.strings.regex_replace(tensor, "^.*/", "")
+
+
+def _size(name: bytes) -> int:
+    return os.path.getsize(name) if os.path.isfile(name) else -1
+
+
+def _some_bytes(name: bytes) -> str:
+    if not (os.path.isfile(name) and os.access(name, os.R_OK)):
+        return ""
+    with open(name, "rb", buffering=0) as file:
+        file.seek(_size(name) // 2)
+        return file.read(_BYTES_TO_COMPARE).hex()

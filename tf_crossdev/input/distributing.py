@@ -1,0 +1,152 @@
+"""Makes distributed datasets out of users' datasets, and decides how their work is divided."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.input import failures, randomness, stages
+from tf_crossdev.input.aligning import Aligned
+from tf_crossdev.input.batches import GlobalReader, PerWorkerReader
+from tf_crossdev.input.datasets import DistributedDataset, Stream
+from tf_crossdev.input.functions import mapped
+from tf_crossdev.input.pipelines import PipelineReader
+from tf_crossdev.input.setting import Setting
+from tf_crossdev.input.splitting import Split, Splitter
+from tf_crossdev.transforms import rows
+from tf_crossdev.transforms.packing import even_bounds
+
+
+def from_global(dataset: Any, setting: Setting) -> DistributedDataset:
+    """For a dataset of global batches, which every worker holds."""
+    _require_dataset(dataset)
+    specs = tf.nest.flatten(dataset.element_spec)
+    if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in specs):
+        raise ValueError(
+            f"The dataset yields scalars ({dataset.element_spec}), which cannot be divided among "
+            "replicas. Batch it, by the global batch size."
+        )
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    if policy == tf.data.experimental.AutoShardPolicy.OFF and setting.comm.size > 1:
+        return from_per_worker(_in_pieces(without_optionals(dataset), setting.replicas), setting)
+    if why := stages.why_unreadable(dataset):
+        if setting.comm.size > 1 and setting.divide:
+            not_divided(setting, why)
+        return DistributedDataset(_whole(dataset, setting), tf.data.UNKNOWN_CARDINALITY)
+    with tf.init_scope():  # Even if a tf.function is dividing it.
+        make = functools.partial(_stream, dataset, setting)
+        return DistributedDataset(make(None), int(dataset.cardinality()), make)
+
+
+def _stream(dataset: tf.data.Dataset, setting: Setting, earlier: Any) -> Stream:
+    aligned = Aligned(dataset, setting.comm, earlier)
+    split = _split(aligned, setting) if setting.divide and setting.comm.size > 1 else None
+    if split is None:
+        return _whole(aligned.whole(aligned.top), setting)._replace(aligned=aligned)
+    for function in split.functions:
+        randomness.give_own_seeds(function, setting.comm.rank if function.impurity() else 0)
+    reader = PipelineReader(dataset.element_spec, setting, split, aligned.folders_differ)
+    return Stream(reader, split.head, aligned)
+
+
+def from_per_worker(dataset: Any, setting: Setting) -> DistributedDataset:
+    """For a dataset of per-replica batches, which differs by worker."""
+    _require_dataset(dataset)
+    dataset = without_optionals(dataset)
+    reader = PerWorkerReader(dataset.element_spec, setting)
+    return DistributedDataset(Stream(reader, dataset), tf.data.UNKNOWN_CARDINALITY)
+
+
+def not_divided(setting: Setting, why: str) -> None:
+    if setting.divide is True:
+        raise ValueError(f"With divide_input=True, this input cannot be divided: {why}")
+    setting.warn_once(f"every worker runs the whole input pipeline, because {why}")
+
+
+def _whole(dataset: tf.data.Dataset, setting: Setting) -> Stream:
+    dataset = without_optionals(dataset)
+    return Stream(GlobalReader(dataset.element_spec, setting), dataset)
+
+
+def _split(aligned: Aligned, setting: Setting) -> Split | None:
+    """None if the pipeline runs whole. All workers decide alike."""
+    trusts = setting.divide is True
+    split = Splitter(aligned, trusts).split(aligned.top).of_batches()
+    obstacles = sorted(split.obstacles, key=lambda obstacle: not obstacle.is_costly)
+    why = _difference(aligned, split, setting)
+    if not split.put_off and not obstacles:  # There is no work to divide.
+        return None
+    if obstacles and (not split.put_off or (trusts and obstacles[0].is_costly)):
+        why = obstacles[0].message
+    elif not why and split.needs_all_rows and not (trusts or split.is_costly):
+        why = (
+            f"{split.needs_all_rows} needs the whole batch. Map the examples before batching them."
+        )
+    elif not why and not all(map(_can_be_compared, tf.nest.flatten(split.head.element_spec))):
+        why = f"{split.put_off[0]} takes what is no plain tensor, such as a window."
+    if why:
+        not_divided(setting, why)
+        return None
+    if obstacles and obstacles[0].is_costly:
+        setting.warn_once(f"only the end of the input pipeline is divided: {obstacles[0].message}")
+    elif split.needs_all_rows:
+        setting.warn_once(
+            f"{split.needs_all_rows} needs the whole batch, so the workers take turns at making "
+            "batches, and send them to each other. To save the sending, map the examples before "
+            "batching them, and pad them to a fixed length."
+        )
+    return split
+
+
+def _difference(aligned: Aligned, split: Split, setting: Setting) -> str:
+    """Why it may matter which worker does the work."""
+    trusts = setting.divide is True
+    plan = [stage.kind for stage in split.put_off], split.needs_all_rows is None
+    own = plan, [0 if trusts else function.digest() for function in split.functions]
+    (chiefs_plan, chiefs), *others = any_tensor.share(setting.comm, own, "how to divide a dataset")
+    if aligned.obstacle or any(theirs != chiefs_plan for theirs, _ in others):
+        return f"{aligned.obstacle or 'the workers have different pipelines'}. Make them alike."
+    for i, stage in enumerate(split.put_off):
+        if any(theirs[i] != chiefs[i] for _, theirs in others):
+            return f"{stage} has other constants or tables on some workers. Make them alike."
+    if split.put_off and (file := aligned.file_that_differs()):
+        if trusts:
+            raise failures.different_data([], f": {file!r} is not the same on all")
+        return f"the file {file!r} is not the same on all workers."
+    if aligned.folders_differ and not trusts:
+        return "the workers' files lie in different folders. For copies, pass divide_input=True."
+    return ""
+
+
+def _can_be_compared(spec: Any) -> bool:
+    is_plain = rows.specs_of(spec) and spec.dtype not in (tf.variant, tf.resource)
+    return bool(is_plain) or isinstance(spec, _tf.NoneTensorSpec)
+
+
+def _require_dataset(dataset: Any) -> None:
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeError(f"Expected a tf.data.Dataset, not {type(dataset).__name__}.")
+
+
+def without_optionals(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """They are how Keras's generators say None."""
+    if not any(isinstance(spec, tf.OptionalSpec) for spec in tf.nest.flatten(dataset.element_spec)):
+        return dataset
+    return mapped(
+        dataset, lambda x: tf.nest.map_structure(lambda y: y if rows.is_tensor(y) else None, x)
+    )
+
+
+def _in_pieces(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
+    """Cuts each batch into `count`, so that a step of all replicas is still one global batch."""
+
+    def pieces(_: tf.Tensor, batch: Any) -> tf.data.Dataset:
+        bounds = tf.convert_to_tensor(even_bounds(rows.count_rows(batch), count), tf.int64)
+        filled = tf.data.Dataset.range(count).take(tf.cast(rows.count_rows(batch), tf.int64))
+        return filled.map(
+            _tf.unconverted(lambda i: rows.slice_rows(batch, bounds[i], bounds[i + 1]))
+        )
+
+    return dataset.enumerate().flat_map(_tf.unconverted(pieces))

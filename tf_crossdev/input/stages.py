@@ -1,0 +1,216 @@
+"""Takes a `tf.data` pipeline apart, and puts its stages onto other inputs.
+
+All that we know of the inside of TensorFlow's dataset classes is here.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.input.functions import Function, on_elements
+
+Dataset: TypeAlias = tf.data.Dataset
+
+# Where the classes keep what decides which examples they hold.
+_SOURCES = ("_tensors", "_filenames", "_index", "_num_shards", "_count", "_start", "_stop", "_step")
+_MOST_LEVELS = 200  # Python's stack is not much deeper.
+_MOST_BYTES_TO_SERIALISE = 512 << 20
+
+
+class CannotMoveError(Exception):
+    """A stage that cannot be put onto another input."""
+
+
+class Stage:
+    def __init__(self, dataset: Dataset, known: dict[int, "Stage"] | None = None) -> None:
+        known = {} if known is None else known
+        self.dataset = node = _unwrapped(dataset)
+        known[id(dataset)] = self
+        self.inputs: list[Stage] = [known.get(id(x)) or Stage(x, known) for x in node._inputs()]
+        self.functions = [Function(wrapper) for wrapper in node._functions()]
+        name = re.sub(r"^_|Parallel|Dataset(V\d)?$", "", type(node).__name__)
+        is_stock = type(node).__module__.startswith("tensorflow.python.data.")
+        self.kind = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower() if is_stock else f"a {name}"
+        if self.kind == "flat_map" and "GeneratorDataset" in self.functions[0].kinds:
+            self.kind, self.inputs = "from_generator", []
+        self.seeds: tuple[int, int] | None = None  # In place of a shuffle's own.
+        self.order: Any = None  # In which to take the rows of `from_tensor_slices`.
+
+    def __str__(self) -> str:
+        return f"{self.kind}({self.functions[0].name})" if self.kind == "map" else self.kind
+
+    def walk(self, *, stop_at: str = "") -> list["Stage"]:
+        """This stage and all before it, each once."""
+        inputs = [] if self.kind == stop_at else self.inputs
+        return list(
+            dict.fromkeys([self, *(x for one in inputs for x in one.walk(stop_at=stop_at))])
+        )
+
+    def remembers_passes(self) -> bool:
+        """Whether a pass up to here can depend on how far the earlier ones were read."""
+        stages = self.walk()
+        if any(stage.kind in ("from_generator", "cache") for stage in stages):
+            return True
+        repeated = (x for stage in stages if stage.kind == "repeat" for x in stage.walk())
+        in_order = (f for stage in stages if not stage.parallel_calls for f in stage.functions)
+        counts = any(kind.startswith("Assign") for function in in_order for kind in function.kinds)
+        return counts or any(stage.kind == "shuffle" for stage in repeated)
+
+    def source_tensors(self) -> Iterator[tf.Tensor]:
+        for leaf in tf.nest.flatten([vars(self.dataset).get(name) for name in _SOURCES]):
+            if isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.variant, tf.resource):
+                yield leaf
+
+    @property
+    def own_seeds(self) -> tuple[int, int]:
+        """Both are 0 for a shuffle without a seed."""
+        return int(self.dataset._seed), int(self.dataset._seed2)
+
+    @property
+    def reshuffles(self) -> bool:
+        return self.dataset._reshuffle_each_iteration is not False
+
+    @property
+    def parallel_calls(self) -> int | None:
+        calls = vars(self.dataset).get("_num_parallel_calls")
+        return None if calls is None else int(calls)
+
+    def on(self, inputs: list[Dataset], function: Callable[[Any], Any] | None = None) -> Dataset:
+        """This stage on other inputs, and with another function. Raises `CannotMoveError`."""
+        node, (source, *others) = self.dataset, inputs or [None]
+        apply = (
+            self.functions
+            and source is not None
+            and on_elements(source, function or self.functions[0])
+        )
+        match self.kind:
+            case "tensor_slice":
+                tensors = [tf.gather(tensor, self.order) for tensor in node._tensors]
+                shapes = node._flat_shapes
+                variant = tf.raw_ops.TensorSliceDataset(components=tensors, output_shapes=shapes)
+                return tf.data.experimental.from_variant(variant, node.element_spec)
+            case "shuffle":
+                return self._shuffle(source)
+            case "repeat" | "take" | "skip":
+                return getattr(source, self.kind)(node._count)
+            case "shard":
+                return source.shard(node._num_shards, node._index)
+            case "prefetch":
+                return source.prefetch(node._buffer_size)
+            case "options":
+                return source.with_options(node.options())
+            case "assert_cardinality":
+                return tf.data.experimental.assert_cardinality(node._expected_cardinality)(source)
+            case "batch" | "padded_batch":
+                return self.batches_of(source, node._batch_size, node._drop_remainder)
+            case "zip":
+                return Dataset.zip(self.zipped(inputs))
+            case "concatenate":
+                return source.concatenate(others[0])
+            case "ignore_errors":
+                return source.ignore_errors()
+            case "map":
+                return source.map(apply, self.parallel_calls)
+            case "filter" | "flat_map":
+                return getattr(source, self.kind)(apply)
+            case "interleave" if (
+                hasattr(node, "_prefetch_input_elements") and not self.parallel_calls
+            ):
+                lengths = node._cycle_length, node._block_length
+                return type(node)(source, apply, *lengths, False, None, None)
+            case "interleave":
+                lengths = node._cycle_length, node._block_length
+                return source.interleave(apply, *lengths, self.parallel_calls)
+        raise CannotMoveError(self.kind)
+
+    def batches_of(self, source: Dataset, size: Any, drop_remainder: Any) -> Dataset:
+        node = self.dataset
+        if self.kind == "batch":
+            return source.batch(size, drop_remainder)
+        return source.padded_batch(size, node._padded_shapes, node._padding_values, drop_remainder)
+
+    def unpadded(self, source: Dataset) -> Dataset:
+        return source.batch(self.dataset._batch_size, self.dataset._drop_remainder)
+
+    def zipped(self, branches: list[Any]) -> Any:
+        return _tf.data_nest.pack_sequence_as(self.dataset._datasets, branches)
+
+    def unzipped(self, element: Any) -> list[Any]:
+        return list(_tf.data_nest.flatten_up_to(self.dataset._datasets, element))
+
+    @property
+    def token(self) -> str:
+        """Tells this very object from an equal one, in this process or another."""
+        return str(vars(self.dataset).setdefault("_crossdev_token", secrets.token_hex(8)))
+
+    def reseed(self, seeds: tuple[int, int], *, goes_on: bool) -> None:
+        """With `goes_on`, the passes are counted on from an earlier loop with these seeds."""
+        kept = vars(self.dataset).setdefault("_crossdev_reseeded", {}) if goes_on else {}
+        if seeds not in kept:
+            kept[seeds] = self._shuffled(Dataset.range(1), seeds, tf.raw_ops.DummySeedGenerator())
+        self.seeds, self._counter = seeds, kept[seeds]
+
+    def _shuffle(self, source: Dataset) -> Dataset:
+        """A shuffle counts its passes in a generator. The new one shares that of the old."""
+        owner = self.dataset if self.seeds is None else self._counter
+        if "_crossdev_generator" not in vars(owner):
+            sources = [] if self.seeds else [x for one in self.walk() for x in one.source_tensors()]
+            if (
+                sum(x.shape.num_elements() * x.dtype.size for x in sources)
+                > _MOST_BYTES_TO_SERIALISE
+            ):
+                raise CannotMoveError(self.kind)
+            owner._crossdev_generator = _generator_of(owner)
+        result = self._shuffled(source, self.seeds or self.own_seeds, owner._crossdev_generator)
+        result._owner = owner  # The generator goes with it.
+        return result
+
+    def _shuffled(self, source: Dataset, seeds: tuple[int, int], generator: tf.Tensor) -> Dataset:
+        variant = tf.raw_ops.ShuffleDatasetV3(
+            input_dataset=source._variant_tensor,
+            buffer_size=self.dataset._buffer_size,
+            seed=seeds[0],
+            seed2=seeds[1],
+            seed_generator=generator,
+            reshuffle_each_iteration=self.reshuffles,
+            **source._flat_structure,
+        )
+        result = tf.data.experimental.from_variant(variant, source.element_spec)
+        result._source = source  # Its Python functions must stay alive.
+        return result
+
+
+def why_unreadable(dataset: Dataset) -> str:
+    """If it cannot be taken apart into stages."""
+    if tf.is_symbolic_tensor(dataset._variant_tensor):
+        return "it was made inside a graph. Make it eagerly."
+    level = [dataset]
+    for _ in range(_MOST_LEVELS):
+        level = list({id(x): x for node in level for x in node._inputs()}.values())
+    return f"it is more than {_MOST_LEVELS} stages long." if level else ""
+
+
+def _unwrapped(dataset: Dataset) -> Dataset:
+    for inner in (vars(dataset).get(name) for name in ("_impl", "_dataset")):
+        if isinstance(inner, tf.data.Dataset) and inner._variant_tensor is dataset._variant_tensor:
+            return _unwrapped(inner)
+    return dataset
+
+
+def _generator_of(shuffle: Dataset) -> tf.Tensor:
+    """Its handle shows only in the dataset's serialised form."""
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    try:
+        text = shuffle._as_serialized_graph(external_state_policy=policy).numpy()
+    except tf.errors.OpError:
+        raise CannotMoveError("shuffle") from None
+    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(text).node}
+    last = nodes[next(node for node in nodes.values() if node.op == "_Retval").input[0]]
+    if last.op != "ShuffleDatasetV3":
+        raise CannotMoveError("shuffle")
+    handle = nodes[last.input[4]].attr["value"].tensor
+    return tf.io.parse_tensor(handle.SerializeToString(), tf.resource)

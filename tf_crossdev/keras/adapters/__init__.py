@@ -1,0 +1,1 @@
+"""One file for each kind of Keras object that behaves differently on a replica."""

@@ -1,0 +1,62 @@
+"""Keras variables: those made outside of the scope, and those that workers must agree on."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.keras import compat
+from tf_crossdev.strategy import agreement
+
+
+def inner(variable: Any) -> Any:
+    return compat.inner(variable) if isinstance(variable, keras.Variable) else variable
+
+
+def adopt(strategy: tf.distribute.Strategy, variables: Iterable[Any]) -> bool:
+    """Distributes those that are not yet, with the chief's values. Returns whether any was."""
+    adopted = False
+    for variable in variables:
+        old = inner(variable)
+        if getattr(old, "distribute_strategy", None) is strategy:
+            continue
+        with tf.init_scope():
+            value = getattr(old, "values", [old])[0].read_value()
+        with strategy.scope():
+            compat.remake(variable, value)
+        _tf.give_key(inner(variable).values[0], _tf.key_of(old))
+        adopted = True
+    return adopted
+
+
+def mirrored(owners: Iterable[Any], more: Iterable[Any] = ()) -> list[agreement.Named]:
+    """The owners' variables and `more`, each once, but for those that are kept by replica."""
+    names: dict[int, agreement.Named] = {}
+    for variable in [*(variable for owner in owners for variable in owner.variables), *more]:
+        if isinstance(own := inner(variable), _tf.MirroredVariable):
+            names.setdefault(id(own), agreement.Named(getattr(variable, "path", own.name), own))
+    return list(names.values())
+
+
+def copy_from_chief(model: Any, optimizers: Iterable[Any] = ()) -> None:
+    """With the tensors that a layer has computed from them, as `Normalization` does."""
+    comm = model.distribute_strategy.extended.comm
+    variables = [variable for _, variable in mirrored([model, *optimizers])]
+    differed = agreement.copy_from_chief(comm, variables, "the chief's weights")
+    changed = {
+        id(variable) for variable, differs in zip(variables, differed, strict=True) if differs
+    }
+    for layer in compat.layers_of(model):
+        if any(id(inner(variable)) in changed for variable in layer.weights):
+            cached = {
+                name: value
+                for name, value in sorted(vars(layer).items())
+                if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value)
+            }
+            if cached:
+                label = f"what {type(layer).__name__} keeps in {list(cached)}"
+                chiefs = any_tensor.from_worker(comm, list(cached.values()), label)
+                vars(layer).update(zip(cached, chiefs, strict=True))

@@ -1,0 +1,345 @@
+"""Every private name of Keras that we use, and the check that they are as we know them."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask as get_keras_mask
+from keras.src.backend.common.masking import set_keras_mask as set_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope as in_stateless_scope
+from keras.src.backend.tensorflow import trainer as tf_trainer
+from keras.src.losses import loss as loss_module
+from keras.src.losses.losses import LossFunctionWrapper
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.random.seed_generator import global_seed_generator as global_seed_generator
+from keras.src.saving import saving_lib
+from keras.src.trainers import compile_utils, data_adapters, trainer
+from keras.src.trainers.data_adapters import data_adapter_utils
+from keras.src.trainers.epoch_iterator import EpochIterator
+
+Trainer = next(c for c in keras.Model.__mro__ if c.__module__ == tf_trainer.__name__)
+METRIC_LISTS = (compile_utils.CompileMetrics, compile_utils.MetricsList)
+concat_outputs, apply_mask = tf_trainer.concat, loss_module.apply_mask
+
+
+class Seam(NamedTuple):
+    """Something that we replace or call."""
+
+    owner: Any
+    name: str
+    parameters: str
+
+
+NEW_MODEL = Seam(Trainer, "__init__", "self")
+EARLY_BUILD = Seam(Trainer, "_maybe_symbolic_build", "self iterator data_batch")
+ADDED_LOSS = Seam(Trainer, "_aggregate_additional_loss", "self loss")
+FORBIDS_XLA = Seam(trainer, "_uses_multi_replica_tf_distribute", "model")
+IS_DATASET = Seam(data_adapters, "is_tf_dataset", "x")
+NEW_EPOCHS = Seam(tf_trainer.TFEpochIterator, "__init__", "self distribute_strategy args kwargs")
+REDUCE = Seam(loss_module, "reduce_weighted_values", "values sample_weight mask reduction dtype")
+SCALE = Seam(loss_module, "scale_loss_for_distribution", "value")
+UNSCALE = Seam(loss_module, "unscale_loss_for_distribution", "value")
+MOMENTS = Seam(keras.layers.BatchNormalization, "_moments", "self inputs mask")
+APPLY = Seam(BaseOptimizer, "apply", "self grads trainable_variables")
+UPDATE = Seam(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
+_SEAMS = [
+    *(value for value in list(globals().values()) if isinstance(value, Seam)),
+    *(
+        Seam(Trainer, f"make_{kind}_function", "self force")
+        for kind in ("train", "test", "predict")
+    ),
+    Seam(Trainer, "_symbolic_build", "self iterator data_batch"),
+    Seam(loss_module, "apply_mask", "sample_weight mask dtype reduction"),
+    Seam(keras.Loss, "__call__", "self y_true y_pred sample_weight"),
+    Seam(keras.Variable, "_initialize", "self value"),
+    Seam(keras.Layer, "_flatten_layers", "self include_self recursive"),
+    Seam(keras.random.SeedGenerator, "next", "self ordered"),
+    Seam(keras.callbacks.CallbackList, "_configure_async_dispatch", "self callbacks"),
+    Seam(BaseOptimizer, "_get_current_learning_rate", "self"),
+    Seam(
+        keras.Optimizer, "add_variable_from_reference", "self reference_variable name initializer"
+    ),
+    Seam(data_adapters.PyDatasetAdapter, "_standardize_batch", "self batch"),
+    Seam(EpochIterator, "_enumerate_iterator", "self"),
+    Seam(keras.callbacks.BackupAndRestore, "_load_model", "self"),
+    Seam(keras.callbacks.BackupAndRestore, "_save_model", "self"),
+    Seam(
+        saving_lib,
+        "_save_state",
+        "saveable weights_store assets_store inner_path visited_saveables",
+    ),
+    Seam(BaseOptimizer, "apply_gradients", "self grads_and_vars"),
+]
+
+
+def unrecognised() -> list[str]:
+    """The seams that this Keras lacks, or has with other parameters."""
+    return [
+        f"{owner.__name__}.{name}"
+        for owner, name, parameters in _SEAMS
+        if not hasattr(owner, name)
+        or list(inspect.signature(getattr(owner, name)).parameters) != parameters.split()
+    ]
+
+
+inner = attrgetter("_value")  # A Keras variable's tf.Variable, uncast and in any scope.
+own_variables = attrgetter("_variables")  # Of a metric, without its parts'.
+added_losses = attrgetter("_losses")  # A layer's own list.
+reduction_axes = attrgetter("_reduction_axes")
+variables_built_for = attrgetter("_trainable_variables")
+learning_rate_of = attrgetter("_learning_rate")  # A schedule is not called.
+strategy_of_optimizer = attrgetter("_distribution_strategy")
+
+_COUNTS = ("_batches_seen_since_last_saving", "_last_batch_seen")
+CALLBACK_STATE = {
+    "BackupAndRestore": _COUNTS,
+    "EarlyStopping": ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
+    "ModelCheckpoint": ("best", *_COUNTS),
+    "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
+}
+
+
+def global_seed_state() -> Any:
+    """None until something has asked for Keras's global generator."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return generator and inner(generator.state)
+
+
+def strategy_of(model: Any) -> Any:
+    """The one that it was made under, or None."""
+    return getattr(model, "_distribute_strategy", None)
+
+
+def set_strategy(optimizer: Any, strategy: Any) -> None:
+    vars(optimizer)["_distribution_strategy"] = strategy
+
+
+def layers_of(model: Any) -> list[Any]:
+    """At any depth, and the model itself."""
+    return list(model._flatten_layers())
+
+
+def seed_states(model: Any) -> list[Any]:
+    """The tf.Variables of its layers' random generators."""
+    return [inner(one.state) for layer in layers_of(model) for one in layer._seed_generators]
+
+
+def remake(variable: Any, value: Any) -> None:
+    variable._initialize(value)
+
+
+def redirect(variable: Any, other: Any) -> None:
+    """Makes a Keras variable stand for another tf.Variable."""
+    variable._value, variable._shape = other, tuple(other.shape)
+
+
+@contextlib.contextmanager
+def learning_rate_fixed(optimizer: Any) -> Iterator[None]:
+    """A schedule is called once, here, and not again wherever the update asks for the rate."""
+    rate = tf.convert_to_tensor(optimizer.learning_rate)
+    vars(optimizer)["_get_current_learning_rate"] = lambda: rate
+    try:
+        yield
+    finally:
+        del vars(optimizer)["_get_current_learning_rate"]
+
+
+def share_learning_rate(optimizer: Any, copy: Any) -> None:
+    vars(copy)["_learning_rate"] = optimizer._learning_rate
+
+
+def compiled_losses(model: Any) -> list[Any]:
+    return [one.loss for one in getattr(model._compile_loss, "_flat_losses", None) or ()]
+
+
+def output_loss_trackers(model: Any) -> list[Any]:
+    return list(getattr(model._compile_loss, "metrics", ()))
+
+
+def parts_of_metric(metric: Any) -> list[Any]:
+    given = [getattr(metric, f"_user_{kind}", None) for kind in ("metrics", "weighted_metrics")]
+    return [*metric._metrics, *keras.tree.flatten(given)]
+
+
+def wrapped_function(owner: Any) -> tuple[Any, dict[str, Any]]:
+    """The function that a loss or a metric merely calls, or None, and its options."""
+    if isinstance(owner, keras.metrics.MeanMetricWrapper):
+        return owner._fn, owner._fn_kwargs
+    is_wrapper = getattr(type(owner), "call", None) is LossFunctionWrapper.call
+    return (owner.fn, owner._fn_kwargs) if is_wrapper else (None, {})
+
+
+def build_metrics(model: Any, batch: Any) -> None:
+    with model.distribute_strategy.scope():
+        model._symbolic_build(data_batch=batch)
+
+
+def epoch_to_resume(model: Any) -> int:
+    return int(model._initial_epoch or 0)
+
+
+def resume_at(model: Any, epoch: int) -> None:
+    model._initial_epoch = epoch or None
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Of one object, whose class has methods of these names."""
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+
+
+def taken_over(backup: Any, load: Any, save: Any, before_the_end: Any) -> Any:
+    """A context in which a `BackupAndRestore` only decides when."""
+    refuse, end = backup._load_model, backup.on_train_end
+    return _replaced(
+        backup,
+        _load_model=lambda: load() if backup.model.built else refuse(),
+        _save_model=save,
+        on_train_end=lambda logs=None: (before_the_end(), end(logs)),
+    )
+
+
+class _Collector(saving_lib.H5IOStore):
+    def __init__(self) -> None:
+        self.groups: list[tuple[str, Any, dict[str, Any]]] = []
+
+    def __bool__(self) -> bool:
+        return True
+
+    def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
+        self.groups.append((path, metadata, {}))
+        return self.groups[-1][2]
+
+
+def saved_groups(model: Any, optimizers: Any) -> list[tuple[str, Any, dict[str, Any]]]:
+    """What `save_weights` would write, as variables where Keras would copy them."""
+
+    def uncopied(optimizer: Any, group: dict[str, Any]) -> None:
+        group.update((str(i), variable) for i, variable in enumerate(optimizer.variables))
+
+    with contextlib.ExitStack() as stack:
+        for optimizer in {id(one): one for one in optimizers}.values():
+            if type(optimizer).save_own_variables is BaseOptimizer.save_own_variables:
+                save = functools.partial(uncopied, optimizer)
+                stack.enter_context(_replaced(optimizer, save_own_variables=save))
+        saving_lib._save_state(model, collector := _Collector(), None, "", set())
+    return collector.groups
+
+
+def write_groups(path: Any, groups: list[tuple[str, Any, dict[str, Any]]]) -> None:
+    with contextlib.closing(saving_lib.H5IOStore(path, mode="w")) as store:
+        for inner_path, metadata, values in groups:
+            group = store.make(inner_path, metadata)
+            for key, value in values.items():
+                group[key] = value
+
+
+def read_group(path: str, inner_path: str) -> dict[str, Any]:
+    with contextlib.closing(saving_lib.H5IOStore(path, mode="r")) as store:
+        group = store.get(inner_path)
+        return {key: group[key] for key in group.keys()}  # noqa: SIM118
+
+
+@contextlib.contextmanager
+def loading_paused(epochs: Any) -> Iterator[None]:
+    """A `PyDataset`'s threads would load batches, and keep them for a later epoch."""
+    adapter = getattr(epochs.data_adapter, "adapter", epochs.data_adapter)
+    enqueuer, adapter.enqueuer = getattr(adapter, "enqueuer", None), None
+    try:
+        yield
+    finally:
+        adapter.enqueuer = enqueuer
+
+
+def change_next_epoch(epochs: Any, change: Any) -> None:
+    """`change` gets the iterator of the epoch's calls, and returns another."""
+
+    def changed() -> Any:
+        del vars(epochs)["_enumerate_iterator"]
+        return change(epochs._enumerate_iterator())
+
+    epochs._enumerate_iterator = changed
+
+
+def dispatch_in_order(callbacks: Any, last: Any) -> None:
+    """Keeps a list of callbacks from running in other threads, as `last` would."""
+    callbacks._configure_async_dispatch([last])
+
+
+def start_epochs(epochs: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    """All of its `__init__` but for making a dataset, which would copy arrays whole."""
+    EpochIterator.__init__(epochs, *args, **kwargs)
+    epochs._distribute_strategy = strategy
+
+
+def arrays_of(adapter: Any) -> Any:
+    return adapter._inputs if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
+
+
+def row_numbers(adapter: Any, count: int) -> tf.data.Dataset:
+    """Of each batch of the adapter's arrays, in Keras's own order."""
+    twin = copy.copy(adapter)
+    twin._inputs = np.arange(count)
+    return twin.get_tf_dataset()
+
+
+def first_batch(adapter: Any) -> Any:
+    """Of a `PyDataset`, as tensors."""
+    batch = keras.tree.lists_to_tuples(adapter._standardize_batch(adapter.py_dataset[0]))
+    return keras.tree.map_structure(_as_tensor, batch, none_is_leaf=False)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if data_adapter_utils.is_scipy_sparse(leaf):
+        return data_adapter_utils.scipy_sparse_to_tf_sparse(leaf)
+    return leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+
+def shard(adapter: Any, index: int, count: int, first: Any) -> None:
+    """Has a `PyDataset`'s adapter load every `count`th batch, and no more to learn their shapes."""
+    for owner in filter(None, (adapter, adapter.enqueuer)):
+        owner._data_shard_id, owner._num_data_shards = index, count
+    if adapter.enqueuer and adapter.py_dataset.num_batches is None:
+        adapter.enqueuer.indices = itertools.count(index, count)
+
+    specs = data_adapter_utils.get_keras_tensor_spec([first])
+    for spec in (one for one in keras.tree.flatten(specs) if one is not None):
+        spec._shape = (None,) * len(spec.shape)
+    convert = data_adapter_utils.convert_to_tf_tensor_spec
+    adapter._output_signature = keras.tree.map_structure(convert, specs)
+
+
+def count_batches_of(epochs: Any, dataset: Any) -> None:
+    """Keras would count those of the user's dataset, which may differ by worker."""
+    if isinstance(epochs.data_adapter, data_adapters.TFDatasetAdapter):
+        epochs.data_adapter._dataset = dataset
+        epochs._num_batches = epochs.data_adapter.num_batches
+
+
+def read_from(epochs: Any, batches: Any) -> None:
+    epochs._distributed_dataset = batches
+
+
+def thread_settings() -> dict[str, Any]:
+    """Keras keeps them by thread, and each of several replicas runs in a new thread."""
+    state = vars(global_state.GLOBAL_STATE_TRACKER)
+    return {key: state[key] for key in ("dtype_policy", "global_seed_generator") if key in state}
+
+
+def use_thread_settings(settings: dict[str, Any]) -> None:
+    vars(global_state.GLOBAL_STATE_TRACKER).update(settings)

@@ -1,0 +1,153 @@
+"""The entry into Keras: what is replaced inside our scope and our models' loops.
+
+Keras tells a strategy neither of new models and optimizers, nor of the losses and layers that a
+step calls. So a few of its methods are wrapped, only for as long as a scope or a loop lasts. Each
+wrapper acts only for a thread under our strategy, or for a model made there.
+"""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.errors import CrossDevError
+from tf_crossdev.patching import Original, Patch, Patches, definer
+from tf_crossdev.strategy.extended import Extended, current_strategy
+
+OLDEST_KERAS = (3, 16)  # Older ones weigh some losses and logs differently.
+
+_FOREIGN = (
+    "This model was made outside of strategy.scope(), so it is not distributed. Create or load "
+    "it under the scope, or use it outside."
+)
+_UNDISTRIBUTED = (
+    "a model that was made outside of strategy.scope() is being fitted, so each worker trains its "
+    "own copy on all of its data. Create it under the scope, or fit it inside strategy.alone()."
+)
+_LEGACY = (
+    "The fit, evaluate and predict of the legacy tf_keras do not work under "
+    "MultiWorkerStrategy. Use Keras 3, or write a loop with strategy.run."
+)
+
+
+def why_unsupported() -> str | None:
+    import keras
+
+    try:
+        if tuple(map(int, keras.__version__.split(".")[:2])) < OLDEST_KERAS:
+            raise ImportError("it is older than Keras {}.{}".format(*OLDEST_KERAS))
+        if keras.backend.backend() != "tensorflow":
+            return f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow."
+        from tf_crossdev.keras import compat
+
+        if unknown := compat.unrecognised():
+            raise ImportError(f"these have changed: {', '.join(unknown)}")
+    except ImportError as error:
+        return (
+            f"tf_crossdev does not recognise the inside of Keras {keras.__version__} ({error}), "
+            "and will not risk a wrong result. Install a Keras that its README lists."
+        )
+    return None
+
+
+@functools.cache
+def _keras_patches() -> list[Patch]:
+    import keras
+
+    if message := why_unsupported():
+        return [_refusal(kind, "__init__", message) for kind in (keras.Model, keras.Optimizer)]
+    from tf_crossdev.keras import compat
+    from tf_crossdev.keras.adapters import (
+        draws,
+        gradients,
+        layers,
+        losses,
+        metrics,
+        optimizers,
+        updates,
+    )
+    from tf_crossdev.keras.loop import callbacks, inputs, models, saving
+
+    replacements: dict[Any, Original] = {
+        compat.NEW_MODEL: models.init,
+        compat.EARLY_BUILD: models.build_early,
+        compat.FORBIDS_XLA: models.forbids_xla,
+        compat.IS_DATASET: inputs.is_dataset,
+        compat.NEW_EPOCHS: inputs.init_epochs,
+        (keras.Model, "save"): saving.save,
+        (keras.Model, "save_weights"): saving.save,
+        (keras.callbacks.CallbackList, "set_model"): callbacks.set_model,
+        **{(keras.callbacks.CallbackList, f"on_{k}_begin"): callbacks.begin for k in models.KINDS},
+        (keras.Layer, "__call__"): layers.call,
+        compat.MOMENTS: layers.moments,
+        (keras.random.SeedGenerator, "next"): draws.next_seed,
+        **dict.fromkeys(draws.OPS, draws.draw),
+        draws.KEY_OP: draws.as_compiled,
+        (_tf.Function, "__call__"): layers.call_function,
+        (keras.Loss, "__call__"): losses.call,
+        compat.REDUCE: losses.reduce_rows,
+        compat.SCALE: losses.scale_for_distribution,
+        compat.UNSCALE: losses.scale_for_distribution,
+        compat.ADDED_LOSS: losses.added_loss,
+        (keras.Metric, "__init__"): metrics.init,
+        (tf.GradientTape, "gradient"): gradients.of_tape,
+        (tf.GradientTape, "jacobian"): gradients.as_they_are,
+        (tf.GradientTape, "batch_jacobian"): gradients.as_they_are,
+        (_tf.gen_math_ops, "mat_mul"): gradients.mat_mul,
+        (compat.APPLY.owner, "__init__"): optimizers.init,
+        compat.APPLY: optimizers.refuse_foreign,
+        compat.UPDATE: updates.apply,
+    }
+    return [
+        *(Patch(seam[0], seam[1], replacement) for seam, replacement in replacements.items()),
+        *(_refusal(compat.Trainer, f"make_{kind}_function", _FOREIGN) for kind in models.KINDS),
+    ]
+
+
+def _refusal(owner: Any, name: str, message: str) -> Patch:
+    def refuse(original: Original, *args: Any, **kwargs: Any) -> Any:
+        if current_strategy() is not None:
+            raise CrossDevError(message)
+        return original(*args, **kwargs)
+
+    return Patch(definer(owner, name), name, refuse)
+
+
+def _scope_patches() -> list[Patch]:
+    legacy = sys.modules.get("tf_keras.src.engine.data_adapter")
+    names = ("get_data_handler", "single_batch_iterator") if legacy else ()
+    return [*_keras_patches(), *(_refusal(legacy, name, _LEGACY) for name in names)]
+
+
+def _fit_patches() -> list[Patch]:
+    import keras
+
+    def fit(original: Original, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(args[0].distribute_strategy.extended, Extended):
+            for extended in [one for one in _watching if not one.is_alone][:1]:
+                extended.warn_once(_UNDISTRIBUTED)
+        return original(*args, **kwargs)
+
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    return [Patch(definer(keras.Model, "fit"), "fit", fit)] if on_tensorflow else []
+
+
+active = Patches(_scope_patches).applied
+_fit_watched = Patches(_fit_patches).applied
+_watching: weakref.WeakSet[Extended] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def watching_fit(extended: Extended) -> Iterator[None]:
+    """For as long as a strategy of several workers is open."""
+    _watching.add(extended)
+    try:
+        with _fit_watched():
+            yield
+    finally:
+        _watching.discard(extended)

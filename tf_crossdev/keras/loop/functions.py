@@ -1,0 +1,98 @@
+"""What takes the place of a model's `train_function`, `test_function` and `predict_function`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_crossdev.input.batches import GlobalReader
+from tf_crossdev.input.feeds import Feed, Feeds, GlobalFeeds
+from tf_crossdev.keras import compat
+from tf_crossdev.keras.adapters import optimizers, variables
+from tf_crossdev.keras.loop.backups import Place
+from tf_crossdev.keras.loop.inputs import Pace
+from tf_crossdev.keras.loop.runner import Runner
+from tf_crossdev.strategy import agreement
+from tf_crossdev.transforms import rows
+
+
+class _Function:
+    def __init__(self, model: Any, method: str) -> None:
+        self._model, self._method = model, method
+        self._extended = model.distribute_strategy.extended
+        self._runners: dict[Any, Runner] = {}  # Inside `alone()` the step has other rounds.
+        self._readers: dict[Any, GlobalReader] = {}
+        self.source: Callable[[], Feeds | None] = lambda: None  # Of the latest feed.
+
+    def _run(self, given: list[Any]) -> Any:
+        """On feeds of one of the loops, or on the batch of an `_on_batch` method."""
+        comm = self._extended.comm
+        if comm not in self._runners:
+            self._runners[comm] = Runner(self._model, self._method)
+        if isinstance(given[0], Feed):
+            self.source = given[0].source
+            return self._runners[comm](given)
+        if is_first := comm not in self._readers:  # No callback does these two things for it.
+            self._readers[comm] = GlobalReader(None, self._extended.input)
+            variables.copy_from_chief(self._model, optimizers.held_by(self._model))
+        batch = keras.tree.map_structure(_as_tensor, given[0])
+        results = self._runners[comm]([next(GlobalFeeds(self._readers[comm], iter([batch]), 1, 1))])
+        if is_first:
+            check = self.check()
+            check.judge(comm.count(check.numbers, "variables"), "After the first step")
+        return results
+
+    def check(self) -> agreement.Check:
+        """Of all that must be the same everywhere. Metrics and generators need not be."""
+        model = self._model
+        seeds = compat.seed_states(model)
+        free = {id(variables.inner(variable)) for variable in [*seeds, *model.metrics_variables]}
+        used = [variable for runner in self._runners.values() for variable in runner.used]
+        named = variables.mirrored([model, *optimizers.held_by(model)], used)
+        return agreement.Check(
+            self._extended.comm, [one for one in named if id(one.variable) not in free]
+        )
+
+
+def _as_tensor(leaf: Any) -> Any:
+    return leaf if leaf is None or rows.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+
+class StepFunction(_Function):
+    """Trains or tests on the next `steps_per_execution` batches, and returns the last logs."""
+
+    resumed: Place | None = None  # While the loop repeats the last step before a backup.
+
+    def __call__(self, iterator: Iterator[Any]) -> Any:
+        given = list(itertools.islice(iterator, self._model.steps_per_execution))
+        if not given:
+            raise StopIteration
+        if self.resumed is not None:
+            return self._skip(self.resumed, given)
+        logs = self._run(given)
+        if self._method == "train_step" and isinstance(given[0], Feed):
+            self._pace.note_step(given[0].source)
+        return logs
+
+    @functools.cached_property
+    def _pace(self) -> Pace:
+        return Pace(self._extended)
+
+    def _skip(self, place: Place, feeds: list[Feed]) -> Any:
+        if len(self._model.metrics_variables) != len(place.metrics):
+            compat.build_metrics(self._model, feeds[0].batches[0])
+        if len(self._model.metrics_variables) == len(place.metrics):
+            for variable, value in zip(self._model.metrics_variables, place.metrics, strict=True):
+                variable.assign(value)
+        return dict(place.logs)
+
+
+class PredictFunction(_Function):
+    def __call__(self, batches: list[Any]) -> Any:
+        outputs = [self._run([batch]) for batch in batches]
+        if len(outputs) == 1:
+            return outputs[0]
+        return keras.tree.map_structure(lambda *parts: compat.concat_outputs(parts), *outputs)

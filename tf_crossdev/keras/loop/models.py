@@ -1,0 +1,84 @@
+"""Adapts a Keras model that is made under our scope. Only the instance changes, not its class."""
+
+import functools
+from typing import Any
+
+import keras
+
+from tf_crossdev.errors import CrossDevError
+from tf_crossdev.keras import compat
+from tf_crossdev.keras.adapters import draws, metrics, optimizers, variables
+from tf_crossdev.keras.loop import passes
+from tf_crossdev.keras.loop.functions import PredictFunction, StepFunction
+from tf_crossdev.patching import Original, override
+from tf_crossdev.strategy.extended import current_strategy
+
+KINDS = ("train", "test", "predict")
+_LOOPS = ("fit", "evaluate", "predict", *(f"{kind}_on_batch" for kind in KINDS))
+
+
+def is_ours(model: Any) -> bool:
+    return "fit" in vars(model)
+
+
+def init(original: Original, model: Any) -> None:
+    original(model)
+    if current_strategy() is not None:
+        loops = {name: functools.partial(_loop, name) for name in _LOOPS}
+        makers = {f"make_{k}_function": functools.partial(_make_function, k) for k in KINDS}
+        override(model, compile=_compile, save=_hooked, save_weights=_hooked, **loops, **makers)
+
+
+def _adopt_additions(model: Any) -> None:
+    """The script may have added layers, metrics or an optimizer after the scope had ended."""
+    strategy, layers = model.distribute_strategy, compat.layers_of(model)
+    held = [o for one in layers if isinstance(one, keras.Model) for o in optimizers.held_by(one)]
+    adopted = metrics.adopt(strategy, [metric for layer in layers for metric in layer.metrics])
+    adopted |= variables.adopt(strategy, model.variables)
+    adopted |= optimizers.adopt(strategy, held)
+    for kind in KINDS if adopted else ():
+        setattr(model, f"{kind}_function", None)
+
+
+def _compile(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with model.distribute_strategy.scope():
+        result = original(model, *args, **kwargs)
+    _adopt_additions(model)
+    return result
+
+
+def _hooked(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with model.distribute_strategy.extended.scope_hook():
+        return original(model, *args, **kwargs)
+
+
+def _loop(name: str, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Whichever error a worker gets that has come here by itself, it shows this label.
+    comm = model.distribute_strategy.extended.comm
+    label = f"Model.{name}; on one worker only, call it inside strategy.alone()"
+    draws.agree_on_global_seed(comm, label)
+    _adopt_additions(model)
+    with passes.loop_running():
+        return _hooked(original, model, *args, **kwargs)
+
+
+def _make_function(kind: str, _: Original, model: Any, force: bool = False) -> None:
+    name = f"make_{kind}_function"
+    if getattr(type(model), name) is not getattr(keras.Model, name):
+        raise CrossDevError(
+            f"{type(model).__name__} overrides {name}, which MultiWorkerStrategy has to replace. "
+            f"Override {kind}_step instead."
+        )
+    if force or getattr(model, f"{kind}_function") is None:
+        function = PredictFunction if kind == "predict" else StepFunction
+        setattr(model, f"{kind}_function", function(model, f"{kind}_step"))
+
+
+def build_early(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Keras would use up a batch to build the model; one process builds it in the first step."""
+    if not is_ours(model):
+        original(model, *args, **kwargs)
+
+
+def forbids_xla(original: Original, model: Any) -> bool:
+    return not is_ours(model) and original(model)

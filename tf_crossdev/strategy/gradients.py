@@ -1,0 +1,64 @@
+"""Sums the replicas' gradients into just the tensors and rows that one process would have."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev import _tf
+from tf_crossdev.graphs.lookups import Lookup
+from tf_crossdev.strategy.replica import Replica
+from tf_crossdev.transforms import sparse
+from tf_crossdev.transforms.numbers import Value, as_value
+
+
+def summed(
+    add_up: Callable[..., list[Value]],
+    gradients: Sequence[Any],
+    sources: Sequence[Any],
+    places: Sequence[int],
+    lookups: Mapping[str, Lookup],
+    merge_rows: bool,
+) -> list[Any]:
+    """`gradients`, with those at `places` summed. `add_up` is like a replica's `sum`."""
+    results = list(gradients)
+    missing = [i for i in places if gradients[i] is None]
+    label = f"gradients (None at {missing})" if missing else "gradients"
+    own = {i: as_value(gradients[i]) for i in places if gradients[i] is not None}
+    keys = {i: _tf.key_of(sources[i]) for i in own if isinstance(sources[i], tf.Variable)}
+    tables = [i for i in keys if _is_sparse(own[i]) and not merge_rows]
+    shared = [i for i in tables if lookups.get(keys[i]) is Lookup.SHARED]
+    distinct = [i for i in tables if lookups.get(keys[i]) is Lookup.DISTINCT]
+    for chosen, merge in ((distinct, True), ([i for i in own if i not in distinct], merge_rows)):
+        if chosen:
+            values = [own[i].values if i in shared else own[i] for i in chosen]
+            compressed = [None if i in shared else keys.get(i) for i in chosen]
+            sums = add_up(values, label, merge_rows=merge, gradient_keys=compressed)
+            for i, total in zip(chosen, sums, strict=True):
+                results[i] = total
+    for i in shared:
+        results[i] = tf.IndexedSlices(results[i], own[i].indices, own[i].dense_shape)
+    return results
+
+
+def by_gathering(replica: Replica) -> Callable[..., list[Value]]:
+    """Like the replica's `sum`, in one round, for values that every replica holds in one form."""
+
+    def add_up(values: list[Value], label: str, merge_rows: bool, **_: Any) -> list[Value]:
+        own = [sparse.merge(x, native=True) if merge_rows and _is_sparse(x) else x for x in values]
+        parts = [[x.values, x.indices] if _is_sparse(x) else [x[None]] for x in own]
+        everyones = iter(replica.gather(list(itertools.chain(*parts)), label))
+        sums = [
+            tf.IndexedSlices(next(everyones), next(everyones), x.dense_shape)
+            if _is_sparse(x)
+            else tf.reduce_sum(next(everyones), 0)
+            for x in own
+        ]
+        return [sparse.merge(x, native=True) if merge_rows and _is_sparse(x) else x for x in sums]
+
+    return add_up
+
+
+def _is_sparse(value: Value) -> bool:
+    return isinstance(value, tf.IndexedSlices)

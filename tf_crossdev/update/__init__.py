@@ -1,0 +1,1 @@
+"""Fused and divided optimizer updates. It knows no Keras objects, only rules and tensors."""
