@@ -2,7 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard tf_crossdev/_native/*/*.cc tf_crossdev/_native/*/*.h)
-GLOO := $(wildcard /usr/include/gloo/config.h)
 SCRIPTS ?= 2000
 OLDEST_TENSORFLOW := 2.16.2
 MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_input.py \
@@ -11,7 +10,7 @@ MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_
 # Python then compiles the modules that are used, once. pip would spend minutes on all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-random lint test-huge test-matrix bench soak wheel clean
+.PHONY: demo test test-all test-random lint test-huge test-launchers test-matrix bench soak wheel clean
 
 demo: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/tf-crossdev run -n 2 examples/keras_digits.py
@@ -20,7 +19,7 @@ test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-all: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist worksteal -m "not huge"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not huge and not launchers"
 
 # In slices, since test workers never collect their garbage.
 test-random: $(VENV)/installed
@@ -31,12 +30,19 @@ test-random: $(VENV)/installed
 test-huge: $(VENV)/installed
 	$(BIN)/pytest -m huge
 
+# Debian's MPICH would clash with its Open MPI, so ours comes from PyPI.
+test-launchers: $(VENV)/installed
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+		slurmctld slurmd slurm-client munge openmpi-bin iproute2 dataset-fashion-mnist
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pytest -m launchers
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wshadow -Wpedantic -Werror \
-		$(filter-out $(if $(GLOO),,%/gloo/library.cc),$(filter %.cc,$(NATIVE))) tests/native/stress.cc
+		-isystem build/include $(filter %.cc,$(NATIVE)) tests/native/stress.cc
 
 wheel: $(VENV)/installed
 	rm -rf build dist
@@ -64,11 +70,11 @@ soak: $(VENV)/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml setup.py $(NATIVE) $(GLOO) | $(BIN)/pip
+$(VENV)/installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 	rm -f tf_crossdev/_native/*.so
 	$(BIN)/pip install -q --no-compile -e ".[dev,examples,mpi]"
-	@test "$$(uname)" != Linux || test -f tf_crossdev/_native/libcrossdev_shm.so || \
-		{ echo "The shm library did not build; BUILD.md says how to see why."; exit 1; }
+	@test "$$(uname)" != Linux || ls tf_crossdev/_native/libcrossdev_shm.so tf_crossdev/_native/libcrossdev_gloo.so >/dev/null || \
+		{ echo "A native library did not build; BUILD.md says how to see why."; exit 1; }
 	touch $@
 
 clean:

@@ -12,8 +12,9 @@ training.main()
 memory.main()
 one_process.main()
 if os.geteuid() == 0:
-    from benchmarks import across_hosts
+    from benchmarks import across_hosts, overlap
 
     across_hosts.main()
+    overlap.main()
 else:
     print("\nThe benchmark between hosts is left out: its network namespaces need root.")

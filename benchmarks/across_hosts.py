@@ -1,43 +1,60 @@
-"""The ResNet-50 gradient list between two network namespaces. Needs root."""
+"""All-reduces and a training step between two network namespaces. Needs root."""
 
-import functools
 import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
 
-from benchmarks import all_reduce, harness, tables
+from benchmarks import all_reduce, harness, tables, training
 from tests.comm import under_mpi
 from tests.hosts import Hosts
 from tests.workers import environments
-from tf_crossdev.cluster.launching import local_workers
+from tf_crossdev.cluster import free_ports
+from tf_crossdev.launching.workers import local_workers
 
 CASES = ["4 KiB", "4 MiB", "ResNet-50"]
-PEERS = ["stock", "collective", "gloo", "mpi"]
 
 
-def _launch(hosts: Hosts, name: str, command: list[str]) -> list["subprocess.Popen[bytes]"]:
-    workers = local_workers(2)
-    port = 2001 + PEERS.index(name)  # All peers are up at once. MPI's workers meet at 2000.
-    clusters = environments(2, [f"{address}:{port}" for address in hosts.addresses])
-    for worker, cluster in zip(workers, clusters, strict=True):
-        worker.environment.update(cluster)
-    if name == "mpi":
-        environment = workers[0].environment | under_mpi.environment(hosts) | {"TF_CONFIG": ""}
-        command = under_mpi.command(hosts, [0, 1], "env", "-u", "MPI_LOCALNRANKS", *command)
-        return [subprocess.Popen(command, env=environment)]
-    return [worker.start(hosts.command_on(host, *command)) for host, worker in enumerate(workers)]
+def peer(
+    hosts: Hosts, placement: list[int], setup: Callable[..., Any], *arguments: Any
+) -> harness.Peer:
+    """`placement` gives each worker's host. They divide this machine's cores."""
+
+    def launch(command: list[str]) -> list["subprocess.Popen[bytes]"]:
+        workers, ports = local_workers(len(placement)), free_ports(len(placement))
+        addresses = [f"{hosts.addresses[h]}:{p}" for h, p in zip(placement, ports, strict=True)]
+        for worker, cluster in zip(workers, environments(len(workers), addresses), strict=True):
+            worker.environment.update(cluster)
+        if arguments == ("mpi",):
+            environment = workers[0].environment | under_mpi.environment(hosts) | {"TF_CONFIG": ""}
+            command = under_mpi.command(hosts, placement, "env", "-u", "MPI_LOCALNRANKS", *command)
+            return [subprocess.Popen(command, env=environment)]
+        return [
+            w.start(hosts.command_on(h, *command)) for h, w in zip(placement, workers, strict=True)
+        ]
+
+    return harness.Peer(len(placement), launch, setup, arguments)
 
 
-def main() -> None:
-    with Hosts(2).made() as hosts:
-        peers = {
-            name: harness.Peer(
-                2, functools.partial(_launch, hosts, name), all_reduce.in_tensorflow, [name]
-            )
-            for name in PEERS
-        }
-        results = harness.compare(peers, CASES)
-    ratios = {f"**stock / {name}**": tables.ratios(results, ["stock"], name) for name in PEERS[1:]}
+def reductions(hosts: Hosts, engines: list[str]) -> None:
+    peers = {x: peer(hosts, [0, 1], all_reduce.in_tensorflow, x) for x in ["stock", *engines]}
+    results = harness.compare(peers, CASES)
+    ratios = {f"**stock / {name}**": tables.ratios(results, ["stock"], name) for name in engines}
     tables.show("2 hosts, ms a call", results, 1e3, ratios)
 
 
+def steps(hosts: Hosts) -> None:
+    peers = {name: peer(hosts, [0, 1], training.train, name, 2) for name in ("ours", "stock")}
+    results = harness.compare(peers, ["dense"])
+    ratios = {"**ours / stock**": tables.ratios(results, ["ours"], "stock")}
+    tables.show("2 hosts, examples a second", results, derived=ratios)
+
+
+def main(engines: list[str] | None = None) -> None:
+    with Hosts(2).made() as hosts:
+        reductions(hosts, engines or ["collective", "gloo", "mpi"])
+        steps(hosts)
+
+
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf_crossdev.cluster import free_ports
-from tf_crossdev.cluster.launching import local_workers, share_of
+from tf_crossdev.launching.cores import cores, share_of
+from tf_crossdev.launching.workers import local_workers
 
 PASSES = int(os.environ.get("PASSES", 7))
 _SECONDS_A_TURN = 300
@@ -82,12 +83,12 @@ def under_mpiexec(count: int, setup: Callable[..., Prepare], *arguments: Any) ->
     return Peer(count, launch, setup, arguments)
 
 
-def compare(peers: Mapping[str, Peer], cases: Sequence[str]) -> Results:
+def compare(peers: Mapping[str, Peer], cases: Sequence[str], passes: int = PASSES) -> Results:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     results: Results = {name: {} for name in peers}
     with contextlib.ExitStack() as stack:
         turns = {name: stack.enter_context(_started(name, peer)) for name, peer in peers.items()}
-        for _ in range(PASSES):
+        for _ in range(passes):
             for case in cases:
                 for name, take_turn in turns.items():
                     if case not in peers[name].without:
@@ -142,7 +143,7 @@ def _started(name: str, peer: Peer) -> Iterator[Callable[[str], float]]:
 def _serve(path: str, module: str, setup: str, arguments: Sequence[Any]) -> None:
     if "PMI_RANK" in os.environ:  # The same share of the cores as our launcher gives.
         rank, size = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
-        os.sched_setaffinity(0, share_of(sorted(os.sched_getaffinity(0)), rank, size))
+        os.sched_setaffinity(0, share_of(cores(), rank, size))
     harness = Client(path)
     prepare = functools.cache(getattr(importlib.import_module(module), setup)(*arguments))
     harness.send(0.0)  # Ready.

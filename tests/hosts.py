@@ -43,33 +43,52 @@ class Hosts:
                 except subprocess.CalledProcessError as error:
                     pytest.skip(f"network namespaces are not allowed here: {error.stderr}")
                 stack.callback(_ip, "netns", "delete", name)
-            _ip("-n", self.switch, "link", "add", "bridge0", "up", "type", "bridge")
-            for i, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
-                _ip(
-                    "-n",
-                    name,
-                    "link",
-                    "add",
-                    "eth0",
-                    "type",
-                    "veth",
-                    "peer",
-                    f"port{i}",
-                    "netns",
-                    self.switch,
-                )
-                _ip("-n", self.switch, "link", "set", f"port{i}", "master", "bridge0", "up")
-                _ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
-                _ip("-n", name, "link", "set", "eth0", "up")
-                _ip("-n", name, "link", "set", "lo", "up")
+            self._connect(0)
             yield self
 
     def cut_off(self, host):
         _ip("-n", self.switch, "link", "set", f"port{host}", "nomaster")
 
-    def bytes_sent(self):
+    def shape(self, bits_a_second):
+        """What each host can send. The bucket holds a large segment, and a timer's tick."""
+        burst = max(1 << 17, int(bits_a_second / 8 / 1000))
+        rule = ["tbf", "rate", int(bits_a_second), "burst", burst, "latency", "100ms"]
+        for host in range(len(self.names)):
+            command = self.command_on(host, "tc", "qdisc", "replace", "dev", "eth0", "root", *rule)
+            subprocess.run(command, check=True)
+
+    def add_network(self):
+        """A second one, on which a host has the interface eth1. Returns the addresses."""
+        self._connect(1)
+        return [address.replace(".0.", ".1.") for address in self.addresses]
+
+    def _connect(self, network):
+        bridge, interface = f"bridge{network}", f"eth{network}"
+        _ip("-n", self.switch, "link", "add", bridge, "up", "type", "bridge")
+        for i, name in enumerate(self.names):
+            port = f"port{i}" + "b" * network
+            _ip(
+                "-n",
+                name,
+                "link",
+                "add",
+                interface,
+                "type",
+                "veth",
+                "peer",
+                port,
+                "netns",
+                self.switch,
+            )
+            _ip("-n", self.switch, "link", "set", port, "master", bridge, "up")
+            _ip("-n", name, "address", "add", f"10.77.{network}.{i + 1}/24", "dev", interface)
+            _ip("-n", name, "link", "set", interface, "up")
+            _ip("-n", name, "link", "set", "lo", "up")
+
+    def bytes_sent(self, interface="eth0"):
         links = [
-            json.loads(_ip("-n", name, "-j", "-s", "link", "show", "eth0")) for name in self.names
+            json.loads(_ip("-n", name, "-j", "-s", "link", "show", interface))
+            for name in self.names
         ]
         return sum(link[0]["stats64"]["tx"]["bytes"] for link in links)
 

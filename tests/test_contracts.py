@@ -46,11 +46,13 @@ LAYERS = [
     {"errors", "files", "_tf"},
     {"patching"},
     {"cluster"},
+    {"membership"},
+    {"launching"},
     {"_native"},
     {"transforms"},
     {"graphs"},
     {"comm"},
-    {"input", "update"},
+    {"input", "tables", "update"},
     {"cross_device", "compression"},
     {"strategy"},
     {"keras"},
@@ -82,7 +84,16 @@ def test_imports_point_down_and_private_ones_stay_in_their_files():
             assert not name.startswith("keras.src") or path.name == "compat.py", path
 
 
-KERAS_LAYERS = [{"compat"}, {"step"}, {"adapters"}, {"loop"}, {"install"}]
+KERAS_LAYERS = [
+    {"compat"},
+    {"stand_ins"},
+    {"step"},
+    {"adapters"},
+    {"loop"},
+    {"sharded"},
+    {"install"},
+    {"embedding", "unsharding"},
+]
 
 
 def modules():

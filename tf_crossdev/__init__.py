@@ -21,6 +21,8 @@ if TYPE_CHECKING:
         ReductionToOneDevice,
         choose_the_best,
     )
+    from tf_crossdev.keras.embedding import ShardedEmbedding
+    from tf_crossdev.keras.unsharding import unshard
     from tf_crossdev.kvstore import KVStore
     from tf_crossdev.multi_worker import MultiWorkerStrategy
 
@@ -35,12 +37,14 @@ __all__ = [
     "MultiWorkerAllReduce",
     "MultiWorkerStrategy",
     "ReductionToOneDevice",
+    "ShardedEmbedding",
     "WorkerLostError",
     "WorkerTimeoutError",
     "choose_the_best",
     "compression",
     "kvstore",
     "testing",
+    "unshard",
 ]
 
 # These load on first use, so that the launcher starts without TensorFlow.
@@ -53,7 +57,9 @@ _HOMES = {
     "MultiWorkerAllReduce": "cross_device.in_graph",
     "MultiWorkerStrategy": "multi_worker",
     "ReductionToOneDevice": "cross_device.in_process",
+    "ShardedEmbedding": "keras.embedding",
     "choose_the_best": "cross_device.in_process",
+    "unshard": "keras.unsharding",
 }
 
 

@@ -34,7 +34,7 @@ from tensorflow.python.distribute.values_util import is_saving_non_distributed
 from tensorflow.python.eager.context import anonymous_name, context
 from tensorflow.python.eager.def_function import Function
 from tensorflow.python.eager.execute import quick_execute
-from tensorflow.python.eager.record import record_operation, stop_recording
+from tensorflow.python.eager.record import could_possibly_record, record_operation, stop_recording
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.framework.composite_tensor import CompositeTensor
 from tensorflow.python.framework.config import is_op_determinism_enabled
@@ -55,6 +55,7 @@ from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGrap
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.summary_ops_v2 import _summary_state as summary_state
+from tensorflow.python.saved_model.registration import register_checkpoint_saver
 from tensorflow.python.trackable.base import CheckpointInitialValue, Trackable
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
 from tensorflow.python.util.nest import flatten_with_tuple_paths
@@ -106,6 +107,11 @@ def is_compiling_or_exporting() -> bool:
 def position_of(op: tf.Operation) -> int:
     """Grows with every op that is added to a graph."""
     return int(op._id)
+
+
+def connect(op: tf.Operation, tensor: tf.Tensor) -> None:
+    """Makes a tensor the first input of an op, which may be older."""
+    op._update_input(0, tensor)
 
 
 def key_of(variable: tf.Variable) -> str:
@@ -233,6 +239,7 @@ __all__ = [
     "colocate_with",
     "constant_value_as_shape",
     "context",
+    "could_possibly_record",
     "current_device",
     "data_nest",
     "data_structure",
@@ -247,6 +254,7 @@ __all__ = [
     "mirrored_run",
     "nccl_all_sum",
     "op_definition",
+    "register_checkpoint_saver",
     "stateless_ops",
     "stateless_ops_v2",
     "stop_recording",

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
-from tf_crossdev.comm.compressed import Compressor
 from tf_crossdev.comm.groups import Membership
+from tf_crossdev.comm.layers.compressed import Compressor
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
@@ -115,7 +115,8 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
 
     @property
     def is_chief(self) -> bool:
-        return self.rank == 0
+        """Whether this is worker 0, and no evaluator."""
+        return self._membership.is_chief
 
     @property
     def engine(self) -> str:
@@ -171,7 +172,9 @@ def _resolver_of(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterReso
             ["unknown:0"] * (cluster.size - len(cluster.addresses))
         )
     jobs = {job: tasks for job, tasks in jobs.items() if tasks}
-    task_type, task_id = cluster.task(cluster.rank) if jobs else (None, None)
+    task_type, task_id = (
+        cluster.task(cluster.rank) if jobs or cluster.is_evaluator else (None, None)
+    )
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), task_type=task_type, task_id=task_id
     )

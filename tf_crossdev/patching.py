@@ -47,28 +47,45 @@ def override(instance: Any, **replacements: Callable[..., Any]) -> None:
         vars(instance)[name] = types.MethodType(wrap(original, replacement), instance)
 
 
+class _Site(NamedTuple):
+    original: Any
+    replacements: list[Callable[..., Any]]  # A later one goes around the earlier ones.
+
+
+_lock = threading.RLock()
+_sites: dict[tuple[Any, str], _Site] = {}
+
+
+def _rebuild(owner: Any, name: str) -> None:
+    original, replacements = _sites[owner, name]
+    setattr(owner, name, functools.reduce(wrap, replacements, original))
+    if not replacements:
+        del _sites[owner, name]
+
+
 class Patches:
-    """In force while any thread is inside `applied()`; then the originals are put back."""
+    """In force while any thread is inside `applied()`. Several may come and go in any order."""
 
     def __init__(self, patches: Callable[[], Sequence[Patch]]) -> None:
         self._patches = patches
-        self._lock = threading.RLock()
         self._users = 0
-        self._originals: list[tuple[Any, str, Any]] = []
+        self._made: list[Patch] = []
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with self._lock:
+        with _lock:
             if not self._users:
-                for owner, name, replacement in self._patches():
-                    original = vars(owner)[name]
-                    self._originals.append((owner, name, original))
-                    setattr(owner, name, wrap(original, replacement))
+                self._made = list(self._patches())
+                for owner, name, replacement in self._made:
+                    site = _sites.setdefault((owner, name), _Site(vars(owner)[name], []))
+                    site.replacements.append(replacement)
+                    _rebuild(owner, name)
             self._users += 1
         try:
             yield
         finally:
-            with self._lock:
+            with _lock:
                 self._users -= 1
-                while self._originals and not self._users:
-                    setattr(*self._originals.pop())
+                for owner, name, replacement in () if self._users else self._made:
+                    _sites[owner, name].replacements.remove(replacement)
+                    _rebuild(owner, name)

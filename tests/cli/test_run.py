@@ -13,7 +13,7 @@ import pytest
 
 from tests.keras.parity import assert_close, data, network, trained
 from tests.workers import wait_for
-from tf_crossdev.cli.output import LabelledStream, WholeLines
+from tf_crossdev.launching.output import LabelledStream, WholeLines
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
 PRELUDE = """\
@@ -75,6 +75,16 @@ def test_each_worker_gets_its_place_its_cores_and_the_arguments_as_they_are(scri
         (r, 2, arguments) for r in (0, 1)
     ]
     assert len(os.sched_getaffinity(0)) < 2 or not set(seen[0][2]) & set(seen[1][2])
+
+
+def test_workers_do_not_inherit_the_rank_of_their_launcher(script, monkeypatch):
+    for name, value in {"PMI_RANK": "0", "PMI_SIZE": "2", "RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    name = script(
+        "from tf_crossdev.cluster import mpi_world; print(rank, mpi_world.why_unavailable())"
+    )
+    lines = sorted(finish(start("run", "-n", 2, name))[1].splitlines())
+    assert lines == [f"[{rank}] {rank} It was not started by mpiexec." for rank in (0, 1)]
 
 
 def test_all_workers_order_a_set_of_strings_alike(script, monkeypatch):

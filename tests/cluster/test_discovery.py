@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -8,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tf_crossdev import ClusterConfigError
-from tf_crossdev.cluster import Address, Cluster, find_cluster, slurm
-from tf_crossdev.cluster.launching import share_of
+from tf_crossdev.cluster import Address, Cluster, find_cluster, mpi_world, slurm
 
 TWO = ["node-a:2222", "[::1]:2222"]
 CLEAN = Cluster((Address("node-a", 2222), Address("::1", 2222)), 1)
@@ -40,11 +40,12 @@ def test_ordinary_forms_read_as_the_clean_one(text):
     assert read(text) == CLEAN
 
 
-def test_a_chief_is_worker_0():
-    jobs = {"worker": TWO[1:], "chief": TWO[:1]}
-    worker, chief = read(config(jobs, index=0)), read(config(jobs, type="chief", index=0))
+@pytest.mark.parametrize("job", ["chief", "master"])
+def test_a_chief_is_worker_0(job):
+    jobs = {"worker": TWO[1:], job: TWO[:1]}
+    worker, chief = read(config(jobs, index=0)), read(config(jobs, type=job, index=0))
     assert (worker.addresses, worker.rank, chief.rank) == (CLEAN.addresses, 1, 0)
-    assert [worker.task(rank) for rank in (0, 1)] == [("chief", 0), ("worker", 0)]
+    assert [worker.task(rank) for rank in (0, 1)] == [(job, 0), ("worker", 0)]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,8 @@ def test_a_chief_is_worker_0():
         (config({"worker": ["a:1", "A:1"]}), "a:1 2 times"),
         (config({"worker": TWO, "ps": ["node-c:1"]}), "cluster.ps"),
         (config({"chief": TWO}), "cluster.chief"),
+        (config({"chief": TWO[:1], "master": TWO[1:]}), "both a chief and a master"),
+        ({"sparseCluster": {"worker": {"0": TWO[0]}}, "task": {"index": 0}}, "sparseCluster"),
         ({"worker": TWO}, 'no field "cluster"'),
         ('{"cluster": {}, "Cluster": {}}', "twice"),
         (config({"worker": [f"a:{i + 1}" for i in range(4097)]}), "limit is 4096"),
@@ -76,9 +79,14 @@ def test_a_bad_tf_config_names_the_field_and_shows_a_correct_form(text, words):
     assert read(str(raised.value).partition("A correct form: ")[2]).size == 2
 
 
-@pytest.mark.parametrize("text", ["", " ", "{}", config(type="evaluator", index=0)])
+@pytest.mark.parametrize("text", ["", " ", "{}"])
 def test_a_lone_worker(text):
     assert read(text) == Cluster()
+
+
+def test_an_evaluator_is_a_lone_worker_that_knows_what_it_is():
+    cluster = read(config(type="evaluator", index=0))
+    assert (cluster.size, cluster.task(0)) == (1, ("evaluator", 0))
 
 
 def test_a_cluster_resolver():
@@ -115,9 +123,64 @@ def test_slurm():
 
 
 @pytest.mark.parametrize(
+    ("layout", "nodes"), [("block:cyclic", "aabbc"), ("cyclic", "abcab"), ("plane", "a")]
+)
+def test_only_the_nodes_that_follow_from_sruns_layout_are_named(layout, nodes):
+    own = {"SLURM_STEP_NODELIST": "a,b,c", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1"}
+    cluster = find_cluster(environ=SLURM | own | {"SLURM_DISTRIBUTION": layout})
+    assert "".join(address.host for address in cluster.addresses) == nodes and cluster.size == 5
+
+
+def test_a_program_that_is_typed_into_sruns_terminal_is_a_lone_worker():
+    terminal = SLURM | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4711"}
+    assert find_cluster(environ=terminal | {"SLURM_TASK_PID": "1"}) == Cluster()
+    assert find_cluster(environ=terminal | {"SLURM_TASK_PID": str(os.getpid())}).size == 9
+
+
+def test_nodes_that_have_restarted_unequally_often_are_one_job():
+    torchrun = MASTER | {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "x"}
+    first, second = (torchrun | {"TORCHELASTIC_RESTART_COUNT": count} for count in "01")
+    assert find_cluster(environ=first).identity == find_cluster(environ=second).identity
+
+
+POD = {"TF_CONFIG": json.dumps(config())}
+TORCHRUN = MASTER | {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "2"}
+MPIEXEC = MASTER | {"PMI_RANK": "2", "PMI_SIZE": "3", "MPI_LOCALNRANKS": "3"}
+
+
+@pytest.mark.parametrize(
+    ("layers", "size"),
+    [
+        ([POD, TORCHRUN], 4),
+        ([TORCHRUN, POD], 2),
+        ([MPIEXEC, POD], 2),
+        ([TORCHRUN, MPIEXEC], 3),
+        ([POD, SLURM], 9),
+        ([POD, MPIEXEC | {"PMI_RANK": "0", "PMI_SIZE": "1"}], 2),
+    ],
+)
+def test_the_innermost_launcher_counts(layers, size):
+    program = "from tf_crossdev.cluster import find_cluster; print(find_cluster().size)"
+    command = [sys.executable, "-c", program]
+    for layer in reversed(layers):  # Each shell stays, as a launcher does.
+        command = [
+            "env",
+            *(f"{k}={v}" for k, v in layer.items()),
+            "sh",
+            "-c",
+            '"$@"; true',
+            "-",
+            *command,
+        ]
+    assert int(subprocess.check_output(command)) == size
+
+
+@pytest.mark.parametrize(
     "variables",
     [
         {"RANK": "2", "WORLD_SIZE": " 4\n", **SLURM},
+        {"PMIX_RANK": "2", "WORLD_SIZE": "4"},
+        TORCHRUN | POD,
         {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4"},
         {"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2", **SLURM},
         {
@@ -194,13 +257,10 @@ def test_any_node_list_gives_a_cluster_or_our_error(nodes, counts):
         )
 
 
-@given(st.integers(1, 70), st.integers(1, 64))
-def test_workers_get_equal_and_separate_cores_while_there_are_enough(cores, count):
-    shares = [share_of(range(cores), index, count) for index in range(count)]
-    assert {len(share) for share in shares} == {cores // count or cores}
-    assert (
-        count > cores or len({core for share in shares for core in share}) == cores // count * count
-    )
+def test_a_launcher_that_tells_only_the_rank_never_makes_lone_workers(monkeypatch):
+    monkeypatch.setattr(mpi_world, "why_unavailable", lambda _: "It lacks mpi4py.")
+    with pytest.raises(ClusterConfigError, match=r"PMIX_RANK.*Set WORLD_SIZE"):
+        find_cluster(environ={"PMIX_RANK": "0"})
 
 
 def test_the_package_the_cluster_and_the_command_load_without_tensorflow():

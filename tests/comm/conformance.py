@@ -91,6 +91,22 @@ def gathers_unequal_numbers_of_rows(comm):
     assert comm.all_gather([tf.zeros([0, 2])]).tensors[0].shape == (0, 2)
 
 
+def sends_each_worker_its_own_rows(comm):
+    def parts(sender, receiver):
+        shapes = [(sender + receiver, 3), (0, 2), (400_000 * ((sender, receiver) == (0, 1)) + 1,)]
+        kinds = zip(shapes, [tf.float32, tf.int64, tf.int32], strict=True)
+        return [sample(sender * 64 + receiver, *kind) for kind in kinds]
+
+    sent, due = (
+        list(zip(*(parts(*pair(other)) for other in range(comm.size)), strict=True))
+        for pair in (lambda other: (comm.rank, other), lambda other: (other, comm.rank))
+    )
+    own, counts = [tf.constant(np.concatenate(x)) for x in sent], [[*map(len, x)] for x in sent]
+    for came, rows in eager_and_traced(lambda: comm.all_to_all(own, counts)):
+        assert_same(came, [np.concatenate(x) for x in due])
+        assert rows.numpy().tolist() == [[*map(len, x)] for x in due]
+
+
 def an_optional_gather_gives_way(comm):
     for absent in {0, comm.size - 1} if comm.size > 1 else ():
         if comm.rank != absent:
@@ -170,6 +186,7 @@ CHECKS = [
     sums_exactly_and_divides_before_narrowing,
     gives_the_same_bits_everywhere_and_every_time,
     gathers_unequal_numbers_of_rows,
+    sends_each_worker_its_own_rows,
     an_optional_gather_gives_way,
     broadcasts_from_every_root,
     moves_strings_and_ragged_and_sparse_tensors,

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -15,6 +16,7 @@ from tests.keras import parity
 from tests.marks import exhaustive
 from tf_crossdev import _native
 from tf_crossdev.cluster import JOB_VARIABLE
+from tf_crossdev.membership import lines
 
 ENGINES = ["gloo", "collective"]
 
@@ -99,8 +101,8 @@ def test_one_copy_a_host_crosses_the_network_and_compression_shrinks_it(hosts):
 
 
 def listening(pid):
-    lines = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
-    return [line.split()[3] for line in lines if f"pid={pid}," in line]
+    table = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    return [line.split()[3] for line in table if f"pid={pid}," in line]
 
 
 def test_only_the_configured_address_listens_and_strangers_are_turned_away(hosts):
@@ -166,12 +168,12 @@ def test_without_a_library_collective_serves_after_one_warning(hosts, missing, p
         _native.path_of = lambda name: (
             tmp_path / "none" if name in (missing, "gloo") else path_of(name)
         )
-        with workers.logged() as lines:
+        with workers.logged() as said:
             for _ in range(2):
                 strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
                 total = int(strategy.reduce("SUM", 1, None))
                 strategy.close()
-        return strategy.engine, total, lines
+        return strategy.engine, total, said
 
     (*chief, (warning,)), other = hosts.run(work, placement)
     assert chief == ["collective", 2] and other == ("collective", 2, [])
@@ -192,3 +194,58 @@ def test_an_engine_that_cannot_serve_is_refused(hosts, engines, words):
 
     for _, message in hosts.run(work, [0, 1]):
         assert words in message
+
+
+def test_tensors_take_the_network_by_which_worker_0_was_reached_or_the_chosen_one(hosts):
+    fast = hosts.add_network()
+
+    def work():
+        strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
+        return float(strategy.reduce("SUM", tf.ones([1_000_000]), None)[0])
+
+    def megabytes(addresses, **extra):
+        before = [hosts.bytes_sent(name) for name in ("eth0", "eth1")]
+        cluster = workers.environments(2, [f"{address}:2000" for address in addresses])
+        job = [hosts.process(rank, work, environment=cluster[rank] | extra) for rank in (0, 1)]
+        with workers.ended(job):
+            assert workers.results(job) == [2, 2]
+        return [(hosts.bytes_sent(f"eth{i}") - x) // 8_000_000 for i, x in enumerate(before)]
+
+    assert megabytes([fast[0], hosts.addresses[1]]) == [0, 1]
+    assert megabytes(hosts.addresses[:2], TF_CROSSDEV_INTERFACE=" eth1") == [0, 1]
+
+
+def test_a_stranger_at_an_engines_port_gets_nothing_and_harms_nothing(hosts):
+    def work(rank):
+        call, received = lines.call, []
+
+        def after_strangers(where, key, hello):
+            if hello == rank:  # It is about to call the other leader.
+                for words in (b"", bytes(4096), b"GET / HTTP/1.0\r\n\r\n"):
+                    received.append(socket.create_connection((where.host, where.port)))
+                    received[-1].sendall(words)
+                received.append(workers.error_of(call, where, "another job", hello)[0])
+            return call(where, key, hello)
+
+        lines.call = after_strangers
+        strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
+        total = int(strategy.reduce("SUM", rank + 1, None))
+        return total, received[-1:], len(listening(os.getpid()))
+
+    assert hosts.run(work, [0, 1]) == [(3, [], 1), (3, ["AuthenticationError"], 0)]
+
+
+@pytest.mark.exhaustive
+def test_ctrl_c_ends_a_wait_of_mpi(hosts, tmp_path):
+    from tests.comm import under_mpi
+
+    def work():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
+        if strategy.rank == 1:
+            return workers.wait_for((tmp_path / "0").exists)
+        comm = strategy.extended.comm
+        workers.when(lambda: comm.progress().busy, os.kill, os.getpid(), signal.SIGINT)
+        return workers.error_of(strategy.barrier)[0], "was interrupted" in str(comm.failure())
+
+    assert under_mpi.run(hosts, [0, 1], work, tmp_path, [0]) == [("KeyboardInterrupt", True)]

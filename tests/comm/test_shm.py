@@ -11,17 +11,19 @@ import tensorflow as tf
 from tests import workers
 from tests.comm import conformance
 from tf_crossdev.cluster import find_cluster
-from tf_crossdev.comm import shm_meeting
-from tf_crossdev.comm.local import LocalCommunicator
-from tf_crossdev.comm.shm import ShmCommunicator
+from tf_crossdev.comm import connecting
+from tf_crossdev.comm.engines.local import LocalCommunicator
+from tf_crossdev.comm.gpus import Offer
+from tf_crossdev.membership import lines
 
 NOBODY = 65534
 
 
-def connect(timeout=60, **options):
-    cluster = find_cluster()
-    names = [cluster.name(rank) for rank in range(cluster.size)]
-    return ShmCommunicator(cluster.identity, cluster.rank, names, timeout, **options)
+def connect(timeout=60, chunk_bytes=None):
+    comm = connecting.connect(find_cluster(), connecting.Wishes("shm", True), Offer(), timeout).comm
+    if chunk_bytes:
+        comm.set_chunk_bytes(chunk_bytes)
+    return comm
 
 
 def test_the_local_engine_conforms():
@@ -106,6 +108,7 @@ def test_a_job_has_small_anonymous_memory_and_no_tcp_port():
             comm.all_reduce([tf.ones([20_000_000])])
             with open("/proc/self/maps") as maps:
                 (span,) = [line.split()[0] for line in maps if "tf_crossdev (deleted)" in line]
+            workers.wait_for(lambda: len(files()) == len(before) + 1)  # The meeting's threads end.
             held = [name for name in files() if name not in before]
         start, end = (int(address, 16) for address in span.split("-"))
         return end - start, held, files() == before
@@ -119,24 +122,22 @@ def test_a_job_has_small_anonymous_memory_and_no_tcp_port():
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as a second user")
 def test_another_user_can_neither_attach_nor_host():
     cluster = workers.environments(2)
-    name = shm_meeting.socket_name(find_cluster(environ=cluster[0]).identity)
+    identity = find_cluster(environ=cluster[0]).identity
+    name = lines.local_name(identity)
 
     def intrude():
         os.setuid(NOBODY)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        with socket.socket(socket.AF_UNIX) as connection:
             while connection.connect_ex(name):
                 time.sleep(0.01)
-            with contextlib.suppress(ConnectionError):
-                connection.send(b'{"version": 1, "rank": 1}')
-                return socket.recv_fds(connection, 1024, 1)[:2]
-        return b"", []
+            return socket.recv_fds(connection, 1024, 1)[:2]  # Not even a challenge.
 
     def work():
         return int(connect().all_reduce([tf.constant(1)])[0])
 
     def pose_as_host():
         os.setuid(NOBODY)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(name)
             listener.listen()
             time.sleep(30)

@@ -1,6 +1,7 @@
 """Saving to awkward places, and going on after a pre-emption."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -119,3 +120,18 @@ def test_a_backup_of_format_1_restores(tmp_path, undisturbed):
     )[0]
     assert list(epochs) == [1, 2]
     assert_close(state, undisturbed[0])
+
+
+def test_an_evaluator_is_not_the_chief_and_writes_none_of_its_files(tmp_path):
+    def work():
+        strategy = tf_crossdev.MultiWorkerStrategy()
+        with strategy.scope():
+            model = network()
+            model.compile("sgd", "mse")
+        hooks = [keras.callbacks.ModelCheckpoint(tmp_path / "m.keras")]
+        trained(model, *data(4), callbacks=[*hooks, keras.callbacks.CSVLogger(tmp_path / "log")])
+        return strategy.is_chief, strategy.num_workers, strategy.cluster_resolver.task_type
+
+    config = {"cluster": {"chief": ["a:1"]}, "task": {"type": "evaluator", "index": 0}}
+    workers.pool.start(lambda _: work(), [{"TF_CONFIG": json.dumps(config)}])
+    assert workers.pool.results() == [(False, 1, "evaluator")] and not list(tmp_path.iterdir())

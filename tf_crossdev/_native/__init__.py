@@ -1,7 +1,7 @@
 """Loads our native libraries: their ops into TensorFlow, and their other functions through ctypes.
 
-"shm" holds the shm engine, the fused update and the relay that MPI uses; "gloo" holds the gloo
-engine.
+"shm" holds the shm engine, the fused update, the tables and the relay that MPI uses; "gloo" holds
+the gloo engine.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from tf_crossdev.errors import CrossDevError
 
 HOW_TO_BUILD = {
     "shm": "It needs Linux and a C++17 compiler (Debian: apt install g++)",
-    "gloo": "It needs Linux, a C++17 compiler and Gloo (Debian: apt install g++ libgloo-dev)",
+    "gloo": "It needs Linux, a C++17 compiler (Debian: apt install g++), and PyPI for Gloo",
 }
 
 
@@ -24,7 +24,7 @@ class Message(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_uint64))
 
 
-Relay = ctypes.CFUNCTYPE(c_bool, POINTER(Message), POINTER(Message))
+Relay = ctypes.CFUNCTYPE(None, POINTER(Message), POINTER(Message), POINTER(c_int))
 
 _OPEN: list[Any] = [c_int, c_int, POINTER(c_char_p), POINTER(c_int64)]
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -33,14 +33,19 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "memory_bytes": (c_int64, [c_int]),
     "open_shm": (c_char_p, [*_OPEN, c_int]),
     "open_relay": (c_char_p, [*_OPEN, Relay]),
-    "open_gloo": (c_char_p, [*_OPEN, c_char_p, c_char_p]),
-    "connect_gloo": (c_char_p, [c_int64, c_char_p]),
+    "open_gloo": (c_char_p, [*_OPEN, c_char_p, POINTER(c_int)]),
     "set_chunk_bytes": (None, [c_int64, c_int64]),
     "set_waiting": (None, [c_int64, c_double, c_bool]),
     "count": (c_bool, [c_int64, POINTER(c_int64), c_int64, c_char_p]),
     "new_region": (c_char_p, [c_int64, c_uint64, POINTER(c_uint64)]),
     "pin_region": (None, [c_int64]),
     "release_region": (None, [c_int64]),
+    "new_table": (c_int64, []),
+    "release_table": (None, [c_int64]),
+    "add_column": (None, [c_int64, c_int64, c_char_p, c_uint64]),
+    "drop_column": (None, [c_int64, c_int64]),
+    "clear_table": (None, [c_int64]),
+    "table_ids": (c_uint64, [c_int64, c_uint64, c_uint64, c_void_p]),
     "progress": (c_char_p, [c_int64, POINTER(c_uint64), POINTER(c_double)]),
     "failure": (c_char_p, [c_int64, POINTER(c_uint32)]),
     "abort": (None, [c_int64, c_uint32, c_char_p]),

@@ -1,20 +1,20 @@
 """`tf-crossdev run`: starts a script as several workers."""
 
 import argparse
-import json
+import functools
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tf_crossdev.cli.arguments import script_in, whole_number
-from tf_crossdev.cli.supervisor import supervise
-from tf_crossdev.cluster import ENGINE_VARIABLE, Address, launching
+from tf_crossdev.cluster import ENGINE_VARIABLE, Address
 from tf_crossdev.cluster.discovery import DEFAULT_PORT
-from tf_crossdev.cluster.launching import MAX_WORKERS_A_HOST, Worker
-from tf_crossdev.cluster.model import ENGINES, MAX_WORKERS
+from tf_crossdev.cluster.model import ENGINES, MAX_WORKERS, MAX_WORKERS_A_HOST
 from tf_crossdev.errors import CrossDevError
+from tf_crossdev.launching.supervisor import supervise
+from tf_crossdev.launching.workers import Worker, local_workers, mpi_launcher, workers_of_host
 
 
 def add_command(commands: Any) -> None:
@@ -77,10 +77,11 @@ def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
     if arguments.engine:
         os.environ[ENGINE_VARIABLE] = arguments.engine
     command = [sys.executable, "--", *script]
-    if arguments.engine == "mpi":
-        command = _through_mpiexec(parser, arguments, command)
     try:
-        return _run(command, arguments)
+        if arguments.engine == "mpi":
+            workers = functools.partial(mpi_launcher, arguments.workers, command)
+            return _run(_mpiexec(parser, arguments), lambda: [workers()], arguments.max_restarts)
+        return _run(command, lambda: _workers(arguments), arguments.max_restarts)
     except CrossDevError as error:
         print(f"tf-crossdev: {error}", file=sys.stderr)
         return 1
@@ -88,9 +89,7 @@ def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
         return 130
 
 
-def _through_mpiexec(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace, command: Sequence[str]
-) -> list[str]:
+def _mpiexec(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     # An environment's own mpiexec belongs to the MPI that its mpi4py finds.
     folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     if (mpiexec := shutil.which("mpiexec", path=folders)) is None:
@@ -100,8 +99,6 @@ def _through_mpiexec(
             "mpiexec starts the workers of all hosts itself; run it once, as in "
             "`mpiexec -hosts node-a,node-b -n 4 python train.py`"
         )
-    # mpiexec would read a ":" among the script's arguments as the start of another program.
-    os.environ[launching.COMMAND_VARIABLE] = json.dumps(command)
     return [
         mpiexec,
         "-n",
@@ -113,22 +110,18 @@ def _through_mpiexec(
 
 
 def _workers(arguments: argparse.Namespace) -> list[Worker]:
-    if arguments.engine == "mpi":
-        return [launching.mpi_launcher(arguments.workers)]
     if arguments.nnodes == 1:
-        return launching.local_workers(arguments.workers)
+        return local_workers(arguments.workers)
     host = arguments.master_addr.strip().strip("[]")
     master = Address.parse(str(Address(host, arguments.master_port)), "--master-addr with its port")
-    return launching.workers_of_host(
-        arguments.workers, master, arguments.node_rank, arguments.nnodes
-    )
+    return workers_of_host(arguments.workers, master, arguments.node_rank, arguments.nnodes)
 
 
-def _run(command: Sequence[str], arguments: argparse.Namespace) -> int:
+def _run(command: Sequence[str], workers: Callable[[], list[Worker]], max_restarts: int) -> int:
     restarts = 0
     while True:
-        outcome = supervise(command, _workers(arguments))
-        if outcome.status == 0 or outcome.was_signalled or restarts == arguments.max_restarts:
+        outcome = supervise(command, workers())
+        if outcome.status == 0 or outcome.was_signalled or restarts == max_restarts:
             return outcome.status
         restarts += 1
-        print(f"tf-crossdev: restart {restarts} of {arguments.max_restarts}.", file=sys.stderr)
+        print(f"tf-crossdev: restart {restarts} of {max_restarts}.", file=sys.stderr)

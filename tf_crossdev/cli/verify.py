@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from tf_crossdev.cli.arguments import script_in, whole_number
-from tf_crossdev.cli.supervisor import supervise
-from tf_crossdev.cluster import launching
+from tf_crossdev.cluster.model import MAX_WORKERS_A_HOST
+from tf_crossdev.launching.supervisor import supervise
+from tf_crossdev.launching.workers import local_workers
 from tf_crossdev.verify import verdict
 
 
@@ -25,7 +26,7 @@ def add_command(commands: Any) -> None:
         "its first fit or of its own loop, and compares losses and variables after each. The "
         "status is 0 if they differ by rounding only, and 1 otherwise.",
     )
-    workers = whole_number(2, launching.MAX_WORKERS_A_HOST)
+    workers = whole_number(2, MAX_WORKERS_A_HOST)
     parser.add_argument("-n", "--workers", type=workers, default=2, metavar="N", help="default: 2")
     steps = whole_number(1, 10_000)
     parser.add_argument("--steps", type=steps, default=10, metavar="K", help="default: 10")
@@ -41,7 +42,7 @@ def _main(arguments: argparse.Namespace, script: Sequence[str]) -> int:
 
         def run(role: str, count: int) -> Any:
             probe = [sys.executable, "-m", "tf_crossdev.verify.probe", folder, role]
-            workers = launching.local_workers(count)
+            workers = local_workers(count)
             if count == 1:  # With TensorFlow's own numbers of threads, as under plain `python`.
                 own = {
                     "PYTHONHASHSEED": "0",

@@ -6,10 +6,11 @@ import os
 import re
 import secrets
 import socket
-from collections.abc import Mapping
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tf_crossdev.cluster import mpi_world, slurm
+from tf_crossdev.cluster import mpi_world, nesting, slurm
 from tf_crossdev.cluster.model import JOB_VARIABLE, MAX_WORKERS, Address, Cluster, free_ports
 from tf_crossdev.cluster.tf_config import from_jobs, parse_tf_config
 from tf_crossdev.errors import ClusterConfigError
@@ -17,20 +18,54 @@ from tf_crossdev.errors import ClusterConfigError
 Environment = Mapping[str, str]
 
 DEFAULT_PORT = 29500
+_SLURM_TASK = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"]
+_SPARE_PORTS = 7
 
 
 def find_cluster(resolver: Any = None, environ: Environment = os.environ) -> Cluster:
     """From a `ClusterResolver` if there is one, else from the environment.
 
-    Launchers nest, as torchrun or mpiexec does inside srun, so the innermost is tried first.
+    Launchers nest, as torchrun does inside srun, or inside a pod that has a TF_CONFIG. The
+    innermost that has started more than one process counts.
     """
-    if resolver is not None:
-        cluster = _from_resolver(resolver)
-    elif environ.get("TF_CONFIG", "").strip():
-        cluster = parse_tf_config(environ["TF_CONFIG"])
-    else:
-        cluster = _from_torchrun(environ) or _from_mpi(environ) or _from_slurm(environ) or Cluster()
+    cluster = _from_resolver(resolver) if resolver is not None else _from_environment(environ)
     return dataclasses.replace(cluster, job=environ.get(JOB_VARIABLE) or cluster.job)
+
+
+class _Source(NamedTuple):
+    launcher: str
+    names: list[str]  # Of the variables that tell one of its processes from another.
+    read: Callable[[Environment], Cluster]
+
+
+def _from_environment(environ: Environment) -> Cluster:
+    sources = list(_sources(environ))
+    if len(sources) > 1:
+        sources.sort(key=lambda source: nesting.depth(environ, source.names))
+    for source in sources:
+        cluster = dataclasses.replace(source.read(environ), launcher=source.launcher)
+        if cluster.size > 1 or source.launcher == "TF_CONFIG":  # That can ask for a lone worker.
+            return cluster
+    return Cluster()
+
+
+def _sources(environ: Environment) -> Iterator[_Source]:
+    """Those that are present. Where the processes do not show it, an earlier one is further in."""
+    has_ranks = "WORLD_SIZE" in environ and "RANK" in environ
+    by_torchrun = "LOCAL_RANK" in environ or "TORCHELASTIC_RUN_ID" in environ
+    in_step = "SLURM_STEP_NODELIST" in environ  # Not so in a batch script.
+    ranks = _Source("torchrun", ["RANK", "WORLD_SIZE"], _from_torchrun)
+    if has_ranks and by_torchrun:
+        yield ranks
+    mpi = next((names for names in mpi_world.VARIABLES if names[0] in environ), None)
+    if mpi is not None and not (in_step and mpi[2] not in environ):  # srun sets some of them too.
+        yield _Source("mpiexec", list(mpi), functools.partial(_from_mpi, mpi))
+    if environ.get("TF_CONFIG", "").strip():
+        yield _Source("TF_CONFIG", ["TF_CONFIG"], lambda own: parse_tf_config(own["TF_CONFIG"]))
+    if has_ranks and not by_torchrun:
+        yield ranks
+    if in_step:
+        yield _Source("srun", _SLURM_TASK, _from_slurm)
 
 
 def _from_resolver(resolver: Any) -> Cluster:
@@ -72,45 +107,52 @@ def _master(environ: Environment, host: str | None = None, port: int = DEFAULT_P
     return Address.parse(str(Address(host, port)), "MASTER_ADDR with MASTER_PORT")
 
 
-def _from_torchrun(environ: Environment) -> Cluster | None:
-    if "WORLD_SIZE" not in environ or "RANK" not in environ:
-        return None
+def _from_torchrun(environ: Environment) -> Cluster:
     cluster = _place(environ, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     if cluster.size == 1:
         return Cluster()
-    job = environ.get("TORCHELASTIC_RUN_ID", "") + environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    # Not the count of restarts, which each node keeps for itself.
+    job = environ.get("TORCHELASTIC_RUN_ID", "")
     return dataclasses.replace(cluster, addresses=(_master(environ),), job=job)
 
 
-def _from_mpi(environ: Environment) -> Cluster | None:
-    names = next((names for names in mpi_world.VARIABLES if names[0] in environ), None)
-    by_srun = "SLURM_STEP_NODELIST" in environ and names is not None and names[2] not in environ
-    if names is None or by_srun:
-        return None
+def _from_mpi(names: Sequence[str], environ: Environment) -> Cluster:
+    if names[0] == "PMIX_RANK" and names[1] not in environ:
+        environ = {**environ, names[1]: str(_size_by_mpi(environ))}
     cluster = _place(environ, *names)
     if cluster.size == 1:
         return Cluster()
     if environ.get("MASTER_ADDR", "").strip():
         return dataclasses.replace(cluster, addresses=(_master(environ),))
-    if mpi_world.why_unavailable(environ):
+    if not mpi_world.why_unavailable(environ):
+        address, job = _announced_by_mpi(cluster.size)
+        return dataclasses.replace(cluster, addresses=(address,), job=job)
+    if (listed := parse_tf_config(environ.get("TF_CONFIG", ""))).size == cluster.size:
+        return dataclasses.replace(cluster, addresses=listed.addresses, chief_job=listed.chief_job)
+    raise ClusterConfigError(
+        "Under mpiexec, the workers need mpi4py to find each other (install tf_crossdev with "
+        "its `mpi` extra), or else MASTER_ADDR and MASTER_PORT."
+    )
+
+
+def _size_by_mpi(environ: Environment) -> int:
+    """An MPI that does not understand the launcher takes each process for a job of one."""
+    if mpi_world.why_unavailable(environ) or (size := mpi_world.start().COMM_WORLD.size) == 1:
         raise ClusterConfigError(
-            "Under mpiexec, the workers need mpi4py to find each other (install tf_crossdev with "
-            "its `mpi` extra), or else MASTER_ADDR and MASTER_PORT."
+            "The launcher has set PMIX_RANK, but does not say how many workers there are. Set "
+            "WORLD_SIZE and MASTER_ADDR, or install mpi4py for the launcher's MPI."
         )
-    address, job = _announced_by_mpi()
-    return dataclasses.replace(cluster, addresses=(address,), job=job)
+    return int(size)
 
 
 @functools.cache
-def _announced_by_mpi() -> tuple[Address, str]:
+def _announced_by_mpi(size: int) -> tuple[Address, str]:
     own = socket.gethostname(), free_ports(1)[0], secrets.token_hex(16)
-    host, port, job = mpi_world.start().COMM_WORLD.bcast(own)
+    host, port, job = mpi_world.world_of(size).bcast(own)
     return Address(host, port), job
 
 
-def _from_slurm(environ: Environment) -> Cluster | None:
-    if "SLURM_STEP_NODELIST" not in environ:  # Also in a batch script, which srun did not start.
-        return None
+def _from_slurm(environ: Environment) -> Cluster:
     nodes = slurm.expand_nodes(environ["SLURM_STEP_NODELIST"], "SLURM_STEP_NODELIST")
     field = "SLURM_STEP_TASKS_PER_NODE"
     counts = slurm.expand_counts(environ.get(field, ""), field)
@@ -120,12 +162,31 @@ def _from_slurm(environ: Environment) -> Cluster | None:
             f"{len(nodes)} nodes of SLURM_STEP_NODELIST, with 1 to {MAX_WORKERS} tasks in all."
         )
     rank = _number(environ, "SLURM_PROCID", 0, sum(counts) - 1)
+    if rank == 0 and _is_typed_at_a_prompt(environ):
+        return Cluster()
     job = f"{environ.get('SLURM_JOB_ID', '')}.{environ.get('SLURM_STEP_ID', '')}"
-    # Jobs that share a node must not share a port.
-    first = _master(environ, nodes[0], 20000 + int("0" + re.sub("[^0-9]", "", job)[-9:]) % 10000)
+    first = _master(environ, nodes[0], 20000 + zlib.crc32(job.encode()) % (10000 - _SPARE_PORTS))
+    # Only worker 0 opens its port; the others' just tell them apart.
     addresses = [
         Address(node, first.port + i)
         for node, n in zip(nodes, counts, strict=True)
         for i in range(n)
     ]
-    return Cluster((first, *addresses[1:]), rank, job=job, one_host=len(nodes) == 1)
+    layout = re.split("[:,]", environ.get("SLURM_DISTRIBUTION", "").strip().lower())[0]
+    if layout == "cyclic":
+        addresses.sort(key=lambda address: address.port)
+    return Cluster(
+        (first, *addresses[1:]) if layout in ("", "*", "block", "cyclic") else (first,),
+        rank,
+        job=job,
+        size=sum(counts),
+        one_host=len(nodes) == 1,
+        spare_ports=0 if environ.get("MASTER_PORT", "").strip() else _SPARE_PORTS,
+    )
+
+
+def _is_typed_at_a_prompt(environ: Environment) -> bool:
+    """As after `srun -n 8 --pty bash`, whose other tasks run nothing. An inner srun has it too."""
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    return nesting.depth(environ, ["SLURM_PTY_PORT"]) <= nesting.depth(environ, _SLURM_TASK)

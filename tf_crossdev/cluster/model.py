@@ -1,11 +1,10 @@
 """The cluster as one worker sees it."""
 
 import contextlib
+import dataclasses
 import hashlib
-import ipaddress
 import re
 import socket
-from dataclasses import dataclass
 
 from tf_crossdev.errors import ClusterConfigError
 
@@ -13,6 +12,7 @@ JOB_VARIABLE = "TF_CROSSDEV_JOB"
 ENGINE_VARIABLE = "TF_CROSSDEV_ENGINE"
 ENGINES = ("auto", "shm", "gloo", "collective", "mpi")
 MAX_WORKERS = 4096
+MAX_WORKERS_A_HOST = 64
 
 _ADDRESS = re.compile(
     r"(?:grpc://)?(?:\[(?P<ipv6>[0-9a-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]{1,253}))"
@@ -21,7 +21,7 @@ _ADDRESS = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Address:
     host: str
     port: int
@@ -40,16 +40,19 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Cluster:
     """The workers by rank. Only worker 0's address is needed, and a lone worker needs none."""
 
     addresses: tuple[Address, ...] = ()
     rank: int = 0
-    has_chief: bool = False  # Worker 0 is the task of TensorFlow's job "chief".
+    chief_job: str = ""  # If worker 0 has a job of its own, TensorFlow's name for that.
     job: str = ""  # Tells apart jobs that were given the same addresses.
     size: int = 0  # By default, the number of addresses.
     one_host: bool = False  # The launcher says so.
+    spare_ports: int = 0  # After worker 0's own, for when another job has that.
+    is_evaluator: bool = False  # A lone worker beside a job that has its own chief.
+    launcher: str = dataclasses.field(default="", compare=False)  # Whose variables describe it.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", self.size or len(self.addresses) or 1)
@@ -68,28 +71,25 @@ class Cluster:
     def seems_one_host(self) -> bool:
         """Whether to try shared memory alone, which opens no port. Attaching is the proof."""
         hosts = dict.fromkeys(address.host for address in self.addresses)
-        return self.one_host or (len(self.addresses) == self.size and all(map(_local_ip, hosts)))
-
-    def own_ip(self) -> str | None:
-        """This worker's configured address, if it has one that another host could reach."""
-        ip = _local_ip(self.addresses[self.rank].host) if self.rank < len(self.addresses) else None
-        return None if ip is None or ipaddress.ip_address(ip).is_loopback else ip
+        are_all_known = len(self.addresses) == self.size
+        return self.one_host or (are_all_known and all(map(_is_this_host, hosts)))
 
     def task(self, rank: int) -> tuple[str, int]:
         """TensorFlow's job name and task index for a worker."""
-        if self.has_chief:
-            return ("worker", rank - 1) if rank else ("chief", 0)
+        if self.is_evaluator:
+            return "evaluator", 0
+        if self.chief_job:
+            return ("worker", rank - 1) if rank else (self.chief_job, 0)
         return "worker", rank
 
 
-def _local_ip(host: str) -> str | None:
-    """The address that `host` stands for, if it is one of this machine's."""
+def _is_this_host(host: str) -> bool:
     with contextlib.suppress(OSError, UnicodeError):
         family, *_, where = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.bind(where)
-            return str(where[0])
-    return None
+            return True
+    return False
 
 
 def free_ports(count: int) -> list[int]:

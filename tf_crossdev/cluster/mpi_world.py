@@ -14,6 +14,7 @@ from tf_crossdev.errors import ClusterConfigError
 VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("PMIX_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
 )
 
 
@@ -39,6 +40,16 @@ def start() -> Any:
         raise ClusterConfigError(f"MPI does not load: {error}") from None
     _started.append((MPI, os.getpid()))
     return MPI
+
+
+def world_of(size: int) -> Any:
+    """MPI's COMM_WORLD, which must have that many processes."""
+    if (world := start().COMM_WORLD).size != size:
+        raise ClusterConfigError(
+            f"The cluster has {size} workers, but MPI knows {world.size}. "
+            "Start them all with one mpiexec, of the MPI that mpi4py uses."
+        )
+    return world
 
 
 def skip_finalize() -> None:

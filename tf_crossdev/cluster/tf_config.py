@@ -20,6 +20,11 @@ def format_tf_config(addresses: Sequence[object], rank: int) -> str:
 def parse_tf_config(text: str) -> Cluster:
     try:
         config = _object(_load(text), "its value")
+        if "sparsecluster" in config:
+            raise ClusterConfigError(
+                "sparseCluster lists only some of the workers, and all-reduce training needs all. "
+                "In Kubeflow, turn off the job's enableDynamicWorker."
+            )
         if config and not config.keys() & {"cluster", "task", "environment"}:
             raise ClusterConfigError(f'it has no field "cluster", only {sorted(config)!r:.300}.')
         task = _object(config.get("task", {}), "task")
@@ -33,17 +38,20 @@ def from_jobs(jobs: object, task_type: object, task_index: object) -> Cluster:
     """The cluster, from addresses by job name and this process's place among them."""
     kind = task_type.strip().lower() if isinstance(task_type, str) else task_type
     if kind == "evaluator":
-        return Cluster()
+        return Cluster(is_evaluator=True)
     by_job = {job: _addresses(job, tasks) for job, tasks in _object(jobs, "cluster").items()}
     by_job = {job: tasks for job, tasks in by_job.items() if tasks and job != "evaluator"}
-    for job in by_job.keys() - {"chief", "worker"}:
+    chief_job = next((job for job in ("chief", "master") if job in by_job), "")
+    if {"chief", "master"} <= by_job.keys():
+        raise ClusterConfigError("cluster has both a chief and a master; only one can be worker 0.")
+    for job in by_job.keys() - {chief_job, "worker"}:
         raise ClusterConfigError(
             f"cluster.{job:.100} is a job that all-reduce training has no use for; "
             'list every process under "worker" (or one under "chief").'
         )
-    chiefs = by_job.get("chief", [])
+    chiefs = by_job.get(chief_job, [])
     if len(chiefs) > 1:
-        raise ClusterConfigError(f"cluster.chief has {len(chiefs)} addresses, not one.")
+        raise ClusterConfigError(f"cluster.{chief_job} has {len(chiefs)} addresses, not one.")
     addresses = (*chiefs, *by_job.get("worker", []))
     if len(addresses) > MAX_WORKERS:
         raise ClusterConfigError(
@@ -59,13 +67,13 @@ def from_jobs(jobs: object, task_type: object, task_index: object) -> Cluster:
             raise ClusterConfigError(f"task.index is {task_index!r:.100}, but cluster is empty.")
         return Cluster()
     if len(addresses) == 1 and not kind and task_index is None:
-        return Cluster(addresses, 0, bool(chiefs))
+        return Cluster(addresses, 0, chief_job)
     if not isinstance(kind, str) or kind not in by_job:
         raise ClusterConfigError(
             f"task.type is {task_type!r:.100}, not one of the cluster's jobs {sorted(by_job)}."
         )
     index = _index(task_index, len(by_job[kind]), kind)
-    return Cluster(addresses, index + (len(chiefs) if kind == "worker" else 0), bool(chiefs))
+    return Cluster(addresses, index + (len(chiefs) if kind == "worker" else 0), chief_job)
 
 
 def _load(text: str) -> object:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.transforms import wire
 from tf_crossdev.transforms.rows import concat_rows, replace_tensors, tensors_of
 

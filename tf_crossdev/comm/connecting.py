@@ -1,36 +1,36 @@
 """Chooses a cluster's engines and connects its workers."""
 
 import contextlib
+import functools
 import importlib
 import math
-import secrets
-import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from absl import logging
 
 from tf_crossdev import _native
 from tf_crossdev.cluster import Cluster, mpi_world
-from tf_crossdev.cluster.control import Channel
-from tf_crossdev.comm import shm_meeting
-from tf_crossdev.comm.base import Communicator
-from tf_crossdev.comm.hierarchical import HierarchicalCommunicator
-from tf_crossdev.comm.local import LocalCommunicator
-from tf_crossdev.comm.party import Party
-from tf_crossdev.comm.shm import ShmCommunicator
-from tf_crossdev.comm.watchdog import Watchdog
+from tf_crossdev.comm import gpus
+from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.comm.engines.local import LocalCommunicator
+from tf_crossdev.comm.engines.shm import ShmCommunicator
+from tf_crossdev.comm.layers.hierarchical import HierarchicalCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
+from tf_crossdev.membership.generation import Generation
+from tf_crossdev.membership.watchdog import Watchdog
 
 
 class Wishes(NamedTuple):
     engine: str
     hierarchical: bool
-    on_gpus: bool
 
 
 class Group:
     """A Communicator, and the watchdog that it needs between hosts."""
+
+    generation = 1
+    gpus: Sequence[str] = ()  # This worker's, if the workers have divided any.
 
     def __init__(
         self, comm: Communicator, wishes: Wishes, watchdog: Watchdog | None = None
@@ -50,129 +50,117 @@ class Group:
         self.comm.close()
 
 
-def connect(cluster: Cluster, wishes: Wishes, timeout: float) -> Group:
+def connect(cluster: Cluster, wishes: Wishes, offer: gpus.Offer, timeout: float) -> Group:
     if cluster.size == 1:
         return Group(LocalCommunicator(), wishes)
-    may_share = wishes.engine == "shm" or (
-        not wishes.on_gpus and (wishes.hierarchical or wishes.engine == "auto")
-    )
     if wishes.engine == "shm":
         _native.load("shm")
-    if may_share and cluster.seems_one_host() and not _native.why_unavailable("shm"):
-        names = [cluster.name(rank) for rank in range(cluster.size)]
-        return Group(ShmCommunicator(cluster.identity, cluster.rank, names, timeout), wishes)
-    channel = Channel(cluster, timeout)
-    try:
-        with channel.sharing_errors():
-            return _connect_through(channel, wishes, timeout)
-    except BaseException:
-        channel.close()
-        raise
+    may_share = wishes.hierarchical or wishes.engine in ("auto", "shm")
+    local = may_share and cluster.seems_one_host() and not _native.why_unavailable("shm")
+    generation = Generation(cluster, timeout, local=local)
+    with generation.channel.closed_on_error():
+        own_gpus, by_nccl = _divide_gpus(generation, offer)
+        route = _choose(generation, wishes, by_nccl, cluster.launcher == "mpiexec")
+        group = _join(generation, wishes, route, timeout)
+    group.comm.has_own_gpus = by_nccl
+    group.generation, group.gpus = generation.number, own_gpus
+    return group
 
 
-def _connect_through(channel: Channel, wishes: Wishes, timeout: float) -> Group:
-    cluster, rank = channel.cluster, channel.cluster.rank
-    lacks = {name: _native.why_unavailable(name) for name in ("shm", "gloo")}
+def _divide_gpus(generation: Generation, offer: gpus.Offer) -> tuple[list[str], bool]:
+    """This worker's, and whether all workers have their own."""
+    offers = [gpus.Offer(*theirs) for theirs in generation.share("gpus", offer)]
+    shares = [gpus.divide([offers[rank] for rank in host]) for host in generation.hosts]
+    here = shares[generation.hosts.index(generation.own_host)]
+    own = here[generation.own_host.index(generation.rank)]
+    is_shared = not gpus.have_one_owner(here)
+    if own and not offer.is_chosen and (why := gpus.open_only(own, with_others=is_shared)):
+        _advise(why)
+    return own, all(map(gpus.have_one_owner, shares))
+
+
+class _Route(NamedTuple):
+    shares_memory: bool  # Within each host.
+    network: str | None  # The engine for the rest, if there is a rest.
+
+
+def _choose(generation: Generation, wishes: Wishes, by_nccl: bool, by_mpiexec: bool) -> _Route:
+    names, hosts = generation.names, generation.hosts
+    lacks = {"shm": _native.why_unavailable("shm")}
+    if len(hosts) > 1 or lacks["shm"] or not wishes.hierarchical or wishes.engine != "auto":
+        lacks["gloo"] = _native.why_unavailable("gloo")
     lacks["mpi"] = lacks["shm"] or mpi_world.why_unavailable()
-    with _beacon() as beacon:
-        own = {"wishes": list(wishes), "lacks": lacks, "beacon": beacon}
-        everyone = channel.share("abilities", own)
-        leader = next((r for r in range(rank) if _is_on_this_host(everyone[r]["beacon"])), rank)
-        leaders = channel.share("leader", leader)
-    hosts = [
-        [r for r, theirs in enumerate(leaders) if theirs == one] for one in sorted(set(leaders))
-    ]
-    neighbours = next(host for host in hosts if rank in host)
-
+    everyone = generation.share("abilities", {"wishes": list(wishes), "lacks": lacks})
     if differing := [r for r, one in enumerate(everyone) if one["wishes"] != everyone[0]["wishes"]]:
-        versions = [
-            f"{channel.names[r]}: {Wishes(*everyone[r]['wishes'])}" for r in (0, differing[0])
-        ]
+        versions = [f"{names[r]}: {Wishes(*everyone[r]['wishes'])}" for r in (0, differing[0])]
         raise ClusterConfigError(f"The workers ask for different engines. {'; '.join(versions)}.")
 
     def lacking(engine: str) -> str | None:
         reasons = ((r, one["lacks"].get(engine)) for r, one in enumerate(everyone))
-        return next((f"{channel.names[r]}: {why}" for r, why in reasons if why), None)
+        return next((f"{names[r]}: {why}" for r, why in reasons if why), None)
 
-    say = _advise if rank == 0 else lambda _: None
-    shares = (wishes.hierarchical or wishes.engine == "shm") and len(hosts) < cluster.size
-    shares &= wishes.engine == "shm" or not wishes.on_gpus
+    say: Callable[[str], None] = _advise if generation.rank == 0 else lambda _: None
+    insists = wishes.engine == "shm"
+    by_nccl &= wishes.engine in ("auto", "collective")
+    shares = wishes.hierarchical or (wishes.engine == "auto" and len(hosts) == 1)
+    shares = (insists or (shares and not by_nccl)) and len(hosts) < generation.size
     if shares and (why := lacking("shm")):
         say(f"the workers of a host cannot use the fast shm engine. {why}")
         shares = False
-
-    def within_host() -> Communicator:
-        if len(neighbours) == 1:
-            return LocalCommunicator()
-        names = [channel.names[r] for r in neighbours]
-        place = f"{cluster.identity}-{everyone[neighbours[0]]['beacon']}"
-        return ShmCommunicator(place, neighbours.index(rank), names, timeout)
-
     if shares and len(hosts) == 1:
-        comm = within_host()  # Once that is there, every worker is done with the channel.
-        channel.close()
-        return Group(comm, wishes)
-    if wishes.engine == "shm":
+        return _Route(True, None)
+    if insists:
         raise ClusterConfigError(
-            f'engine="shm" needs all workers on one host, but {channel.names[hosts[1][0]]} cannot '
-            f'share memory with {channel.names[0]}. Use engine="auto".'
+            f'engine="shm" needs all workers on one host, but {names[hosts[1][0]]} cannot '
+            f'share memory with {names[0]}. Use engine="auto".'
         )
-    engine = _choose(wishes, lacking, say if len(hosts) > 1 else lambda _: None)
-    party = Party(channel, [host[0] for host in hosts] if shares else range(cluster.size))
-    # First, because the collective engine renames the devices.
-    network = importlib.import_module(f"tf_crossdev.comm.{engine}").connect(party)
-    with contextlib.ExitStack() as on_error:
-        comm = network
-        if network is not None:
-            on_error.callback(network.close)
-        if shares:
-            local = within_host()
-            on_error.callback(local.close)
-            local.set_timeout(math.inf)  # It could blame a leader that itself waits.
-            comm = HierarchicalCommunicator(f"shm+{engine}", rank, hosts, local, network)
-        channel.share("connected", None)
-        on_error.pop_all()
-    comm.local_rank, comm.local_size = neighbours.index(rank), len(neighbours)
-    return Group(comm, wishes, Watchdog(channel, comm, network, timeout))
-
-
-def _choose(
-    wishes: Wishes, lacking: Callable[[str], str | None], say: Callable[[str], None]
-) -> str:
     if wishes.engine != "auto":
         if why := lacking(wishes.engine):
             raise CrossDevError(f'engine="{wishes.engine}" is not available on {why}')
-        return wishes.engine
-    if wishes.on_gpus:
-        return "collective"
-    if not lacking("mpi"):
-        return "mpi"
-    if why := lacking("gloo"):
+        return _Route(shares, wishes.engine)
+    if by_nccl:
+        return _Route(shares, "collective")
+    if by_mpiexec and not lacking("mpi"):
+        return _Route(shares, "mpi")
+    if (why := lacking("gloo")) and len(hosts) > 1:
         say(f"between hosts, the collective engine serves instead of the faster gloo. {why}")
-        return "collective"
-    return "gloo"
+    return _Route(shares, "collective" if why else "gloo")
 
 
+def _join(generation: Generation, wishes: Wishes, route: _Route, timeout: float) -> Group:
+    hosts, rank, network = generation.hosts, generation.rank, None
+    with contextlib.ExitStack() as on_error:
+        if route.network is not None:  # First, because the collective engine renames the devices.
+            members = [host[0] for host in hosts] if route.shares_memory else range(generation.size)
+            engine = importlib.import_module(f"tf_crossdev.comm.engines.{route.network}")
+            if (network := engine.connect(generation, members)) is not None:
+                on_error.callback(network.close)
+        comm = network
+        if route.shares_memory:
+            comm = on_error.enter_context(contextlib.closing(_within_host(generation)))
+        if route.shares_memory and route.network is not None:
+            comm.set_timeout(math.inf)  # It could blame a leader that itself waits.
+            comm = HierarchicalCommunicator(f"shm+{route.network}", rank, hosts, comm, network)
+        generation.settle()
+        on_error.pop_all()
+    assert comm is not None
+    comm.local_rank, comm.local_size = generation.own_host.index(rank), len(generation.own_host)
+    comm.leader, comm.crosses_hosts = generation.own_host[0], len(hosts) > 1
+    if route.network is not None:
+        return Group(comm, wishes, Watchdog(generation.channel, comm, network, timeout))
+    generation.channel.close(linger=timeout)  # The shared memory itself tells who is late or dead.
+    comm.set_timeout(timeout)
+    return Group(comm, wishes)
+
+
+def _within_host(generation: Generation) -> Communicator:
+    comm = ShmCommunicator(generation)
+    if comm.size > 1:
+        return comm
+    comm.close()
+    return LocalCommunicator()
+
+
+@functools.cache
 def _advise(message: str) -> None:
-    if message not in _said:
-        _said.append(message)
-        logging.warning("tf_crossdev: %s", message)
-
-
-_said: list[str] = []
-
-
-@contextlib.contextmanager
-def _beacon() -> Iterator[str]:
-    """The name of a socket that just the workers who could share memory with us can reach."""
-    name = secrets.token_hex(8)
-    with socket.socket(socket.AF_UNIX) as listener:
-        with contextlib.suppress(OSError):  # Only Linux has abstract sockets.
-            listener.bind(shm_meeting.socket_name(name))
-            listener.listen(1024)
-        yield name
-
-
-def _is_on_this_host(beacon: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(shm_meeting.socket_name(beacon)) == 0
+    logging.warning("tf_crossdev: %s", message)

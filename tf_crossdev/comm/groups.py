@@ -5,16 +5,18 @@ import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster
 from tf_crossdev.cluster.model import ENGINES
-from tf_crossdev.comm.base import Communicator
-from tf_crossdev.comm.collective import SessionCommunicator
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.connecting import Group, Wishes, connect
+from tf_crossdev.comm.engines.collective import SessionCommunicator
+from tf_crossdev.comm.gpus import Offer
 from tf_crossdev.errors import CrossDevError
 
+_NO_GPUS = Offer()
 _lock = threading.Lock()
 _groups: dict[Cluster, Group] = {}
 _users: Counter[Group] = Counter()
@@ -34,7 +36,7 @@ class Membership:
         timeout: float = 600.0,
         *,
         hierarchical: bool = True,
-        on_gpus: bool = False,
+        offer: Offer = _NO_GPUS,
     ) -> None:
         if engine == "auto":
             engine = os.environ.get(ENGINE_VARIABLE, "").strip().lower() or "auto"
@@ -45,18 +47,26 @@ class Membership:
         if not isinstance(hierarchical, bool):
             raise ValueError(f"hierarchical must be True or False, not {hierarchical!r}.")
         self._cluster, self._closed = cluster, False
-        wishes, seconds = Wishes(engine, hierarchical, on_gpus), float(timeout)
+        wishes, seconds = Wishes(engine, hierarchical), float(timeout)
         in_session = not _tf.executing_eagerly_outside_functions()
         if cluster.size == 1:
-            self._group = connect(cluster, wishes, seconds)
+            self._group = connect(cluster, wishes, offer, seconds)
         elif in_session and engine == "collective":
             self._group = Group(SessionCommunicator(cluster, seconds), wishes)
         else:
-            self._group = _join(cluster, wishes, seconds)
+            self._group = _join(cluster, wishes, offer, seconds)
 
     @property
     def comm(self) -> Communicator:
         return self._group.comm
+
+    @property
+    def gpus(self) -> Sequence[str]:
+        return self._group.gpus
+
+    @property
+    def is_chief(self) -> bool:
+        return self.comm.rank == 0 and not self._cluster.is_evaluator
 
     def require_open(self) -> None:
         if self._closed:
@@ -83,14 +93,14 @@ class Membership:
             self._closed = True
 
 
-def _join(cluster: Cluster, wishes: Wishes, timeout: float) -> Group:
+def _join(cluster: Cluster, wishes: Wishes, offer: Offer, timeout: float) -> Group:
     with _lock:
         group = _groups.get(cluster)
         if group is not None and group.comm.failure():
             _leave(cluster, group)
             group = None
         if group is None:
-            group = _groups[cluster] = connect(cluster, wishes, timeout)
+            group = _groups[cluster] = connect(cluster, wishes, offer, timeout)
         elif wishes.engine not in ("auto", group.wishes.engine, *group.comm.engine.split("+")):
             raise CrossDevError(
                 f"This process already works with this cluster over {group.comm.engine!r}, so it "

@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
-from tf_crossdev.comm import any_tensor
-from tf_crossdev.comm.base import Communicator
-from tf_crossdev.comm.compressed import Compressor, Residuals
+from tf_crossdev.comm import any_tensor, gpus
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.groups import Membership
+from tf_crossdev.comm.layers.compressed import Compressor, Residuals
 from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
-from tf_crossdev.cross_device.devices import Place, default_devices, deliver, full_names, is_gpu, on
+from tf_crossdev.cross_device.devices import Place, deliver, devices_on, full_names, gpus_under, on
 from tf_crossdev.cross_device.exchange import sum_across
 from tf_crossdev.cross_device.in_process import choose_the_best
 from tf_crossdev.transforms import wire
@@ -197,16 +197,17 @@ def join(
 ) -> tuple[Membership, tuple[str, ...]]:
     """Joins the cluster's workers, and says which devices this one has."""
     if devices is None:
-        on_gpus = bool(tf.config.get_visible_devices("GPU"))
+        offer = gpus.Offer(list(gpus.visible()))
     else:
-        on_gpus = all(map(is_gpu, full_names(devices, "devices")))
-    membership = Membership(cluster, engine, timeout, hierarchical=hierarchical, on_gpus=on_gpus)
+        offer = gpus.Offer(gpus_under(full_names(devices, "devices")), is_chosen=True)
+    membership = Membership(cluster, engine, timeout, hierarchical=hierarchical, offer=offer)
     with membership.closed_on_error():
         comm = membership.comm  # Joining may have renamed the devices.
-        if devices is None:
-            names = default_devices(comm.local_rank, comm.local_size)
+        if devices is None:  # A group that was there before may not have divided the GPUs.
+            own = membership.gpus or gpus.divide([offer] * comm.local_size)[comm.local_rank]
+            names = devices_on(own)
         else:
             names = full_names(devices, "devices")
-        if on_gpus:
+        if offer.gpus:
             comm.use_gpu(names[0])
     return membership, names

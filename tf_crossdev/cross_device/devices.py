@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev import _tf
+from tf_crossdev.comm import gpus
 from tf_crossdev.transforms.numbers import Value
 
 # A device's full name. A function's argument has no device until the function runs, so there
@@ -120,12 +121,14 @@ def deliver(copies: Sequence[Value], places: Sequence[Place]) -> list[Value]:
     return [copy_to(nearest(place), place) for place in places]
 
 
-def default_devices(local_rank: int, local_size: int) -> tuple[str, ...]:
-    """A worker's share of its host's GPUs, or else one CPU."""
-    gpus = [full_name(gpu) for gpu in tf.config.list_logical_devices("GPU")]
-    gpus = [gpu for gpu in gpus if task_of(gpu) == task_of(full_name("/cpu:0"))]
-    if not gpus:
-        return (full_name("/cpu:0"),)
-    each = max(1, len(gpus) // local_size)
-    first = local_rank * each % len(gpus)
-    return tuple(gpus[first : first + each])
+def devices_on(own: Sequence[str]) -> tuple[str, ...]:
+    """The devices that lie on those GPUs, or else one CPU."""
+    found = [f"/gpu:{i}" for i, gpu in enumerate(gpus.by_logical_index()) if gpu in own]
+    return tuple(map(full_name, found or ["/cpu:0"]))
+
+
+def gpus_under(names: Sequence[str]) -> list[str]:
+    """None, unless all the devices are GPUs of this process."""
+    known = dict(enumerate(gpus.by_logical_index()))
+    found = [is_gpu(x) and known.get(tf.DeviceSpec.from_string(x).device_index) for x in names]
+    return list(map(str, found)) if all(found) else []

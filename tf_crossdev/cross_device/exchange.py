@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.transforms import sparse
 from tf_crossdev.transforms.numbers import Value, finish, widen
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.input import failures
 from tf_crossdev.input.stages import CannotMoveError, Dataset, Stage
 from tf_crossdev.transforms import digests

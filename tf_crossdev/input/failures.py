@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import MismatchError
 
 PER_WORKER_ADVICE = "for data that differs by worker, use distribute_datasets_from_function"

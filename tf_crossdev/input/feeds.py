@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import MismatchError
 from tf_crossdev.input import failures
 from tf_crossdev.input.batches import Reader

@@ -5,6 +5,8 @@ import copy
 import functools
 import inspect
 import itertools
+import os
+import tempfile
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,8 +19,10 @@ from keras.src.backend.common.masking import get_keras_mask as get_keras_mask
 from keras.src.backend.common.masking import set_keras_mask as set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope as in_stateless_scope
 from keras.src.backend.tensorflow import trainer as tf_trainer
+from keras.src.legacy.saving import legacy_h5_format
 from keras.src.losses import loss as loss_module
 from keras.src.losses.losses import LossFunctionWrapper
+from keras.src.models.functional import Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import global_seed_generator as global_seed_generator
 from keras.src.saving import saving_lib
@@ -51,6 +55,15 @@ UNSCALE = Seam(loss_module, "unscale_loss_for_distribution", "value")
 MOMENTS = Seam(keras.layers.BatchNormalization, "_moments", "self inputs mask")
 APPLY = Seam(BaseOptimizer, "apply", "self grads trainable_variables")
 UPDATE = Seam(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
+SAVE_MODEL = Seam(saving_lib, "save_model", "model filepath weights_format zipped")
+SAVE_WEIGHTS = Seam(
+    saving_lib, "save_weights_only", "model filepath max_shard_size objects_to_skip"
+)
+LOAD_WEIGHTS = Seam(saving_lib, "load_weights_only", "model filepath skip_mismatch objects_to_skip")
+SAVE_LEGACY = Seam(
+    legacy_h5_format, "save_model_to_hdf5", "model filepath overwrite include_optimizer"
+)
+FITS_IN_MEMORY = Seam(saving_lib, "is_memory_sufficient", "model")
 _SEAMS = [
     *(value for value in list(globals().values()) if isinstance(value, Seam)),
     *(
@@ -158,6 +171,54 @@ def share_learning_rate(optimizer: Any, copy: Any) -> None:
     vars(copy)["_learning_rate"] = optimizer._learning_rate
 
 
+def config_without_rate(optimizer: Any) -> dict[str, Any]:
+    """A function in place of a rate has no config."""
+    rate = optimizer._learning_rate
+    vars(optimizer)["_learning_rate"] = 1.0
+    try:
+        return dict(optimizer.get_config()) | {"learning_rate": 1.0}
+    finally:
+        vars(optimizer)["_learning_rate"] = rate
+
+
+def build_optimizer(optimizer: Any, variables: Any) -> None:
+    """As its first `apply` would."""
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    return bool(optimizer.weight_decay is None or optimizer._use_weight_decay(variable))
+
+
+def clipped(optimizer: Any, gradients: list[Any]) -> list[Any]:
+    return list(optimizer._clip_gradients(gradients))
+
+
+def is_made_of_layers(model: Any) -> bool:
+    return isinstance(model, keras.Sequential | Functional)
+
+
+def first_input_of(layer: Any) -> Any:
+    """As a functional model has given it, or None."""
+    return next((node.input_tensors[0] for node in layer._inbound_nodes), None)
+
+
+def copy_state(source: Any, target: Any) -> None:
+    """Weights, and what else a layer saves, such as a vocabulary."""
+    with tempfile.TemporaryDirectory() as folder:
+        weights, assets = f"{folder}/weights.h5", f"{folder}/assets"
+        os.mkdir(assets)
+        for mode, layer, walk in (
+            ("w", source, saving_lib._save_state),
+            ("r", target, saving_lib._load_state),
+        ):
+            with contextlib.closing(saving_lib.H5IOStore(weights, mode=mode)) as store:
+                own = saving_lib.DiskIOStore(assets, mode=mode)
+                walk(layer, store, own, "", visited_saveables=set())
+
+
 def compiled_losses(model: Any) -> list[Any]:
     return [one.loss for one in getattr(model._compile_loss, "_flat_losses", None) or ()]
 
@@ -226,6 +287,25 @@ class _Collector(saving_lib.H5IOStore):
         return self.groups[-1][2]
 
 
+class _Nowhere(_Collector):
+    def make(self, path: str, metadata: Any = None) -> Any:
+        return self
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        pass
+
+
+def pretend_to_save(model: Any) -> None:
+    """Has each of its layers save itself, in Keras's order, and keeps nothing."""
+    saving_lib._save_state(model, _Nowhere(), None, "", set())
+
+
+def file_of(store: Any) -> str:
+    """For messages."""
+    path = getattr(store, "path_or_io", None)
+    return repr(str(path)) if isinstance(path, str | os.PathLike) else "the file of weights"
+
+
 def saved_groups(model: Any, optimizers: Any) -> list[tuple[str, Any, dict[str, Any]]]:
     """What `save_weights` would write, as variables where Keras would copy them."""
 
@@ -241,12 +321,25 @@ def saved_groups(model: Any, optimizers: Any) -> list[tuple[str, Any, dict[str, 
     return collector.groups
 
 
-def write_groups(path: Any, groups: list[tuple[str, Any, dict[str, Any]]]) -> None:
+Group = tuple[str, Any, dict[str, Any]]
+
+
+def write_groups(groups: list[Group], path: Any, last: Group) -> None:
     with contextlib.closing(saving_lib.H5IOStore(path, mode="w")) as store:
-        for inner_path, metadata, values in groups:
-            group = store.make(inner_path, metadata)
-            for key, value in values.items():
-                group[key] = value
+        for group in [*groups, last]:
+            _write_group(store, *group)
+
+
+def write_model(model: Any, path: Any, last: Group) -> None:
+    with contextlib.closing(saving_lib.H5IOStore(path, mode="w")) as store:
+        saving_lib._save_state(model, store, None, "", set())
+        _write_group(store, *last)
+
+
+def _write_group(store: Any, inner_path: str, metadata: Any, values: dict[str, Any]) -> None:
+    group = store.make(inner_path, metadata)
+    for key, value in values.items():
+        group[key] = value
 
 
 def read_group(path: str, inner_path: str) -> dict[str, Any]:

@@ -137,6 +137,38 @@ def _fit_patches() -> list[Patch]:
     return [Patch(definer(keras.Model, "fit"), "fit", fit)] if on_tensorflow else []
 
 
+def _table_patches() -> list[Patch]:
+    import keras
+
+    from tf_crossdev.keras import compat
+    from tf_crossdev.keras.sharded import saving, training
+
+    replacements: dict[Any, Original] = {
+        compat.APPLY: training.apply,
+        (keras.optimizers.LossScaleOptimizer, "apply"): training.apply,
+        compat.SAVE_MODEL: saving.save,
+        compat.SAVE_WEIGHTS: saving.save,
+        compat.LOAD_WEIGHTS: saving.load,
+        compat.FITS_IN_MEMORY: saving.fits_in_memory,
+        compat.SAVE_LEGACY: saving.refusing("The legacy format .h5", "Save to a .keras file."),
+        (keras.Layer, "set_weights"): saving.refusing(
+            "set_weights", "Use load_weights, or set_rows."
+        ),
+        (keras.callbacks.EarlyStopping, "on_train_begin"): saving.watch_early_stopping,
+    }
+    return [Patch(seam[0], seam[1], replacement) for seam, replacement in replacements.items()]
+
+
+def for_tables(layer: Any) -> None:
+    """A sharded table needs no strategy, so these stay for as long as its layer lives."""
+    if message := why_unsupported():
+        raise CrossDevError(message)
+    stack = contextlib.ExitStack()
+    stack.enter_context(_tables_served())
+    weakref.finalize(layer, stack.close).atexit = False
+
+
+_tables_served = Patches(_table_patches).applied
 active = Patches(_scope_patches).applied
 _fit_watched = Patches(_fit_patches).applied
 _watching: weakref.WeakSet[Extended] = weakref.WeakSet()

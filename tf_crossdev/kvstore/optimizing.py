@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev import _tf
+from tf_crossdev.kvstore.sharded import Sharded, ShardedOptimizer
 from tf_crossdev.kvstore.tables import ByRow, RowTable, Stored, Whole, plain_variable
 from tf_crossdev.transforms.numbers import Value
 
@@ -15,10 +16,6 @@ class KeyOptimizer:
     def __init__(self, optimizer: Any, key: object, stored: Stored) -> None:
         from tf_crossdev.keras import compat  # A store without an optimizer loads no Keras.
 
-        if not stored.dtype.is_floating:
-            raise TypeError(
-                f"Key {key!r} holds {stored.dtype.name}, which an optimizer cannot train."
-            )
         self._stored = stored
         self.row_tables: list[RowTable] = []
         with tf.device(stored.device):
@@ -36,6 +33,7 @@ class KeyOptimizer:
             for variable in self._copy.variables
             if variable is not own_rate and not any(variable.value is window for window in windows)
         ]
+        self.trackables = [*self.variables, *(rows.table for rows in self.row_tables)]
 
     def _build_by_row(self, key: object, stored: ByRow) -> None:
         """Builds it for one row, and then lets each slot show the rows that a push touches."""
@@ -63,3 +61,14 @@ class KeyOptimizer:
             self._copy.apply([gradient], [variable])
 
         self._stored.update(merged, update, self.row_tables)
+
+
+AnyOptimizer = KeyOptimizer | ShardedOptimizer
+
+
+def optimizer_for(optimizer: Any, key: object, stored: Stored) -> AnyOptimizer:
+    if not stored.dtype.is_floating:
+        raise TypeError(f"Key {key!r} holds {stored.dtype.name}, which an optimizer cannot train.")
+    if isinstance(stored, Sharded):
+        return ShardedOptimizer(optimizer, stored)
+    return KeyOptimizer(optimizer, key, stored)

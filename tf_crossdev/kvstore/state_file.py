@@ -19,14 +19,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.kvstore.optimizing import KeyOptimizer
+from tf_crossdev.kvstore.optimizing import AnyOptimizer
 from tf_crossdev.transforms.numbers import widen
 
 FORMAT = 1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
 
 
-def save(path: Any, name: str, optimizers: Mapping[Any, KeyOptimizer]) -> None:
+def save(path: Any, name: str, optimizers: Mapping[Any, AnyOptimizer]) -> None:
     manifest = {"format": FORMAT, "optimizer": name, "keys": list(optimizers)}
     arrays: dict[str, Any] = {"manifest": np.array(json.dumps(manifest))}
     for k, optimizer in enumerate(optimizers.values()):
@@ -50,7 +50,7 @@ def save(path: Any, name: str, optimizers: Mapping[Any, KeyOptimizer]) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def load(path: Any, name: str, optimizers: Mapping[Any, KeyOptimizer]) -> None:
+def load(path: Any, name: str, optimizers: Mapping[Any, AnyOptimizer]) -> None:
     """Changes nothing unless the whole file fits."""
     shown = repr(os.fspath(path))
     manifest, arrays = _read(path, shown)

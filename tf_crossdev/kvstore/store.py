@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
-from tf_crossdev.comm.compressed import Residuals, TwoBit
 from tf_crossdev.comm.groups import Membership
+from tf_crossdev.comm.layers.compressed import Residuals, TwoBit
 from tf_crossdev.cross_device.devices import copy_to, full_name, on, place_of
 from tf_crossdev.kvstore import arguments, state_file
 from tf_crossdev.kvstore.arguments import Key
 from tf_crossdev.kvstore.merging import Merger
-from tf_crossdev.kvstore.optimizing import KeyOptimizer
+from tf_crossdev.kvstore.optimizing import AnyOptimizer, optimizer_for
+from tf_crossdev.kvstore.sharded import Sharded, ShardedOptimizer
 from tf_crossdev.kvstore.tables import ByRow, Stored, Whole, plain_variable
 from tf_crossdev.transforms import sparse
 from tf_crossdev.transforms.numbers import Value, require_numbers
@@ -71,13 +72,13 @@ class KVStore(tf.__internal__.tracking.Trackable):
         on_devices, is_distributed = _TYPES[self._type]
         cluster = find_cluster(cluster_resolver) if is_distributed else Cluster()
         self._membership = Membership(cluster, engine, timeout)
-        self._merger = Merger(self._membership)
+        self._merger = Merger(self._membership, is_distributed)
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         self._load = dict.fromkeys(map(full_name, devices if on_devices else ["/cpu:0"]), 0)
         self._stored: dict[Key, Stored] = {}
         self._updater: Callable[[Key, Value, tf.Variable], Any] | None = None
         self._optimizer: Any = None
-        self._optimizers: dict[Key, KeyOptimizer] = {}
+        self._optimizers: dict[Key, AnyOptimizer] = {}
         self._track_trackable(plain_variable(tf.constant(_CHECKPOINT_FORMAT)), "format")
 
     @property
@@ -92,12 +93,15 @@ class KVStore(tf.__internal__.tracking.Trackable):
     def num_workers(self) -> int:
         return self._membership.comm.size
 
-    def init(self, key: Any, value: Any) -> None:
+    def init(self, key: Any, value: Any, sharded: bool = False) -> None:
         """Gives keys their first values: worker 0's, and of a list the first.
 
-        A key that starts as `IndexedSlices` is stored sparse.
+        A key that starts as `IndexedSlices` is stored sparse. With `sharded`, each of its rows
+        lies on one worker, so all workers must pull it together.
         """
-        self._add(*self._first_values(key, value))
+        if not isinstance(sharded, bool):
+            raise ValueError(f"sharded must be True or False, not {sharded!r}.")
+        self._add(*self._first_values(key, value, sharded))
 
     def broadcast(self, key: Any, value: Any, out: Any = None) -> Any:
         """`init`, then `pull`."""
@@ -119,15 +123,20 @@ class KVStore(tf.__internal__.tracking.Trackable):
             pushed.setdefault(one, []).extend(fitted)
         devices = [self._stored[one].device for one in pushed]
         with _after(list(pushed.values())):
-            sums = self._merger.sums(list(pushed), list(pushed.values()), devices)
+            sums = self._merger.sums(
+                list(pushed), list(pushed.values()), [self._stored[one] for one in pushed]
+            )
         with _after(sums):
             for one, merged, device in zip(pushed, sums, devices, strict=True):
                 with tf.device(device):
                     self._apply(one, merged)
 
     @_tf.unconverted
-    def pull(self, key: Any, out: Any = None, priority: Any = 0) -> Any:
-        """Returns each key's value, and assigns it to the variables in `out`."""
+    def pull(self, key: Any, out: Any = None, priority: Any = 0, ignore_sparse: bool = True) -> Any:
+        """Returns each key's value, and assigns it to the variables in `out`.
+
+        MXNet's `ignore_sparse` concerns sparse arrays in `out`, and no variable is one.
+        """
         keys, stored = self._look_up(key)
         variables = arguments.outputs(key, out, keys, stored)
         values: dict[int, Value] = {}
@@ -146,7 +155,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         return self.pull(key, out, priority)
 
     @_tf.unconverted
-    def row_sparse_pull(self, key: Any, *, row_ids: Any, out: Any = None, priority: Any = 0) -> Any:
+    def row_sparse_pull(self, key: Any, out: Any = None, priority: Any = 0, *, row_ids: Any) -> Any:
         """Returns some rows as `IndexedSlices`, and refreshes just those in the variables in `out`.
 
         A key may have several tensors of `row_ids`, each with its own result on its own device.
@@ -167,7 +176,9 @@ class KVStore(tf.__internal__.tracking.Trackable):
             for i in arguments.by_priority(key, priority):
                 (tensors, several), entry = asked[i], stored[i]
                 with tf.device(entry.device):
-                    pulled = [entry.slices(ids, entry.rows(ids)) for ids in indices[i]]
+                    sizes = tf.stack([tf.size(ids) for ids in indices[i]])  # One read serves all.
+                    rows = tf.split(entry.rows(tf.concat(indices[i], 0)), sizes, num=len(tensors))
+                    pulled = list(map(entry.slices, indices[i], rows))
                 pulled = [copy_to(x, place_of(ids)) for x, ids in zip(pulled, tensors, strict=True)]
                 for j, variable in enumerate(variables[i]):
                     variable.scatter_update(pulled[j % len(pulled)])
@@ -194,7 +205,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         self._updater = None
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
-        """With `{"type": "2bit", "threshold": 0.5}`, quantises each device's dense values."""
+        """With `{"type": "2bit", "threshold": 0.5}`, quantises the dense values that travel."""
         options = dict(compression_params) if isinstance(compression_params, Mapping) else {}
         if options.pop("type", None) != "2bit" or options.keys() - {"threshold"}:
             raise ValueError(
@@ -202,7 +213,12 @@ class KVStore(tf.__internal__.tracking.Trackable):
             )
         self._merger.residuals = Residuals(TwoBit(**options).threshold)
 
-    def save_optimizer_states(self, path: Any) -> None:
+    def save_optimizer_states(self, path: Any, dump_optimizer: bool = False) -> None:
+        """With a sharded key, all workers call it, and each holds that key's state meanwhile."""
+        if dump_optimizer:
+            raise ValueError(
+                "dump_optimizer=True would need a pickle; call set_optimizer before loading."
+            )
         state_file.save(path, self._optimizer_name(), self._optimizers)
 
     def load_optimizer_states(self, path: Any) -> None:
@@ -238,7 +254,9 @@ class KVStore(tf.__internal__.tracking.Trackable):
                 raise KeyError(f"The key {one!r} is unknown; call init for it first.")
         return keys, [self._stored[one] for one in keys]
 
-    def _first_values(self, key: Any, value: Any) -> tuple[list[Key], list[Stored]]:
+    def _first_values(
+        self, key: Any, value: Any, sharded: bool = False
+    ) -> tuple[list[Key], list[Stored]]:
         self._membership.require_open()
         if not tf.executing_eagerly():
             raise RuntimeError("A key must be initialised outside of tf.function.")
@@ -248,6 +266,16 @@ class KVStore(tf.__internal__.tracking.Trackable):
                 raise ValueError(f"The key {one!r} is already initialised.")
             seen.add(one)
             values.append(_first_value(one, given))
+        if sharded:
+            for one in (
+                one
+                for one, x in zip(keys, values, strict=True)
+                if isinstance(x, tf.Tensor) and not x.shape.rank
+            ):
+                raise ValueError(f"Key {one!r} holds a scalar, which has no rows to shard.")
+            return keys, [
+                Sharded(*pair, self._membership.comm) for pair in zip(keys, values, strict=True)
+            ]
         stored: list[Stored] = []
         load = dict(self._load)
         for first in self._merger.chiefs(keys, values):
@@ -269,15 +297,16 @@ class KVStore(tf.__internal__.tracking.Trackable):
                 self._load[entry.device] += entry.shape.num_elements()
         self._add_optimizers(optimizers)
 
-    def _use(self, optimizer: Any, optimizers: dict[Key, KeyOptimizer]) -> None:
+    def _use(self, optimizer: Any, optimizers: dict[Key, AnyOptimizer]) -> None:
         self._optimizer, self._optimizers = optimizer, {}
         self._add_optimizers(optimizers)
 
-    def _add_optimizers(self, optimizers: dict[Key, KeyOptimizer]) -> None:
+    def _add_optimizers(self, optimizers: dict[Key, AnyOptimizer]) -> None:
         self._optimizers.update(optimizers)
         for one, optimizer in optimizers.items():
-            state = [*optimizer.variables, *(rows.table for rows in optimizer.row_tables)]
-            holder = tf.train.Checkpoint(state=state)
+            if isinstance(optimizer, ShardedOptimizer):
+                optimizer.take_over()
+            holder = tf.train.Checkpoint(state=list(optimizer.trackables))
             self._track_trackable(holder, f"optimizer {one!r}", overwrite=True)
 
     def _optimizer_name(self) -> str:
@@ -299,12 +328,12 @@ class KVStore(tf.__internal__.tracking.Trackable):
             self._stored[key].replace(merged)
 
 
-def _optimizers_for(optimizer: Any, stored: Mapping[Key, Stored]) -> dict[Key, KeyOptimizer]:
+def _optimizers_for(optimizer: Any, stored: Mapping[Key, Stored]) -> dict[Key, AnyOptimizer]:
     if tf.distribute.has_strategy():
         raise RuntimeError(
             "A store with an optimizer must be set up outside of a strategy's scope."
         )
-    return {key: KeyOptimizer(optimizer, key, entry) for key, entry in stored.items()}
+    return {key: optimizer_for(optimizer, key, entry) for key, entry in stored.items()}
 
 
 def _first_value(key: Key, value: Any) -> Value:

@@ -18,8 +18,26 @@ def plain_variable(value: tf.Tensor, shape: Any = None) -> tf.Variable:
     return _tf.ResourceVariable(value, shape=shape, name="stored")
 
 
-class RowTable:
-    """Rows by index, in a hash table, and a variable in which some of them can be worked on."""
+class Rows(abc.ABC):
+    """Rows by index, and a variable in which some of them can be worked on."""
+
+    window: tf.Variable
+
+    @abc.abstractmethod
+    def read(self, indices: tf.Tensor) -> tf.Tensor: ...
+
+    @abc.abstractmethod
+    def write(self, indices: tf.Tensor, rows: tf.Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def all(self) -> tuple[tf.Tensor, tf.Tensor]: ...
+
+    @abc.abstractmethod
+    def replace(self, indices: tf.Tensor, rows: tf.Tensor) -> None: ...
+
+
+class RowTable(Rows):
+    """In TensorFlow's hash table, which needs no library of ours and is part of a format."""
 
     def __init__(self, default_row: tf.Tensor) -> None:
         self._shape, self._dtype = default_row.shape, default_row.dtype
@@ -107,22 +125,23 @@ class Whole(Stored):
 class ByRow(Stored):
     def __init__(self, value: tf.IndexedSlices, shape: tf.TensorShape) -> None:
         self.shape, self.dtype, self.device = shape, value.dtype, "/device:CPU:0"
-        self.held = RowTable(tf.zeros(shape[1:], value.dtype))
-        self.held.write(value.indices, value.values)
-        self.trackable = self.held.table
+        held = RowTable(tf.zeros(shape[1:], value.dtype))
+        held.write(value.indices, value.values)
+        self.held: Rows = held
+        self.trackable = held.table
 
-    def read(self) -> tf.IndexedSlices:
+    def read(self) -> Value:
         return self.slices(*self.held.all())
 
     def rows(self, indices: tf.Tensor) -> tf.Tensor:
         return self.held.read(indices)
 
     def replace(self, merged: Value) -> None:
-        self.held.replace(*self._touched(merged))
+        self.held.replace(*self.touched(merged))
 
     def update(self, merged: Value, update: Update, beside: list[RowTable]) -> None:
         """`update` sees a small table of just the touched rows."""
-        indices, rows = self._touched(merged)
+        indices, rows = self.touched(merged)
         for table in (self.held, *beside):
             table.window.assign(table.read(indices))
         if isinstance(merged, tf.IndexedSlices):
@@ -132,7 +151,7 @@ class ByRow(Stored):
         for table in (self.held, *beside):
             table.write(indices, table.window.value())
 
-    def _touched(self, merged: Value) -> tuple[tf.Tensor, tf.Tensor]:
+    def touched(self, merged: Value) -> tuple[tf.Tensor, tf.Tensor]:
         if isinstance(merged, tf.IndexedSlices):
             return merged.indices, merged.values
         return tf.range(self.shape[0], dtype=tf.int64), merged

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.comm.base import Communicator
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import MismatchError
 from tf_crossdev.graphs.constants import Constant
 from tf_crossdev.transforms import digests

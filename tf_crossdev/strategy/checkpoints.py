@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_crossdev import files
 from tf_crossdev.patching import Original, Patch, Patches
+from tf_crossdev.tables.checkpoints import left_to_the_chief
 
 
 def saving_together(is_chief: bool) -> contextlib.AbstractContextManager[None]:
@@ -42,11 +43,16 @@ def _save(is_chief: bool, original: Original, manager: Any, *args: Any, **kwargs
             plain.experimental_write_callbacks = None
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as draft:
-            write(str(draft), plain)  # It may make rounds, so it comes before the lock.
-            held.enter_context(files.locked(path.parent))
-            if not is_chief and Path(f"{prefix}.index").exists():
+            with left_to_the_chief() as tables:
+                write(str(draft), plain)  # It may make rounds, so it comes before the lock.
+            if not tables:
+                held.enter_context(files.locked(path.parent))
+            if not is_chief and (tables or Path(f"{prefix}.index").exists()):
                 for own in draft.parent.glob(f"{glob.escape(path.name)}.*"):
                     own.unlink()
+        if tables:  # Only the chief's draft had their rows.
+            tables[0].meet("saving")
+            held.enter_context(files.locked(path.parent))
         for callback in filter(None, afterwards):  # The manager's notes and sweeps are among them.
             callback(*[prefix][: len(inspect.signature(callback).parameters)])
         return prefix

@@ -10,8 +10,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_crossdev import _tf
-from tf_crossdev.comm.base import Communicator
-from tf_crossdev.comm.compressed import Residuals
+from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.comm.layers.compressed import Residuals
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.input import distributing
@@ -254,9 +254,11 @@ class Extended(_tf.MirroredExtended):
 
     @property
     def should_checkpoint(self) -> bool:
-        return self.group_of_workers.rank == 0
+        return self.ops._membership.is_chief
 
-    should_save_summary = should_checkpoint
+    @property
+    def should_save_summary(self) -> bool:
+        return self.group_of_workers.rank == 0
 
 
 def current_strategy() -> Any:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.graphs.lookups import Lookup
+from tf_crossdev.strategy import buckets
 from tf_crossdev.strategy.replica import Replica
 from tf_crossdev.transforms import sparse
 from tf_crossdev.transforms.numbers import Value, as_value
@@ -20,8 +21,13 @@ def summed(
     places: Sequence[int],
     lookups: Mapping[str, Lookup],
     merge_rows: bool,
+    *,
+    overlaps: bool = False,
 ) -> list[Any]:
-    """`gradients`, with those at `places` summed. `add_up` is like a replica's `sum`."""
+    """`gradients`, with those at `places` summed. `add_up` is like a replica's `sum`.
+
+    With `overlaps`, dense ones leave in buckets while the backward pass goes on.
+    """
     results = list(gradients)
     missing = [i for i in places if gradients[i] is None]
     label = f"gradients (None at {missing})" if missing else "gradients"
@@ -30,11 +36,14 @@ def summed(
     tables = [i for i in keys if _is_sparse(own[i]) and not merge_rows]
     shared = [i for i in tables if lookups.get(keys[i]) is Lookup.SHARED]
     distinct = [i for i in tables if lookups.get(keys[i]) is Lookup.DISTINCT]
-    for chosen, merge in ((distinct, True), ([i for i in own if i not in distinct], merge_rows)):
+    early = buckets.lead(own, {i: sources[i] for i in keys}) if overlaps else []
+    late = sorted(set(own).difference(distinct, *early))
+    rounds = [(bucket, merge_rows, f"{label} {bucket}") for bucket in early]
+    for chosen, merge, name in (*rounds, (distinct, True, label), (late, merge_rows, label)):
         if chosen:
             values = [own[i].values if i in shared else own[i] for i in chosen]
             compressed = [None if i in shared else keys.get(i) for i in chosen]
-            sums = add_up(values, label, merge_rows=merge, gradient_keys=compressed)
+            sums = add_up(values, name, merge_rows=merge, gradient_keys=compressed)
             for i, total in zip(chosen, sums, strict=True):
                 results[i] = total
     for i in shared:

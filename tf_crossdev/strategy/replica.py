@@ -34,6 +34,13 @@ class Step(Protocol):
         """These results are the same on all replicas."""
 
 
+class Postponed(Protocol):
+    """Rounds that have been put off, so that they can be joined."""
+
+    def keep(self) -> None:
+        """Makes them. What follows may need their results."""
+
+
 def current_replica() -> "Replica | None":
     context = tf.distribute.get_replica_context()
     return context if isinstance(context, Replica) else None
@@ -50,6 +57,7 @@ class Replica(tf.distribute.ReplicaContext):
         self.id = self._extended._get_replica_id_in_sync_group(local_id)
         self.position: Any = self.id  # Of its rows among the gathered ones.
         self.step: Step | None = None
+        self.postponed: Postponed | None = None
         self.is_in_unison = False
         # It has no rows, and runs on another's only to keep in step. What it gives is left out.
         self.is_idle = False
@@ -62,6 +70,11 @@ class Replica(tf.distribute.ReplicaContext):
     @property
     def devices(self) -> tuple[str, ...]:
         return (self._extended.worker_devices[self.local_id],)
+
+    @property
+    def crosses_hosts(self) -> bool:
+        """Whether its sums wait for a network."""
+        return bool(self._extended.comm.crosses_hosts)
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -115,12 +128,12 @@ class Replica(tf.distribute.ReplicaContext):
                 mean, parts, targets, label=label, differentiable=False, **options
             )
 
-        return self._meet(values, combine)
+        return self.meet(values, combine)
 
     def gather(self, tensors: Sequence[Any], label: str) -> list[Any]:
         """All replicas' rows, of dense, ragged and sparse tensors."""
         ops, device = self._extended.ops, self._extended.worker_devices[0]
-        return self._meet(
+        return self.meet(
             tensors,
             lambda parts: self._to_all(
                 ops._gather_rows(parts, device, label, differentiable=False)
@@ -130,7 +143,7 @@ class Replica(tf.distribute.ReplicaContext):
     def from_first(self, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:
         """What the chief's first replica holds."""
         comm = self._extended.comm
-        return self._meet(
+        return self.meet(
             tensors,
             lambda parts: self._to_all(any_tensor.broadcast(comm, [x[0] for x in parts], label)),
         )
@@ -203,8 +216,12 @@ class Replica(tf.distribute.ReplicaContext):
             self.step.note_common(results)
         return results
 
-    def _meet(
-        self, values: Sequence[Any], combine: Callable[[list[Parts]], list[Parts]]
+    def meet(
+        self,
+        values: Sequence[Any],
+        combine: Callable[[list[Parts]], list[Parts]],
+        *,
+        are_common: bool = True,
     ) -> list[Any]:
         """Calls `combine` once for the worker, with each value's parts by local replica."""
         if not values:
@@ -222,9 +239,12 @@ class Replica(tf.distribute.ReplicaContext):
                 results = combine([[value] for value in values])
         else:
             results = self._merge_call(merge, (_Opaque(values),), {}).content
-        return self._common([copies[self.local_id] for copies in results])
+        own = [copies[self.local_id] for copies in results]
+        return self._common(own) if are_common else own
 
     def _meeting(self) -> AbstractContextManager[None]:
+        if self.postponed is not None:
+            self.postponed.keep()
         return contextlib.nullcontext() if self.step is None else self.step.meeting()
 
     def _merge_call(self, merge_fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:

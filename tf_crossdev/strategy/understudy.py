@@ -19,6 +19,8 @@ class Understudy(Replica):
     replayed as any replica.
     """
 
+    crosses_hosts = False
+
     def __init__(self, strategy: Any, position: tf.Tensor) -> None:
         super().__init__(strategy, 0)
         self.id, self.position = 0, position

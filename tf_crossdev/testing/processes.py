@@ -12,8 +12,9 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
-from tf_crossdev.cluster.launching import MAX_WORKERS_A_HOST, local_workers
+from tf_crossdev.cluster.model import MAX_WORKERS_A_HOST
 from tf_crossdev.errors import CrossDevError, WorkerLostError, WorkerTimeoutError
+from tf_crossdev.launching.workers import local_workers
 
 _WORKER = "import sys; from tf_crossdev.testing.processes import _work; _work(*sys.argv[1:])"
 _GRACE_SECONDS = 2.0  # For the worker at fault to report, if one of its victims was quicker.

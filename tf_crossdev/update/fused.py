@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev import _native
-from tf_crossdev.comm.shm import ShmCommunicator
+from tf_crossdev.comm.engines.shm import ShmCommunicator
 from tf_crossdev.transforms import sparse
 from tf_crossdev.update import programs
 from tf_crossdev.update.expressions import Node, NotFusableError, Rule

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev import _tf
-from tf_crossdev.comm.shm import Region, ShmCommunicator
+from tf_crossdev.comm.engines.shm import Region, ShmCommunicator
 from tf_crossdev.update.expressions import is_reading_a_rule
 
 

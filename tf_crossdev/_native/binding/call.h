@@ -61,6 +61,7 @@ void register_op(const OpDefinition& definition);
 
 void register_round_kernels(const std::string& prefix);
 void register_row_kernels(const std::string& prefix);
+void register_table_kernels(const std::string& prefix);
 void register_own_kernels(const std::string& prefix);  // Each library defines it.
 
 }  // namespace crossdev

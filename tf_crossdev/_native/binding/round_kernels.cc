@@ -17,7 +17,7 @@ struct Kernel {
   std::vector<std::atomic<bool>> refused;
 };
 
-// A kernel's inputs are the round's tensors, and then the handle that orders the rounds.
+// A kernel's inputs are the round's tensors, the handle that orders the rounds, and an all-to-all's counts.
 class RoundCall {
  public:
   RoundCall(Kernel& kernel, Call& call, Operation operation)
@@ -27,6 +27,7 @@ class RoundCall {
   }
 
   void run(Group& group) {
+    auto allocate = [&](const std::vector<int64_t>& rows) { allocate_gathered(rows, group.size()); };
     switch (round_.operation) {
       case Operation::kAllReduce:
         round_.divisor = kernel_.parameter;
@@ -38,9 +39,13 @@ class RoundCall {
         return group.broadcast(round_);
       case Operation::kUpdate:  // It has a kernel of its own.
         return;
+      case Operation::kAllToAll: {
+        const Tensor counts = call_.input(count() + 1);
+        const auto* first = reinterpret_cast<const int64_t*>(counts.in);
+        return group.all_to_all(round_, {first, first + counts.bytes() / sizeof(int64_t)}, allocate);
+      }
       case Operation::kAllGather:
         round_.optional = kernel_.parameter != 0;
-        auto allocate = [&](const std::vector<int64_t>& rows) { allocate_gathered(rows, group.size()); };
         if (!group.all_gather(round_, allocate)) allocate(std::vector<int64_t>(types_.size() * group.size(), -1));
     }
   }
@@ -109,7 +114,9 @@ void* create(tf::Construction* construction) {
 
 template <Operation operation>
 void register_round(const std::string& name, std::vector<const char*> outputs) {
-  register_op({name, {"tensors: T", "order: resource"}, std::move(outputs),
+  std::vector<const char*> inputs{"tensors: T", "order: resource"};
+  if (operation == Operation::kAllToAll) inputs.push_back("counts: int64");
+  register_op({name, std::move(inputs), std::move(outputs),
                {"T: list(type)", "group: int", "parameter: int", "label: string"}, true, compute<operation>,
                create, [](void* kernel) { delete static_cast<Kernel*>(kernel); }});
 }
@@ -119,6 +126,7 @@ void register_round(const std::string& name, std::vector<const char*> outputs) {
 void register_round_kernels(const std::string& prefix) {
   register_round<Operation::kAllReduce>(prefix + "AllReduce", {"results: T"});
   register_round<Operation::kAllGather>(prefix + "AllGather", {"results: T", "rows: int64"});
+  register_round<Operation::kAllToAll>(prefix + "AllToAll", {"results: T", "rows: int64"});
   register_round<Operation::kBroadcast>(prefix + "Broadcast", {"results: T"});
 }
 

@@ -19,7 +19,7 @@ constexpr uint64_t kDescriptionBytes = 256 << 10;
 struct CalledOff {};
 
 // The route on which everyone reads the first `bytes` of everyone's outbox.
-auto all_to_all(uint64_t bytes) {
+auto from_all(uint64_t bytes) {
   return [bytes](int, int) { return Span{0, bytes}; };
 }
 
@@ -124,7 +124,7 @@ void Group::agree() {
   const std::string mine = round.describe();
   char* outbox = medium_->outbox();
   outbox[mine.copy(outbox, kDescriptionBytes - 1)] = '\0';
-  medium_->step(all_to_all(kDescriptionBytes), nullptr);
+  medium_->step(from_all(kDescriptionBytes), nullptr);
   std::vector<std::string> descriptions;
   for (int rank = 0; rank < size(); ++rank) {
     const char* text = rank == medium_->rank() ? mine.c_str() : medium_->inbox(rank);
@@ -163,7 +163,7 @@ void Group::sum_range(const Round& round, const Pack& pack, uint64_t chunk, uint
 
 void Group::reduce_whole_chunk(const Round& round, const Pack& pack, uint64_t chunk,
                                   uint64_t length) {
-  step([&](char* outbox) { send(round, pack, chunk, length, outbox); }, all_to_all(length));
+  step([&](char* outbox) { send(round, pack, chunk, length, outbox); }, from_all(length));
   sum_range(round, pack, chunk, 0, length, nullptr);
 }
 
@@ -218,6 +218,10 @@ void Group::update(Round& round, size_t riders, const std::vector<Task>& tasks, 
   });
 }
 
+void Group::all_to_all(Round& round, const std::vector<int64_t>& counts, const Allocate& allocate) {
+  run(round, [&] { exchange(round, counts, allocate); });
+}
+
 void Group::broadcast(Round& round) {
   run(round, [&] {
     if (round.root < 0 || round.root >= size()) {
@@ -243,7 +247,7 @@ std::vector<int64_t> Group::gather_numbers(const std::vector<int64_t>& mine) {
   std::vector<int64_t> all(mine.size() * workers);
   for_each_chunk(mine.size(), chunk_bytes_ / sizeof(int64_t), [&](uint64_t first, uint64_t count) {
     step([&](char* outbox) { std::copy_n(mine.data() + first, count, reinterpret_cast<int64_t*>(outbox)); },
-         all_to_all(count * sizeof(int64_t)));
+         from_all(count * sizeof(int64_t)));
     for (int rank = 0; rank < size(); ++rank) {
       const int64_t* theirs =
           rank == medium_->rank() ? mine.data() + first : reinterpret_cast<const int64_t*>(medium_->inbox(rank));

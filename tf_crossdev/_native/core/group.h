@@ -12,7 +12,7 @@
 
 namespace crossdev {
 
-// Gives an all-gather's tensors their `out`, once rows[tensor * workers + rank] is known.
+// Gives an all-gather's or an all-to-all's tensors their `out`, once rows[tensor * workers + rank] is known.
 using Allocate = std::function<void(const std::vector<int64_t>& rows)>;
 
 // A round that cannot finish throws Failure, and so do all later ones.
@@ -24,6 +24,9 @@ class Group {
   void broadcast(Round& round);
   // False if the round was optional and was called off; `allocate` is then not called.
   bool all_gather(Round& round, const Allocate& allocate);
+  // Each worker gets its rows of every worker's tensors, which lie in the order of their receivers.
+  // counts[tensor * workers + rank] says how many are for whom.
+  void all_to_all(Round& round, const std::vector<int64_t>& counts, const Allocate& allocate);
   // Runs tasks whose slots all workers share, each a part, and gives all the new weights. With
   // `sums`, a task's gradient is this worker's own, and is summed on the way. The round's first
   // `riders` tensors are all-reduced, and the others only compared. `opened` is called when all
@@ -55,6 +58,7 @@ class Group {
   void reduce_split_chunk(const Round& round, const Pack& pack, uint64_t chunk, uint64_t length);
   void reduce(const Round& round, const Pack& pack);
   void divide(const std::vector<Task>& tasks, bool sums);
+  void exchange(Round& round, const std::vector<int64_t>& counts, const Allocate& allocate);
   void gather_rows(Round& round, const std::vector<int64_t>& rows);
   std::vector<int64_t> gather_numbers(const std::vector<int64_t>& mine);
 

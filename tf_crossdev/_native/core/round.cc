@@ -22,8 +22,10 @@ class Hash {
   uint64_t state_ = 1;
 };
 
-// Workers may gather different numbers of rows, so an all-gather ignores the first dimension.
-size_t first_agreed_dim(const Round& round) { return round.operation == Operation::kAllGather; }
+// Workers may gather or exchange different numbers of rows, so those rounds ignore the first dimension.
+size_t first_agreed_dim(const Round& round) {
+  return round.operation == Operation::kAllGather || round.operation == Operation::kAllToAll;
+}
 
 std::vector<std::string> lines_of(const std::string& text) {
   std::vector<std::string> lines;
@@ -45,6 +47,7 @@ const char* name_of(Operation operation) {
     case Operation::kAllReduce: return "all-reduce";
     case Operation::kAllGather: return "all-gather";
     case Operation::kBroadcast: return "broadcast";
+    case Operation::kAllToAll: return "all-to-all";
     case Operation::kUpdate: return "update";
   }
   return "unknown operation";

@@ -23,12 +23,12 @@ struct Tensor {
   Dtype dtype;
   std::vector<int64_t> dims;
   const char* in = nullptr;
-  char* out = nullptr;  // May equal `in`, except in an all-gather.
+  char* out = nullptr;  // May equal `in`, except in an all-gather or an all-to-all.
 
   uint64_t bytes(size_t from_dim = 0) const;
 };
 
-enum class Operation : uint32_t { kAllReduce, kAllGather, kBroadcast, kUpdate };
+enum class Operation : uint32_t { kAllReduce, kAllGather, kBroadcast, kUpdate, kAllToAll };
 const char* name_of(Operation operation);
 
 struct Round {

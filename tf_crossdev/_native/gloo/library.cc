@@ -1,11 +1,12 @@
 // The gloo engine: Gloo's TCP transport carries the messages.
-#include <gloo/transport/context.h>
-#include <gloo/transport/device.h>
+#include <fcntl.h>
+#include <gloo/transport/tcp/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <gloo/transport/tcp/pair.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <chrono>
-#include <cstring>
 #include <future>
 
 #include "../binding/library.h"
@@ -14,11 +15,9 @@
 namespace crossdev {
 namespace {
 
+namespace tcp = gloo::transport::tcp;
 using gloo::transport::UnboundBuffer;
 
-constexpr size_t kAddressBytes = 256;  // The length in the first byte, then Gloo's own form.
-static_assert(gloo::transport::Address::kMaxByteSize < kAddressBytes);
-constexpr std::chrono::seconds kToConnect(60);
 constexpr std::chrono::hours kNever(24 * 365);  // The control channel keeps the time.
 
 // Gloo's thread spins while the caller holds a connection's lock. If it takes the caller's core,
@@ -28,36 +27,39 @@ std::shared_ptr<gloo::transport::Device> make_device(const char* host) {
   return std::async(std::launch::async, [host] {
     const sched_param unused{};
     sched_setscheduler(0, SCHED_BATCH, &unused);
-    gloo::transport::tcp::attr where;
+    tcp::attr where;
     where.hostname = host;
-    return gloo::transport::tcp::CreateDevice(where);
+    return tcp::CreateDevice(where);
   }).get();
 }
 
+// A pair of Gloo's own would take whoever connects first. This one gets a finished connection.
+class GivenPair : public tcp::Pair {
+ public:
+  GivenPair(tcp::Context* context, tcp::Device* device, int peer, int connection)
+      : tcp::Pair(context, device, peer, context->getTimeout()) {
+    std::lock_guard<std::mutex> lock(m_);
+    if (state_ != LISTENING) throw std::runtime_error("a stranger connected while it started; start it again");
+    ::close(fd_);  // Nobody has been told of that port.
+    fd_ = fcntl(connection, F_DUPFD_CLOEXEC, 0);
+    handleConnected();
+  }
+};
+
+class GivenContext : public tcp::Context {
+ public:
+  GivenContext(const char* host, int own, int workers, const int* connections)
+      : tcp::Context(std::static_pointer_cast<tcp::Device>(make_device(host)), own, workers) {
+    for (int peer = 0; peer < workers; ++peer) {
+      if (peer != own) pairs_[peer] = std::make_unique<GivenPair>(this, device_.get(), peer, connections[peer]);
+    }
+  }
+};
+
 class GlooMedium : public MessageMedium {
  public:
-  // Listens on `host` alone, with one port for each peer, until that peer has connected.
-  GlooMedium(int rank, std::vector<std::string> names, const char* host, char* addresses)
-      : MessageMedium(rank, std::move(names)) {
-    context_ = make_device(host)->createContext(rank, size());
-    context_->setTimeout(kToConnect);
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank) continue;
-      const std::vector<char> address = context_->createPair(peer)->address().bytes();
-      char* field = addresses + peer * kAddressBytes;
-      field[0] = static_cast<char>(address.size());
-      std::memcpy(field + 1, address.data(), address.size());
-    }
-  }
-
-  // `addresses` holds, for each peer, the address at which it awaits this worker.
-  void connect(const char* addresses) {
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank()) continue;
-      const char* field = addresses + peer * kAddressBytes;
-      context_->getPair(peer)->connect({field + 1, field + 1 + static_cast<unsigned char>(field[0])});
-    }
-  }
+  GlooMedium(int rank, std::vector<std::string> names, const char* host, const int* connections)
+      : MessageMedium(rank, std::move(names)), context_(std::make_shared<GivenContext>(host, rank, size(), connections)) {}
 
  private:
   void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
@@ -108,15 +110,12 @@ const char* const kOpPrefix = "CrossDevGloo";
 
 void register_own_kernels(const std::string&) {}
 
+// `connections` are sockets, by rank. They stay the caller's.
 CROSSDEV_EXPORT const char* crossdev_open_gloo(int rank, int workers, const char** names, int64_t* id,
-                                               const char* host, char* addresses) {
+                                               const char* host, const int* connections) {
   return error_of([&] {
-    *id = add_group(std::make_unique<GlooMedium>(rank, strings(names, workers), host, addresses));
+    *id = add_group(std::make_unique<GlooMedium>(rank, strings(names, workers), host, connections));
   });
-}
-
-CROSSDEV_EXPORT const char* crossdev_connect_gloo(int64_t id, const char* addresses) {
-  return error_of([&] { static_cast<GlooMedium&>(find_group(id)->medium()).connect(addresses); });
 }
 
 }  // namespace crossdev

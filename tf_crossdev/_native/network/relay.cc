@@ -1,12 +1,16 @@
 // An engine whose messages are passed by a Python function. It serves MPI, through mpi4py.
+#include <signal.h>
+
 #include "../binding/library.h"
 #include "messages.h"
 
 namespace crossdev {
 namespace {
 
-// Returns whether it succeeded. It must itself watch for the group's failure.
-using Relay = bool (*)(const Message* sends, const Message* receives);
+enum class Outcome : int { kRaised = 0, kDone = 1, kFailed = 2, kInterrupted = 3 };
+
+// It must itself watch for the group's failure.
+using Relay = void (*)(const Message* sends, const Message* receives, Outcome* outcome);
 
 class RelayMedium : public MessageMedium {
  public:
@@ -15,7 +19,14 @@ class RelayMedium : public MessageMedium {
 
  private:
   void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
-    if (!relay_(sends.data(), receives.data())) throw std::runtime_error("MPI failed");
+    Outcome outcome = Outcome::kRaised;
+    relay_(sends.data(), receives.data(), &outcome);
+    if (outcome == Outcome::kDone) return;
+    if (outcome != Outcome::kFailed) {
+      fail(Failure(Fault::kOther, names()[rank()] + " was interrupted in " + place() + "."));
+    }
+    if (outcome == Outcome::kInterrupted) raise(SIGINT);  // Again, for Python to see outside of the callback.
+    throw std::runtime_error("MPI failed");
   }
   void stopped(const Failure&, bool) override {}
 

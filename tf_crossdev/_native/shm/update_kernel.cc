@@ -161,6 +161,7 @@ void* create(tf::Construction* construction) {
 }  // namespace
 
 void register_own_kernels(const std::string& prefix) {
+  register_table_kernels(prefix);
   register_op({prefix + "Update",
                {"riders: T", "operands: O", "variables: V * resource"},
                {"sums: T"},

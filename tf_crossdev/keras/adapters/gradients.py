@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev.cross_device.devices import is_gpu
+from tf_crossdev.keras import stand_ins
 from tf_crossdev.keras.adapters.variables import inner
 from tf_crossdev.keras.step.state import Gradient, Step, divided_step, step_of
 from tf_crossdev.patching import Original
@@ -36,6 +37,9 @@ def of_tape(
     is_left = optimizer is not None and not step.plan.own_step
     stage = Gradient.WEIGHTED if is_left else Gradient.SUMMED
     step.gradients.update({id(flat[i]): stage for i in shared})
+    tables = [i for i in shared if stand_ins.table_of(flat[i])]  # Their rows stay apart.
+    step.gradients.update({id(flat[i]): Gradient.WEIGHTED for i in tables})
+    shared = [i for i in shared if i not in tables]
     if is_left and step.is_rehearsal:
         return [tf.zeros(x.shape, x.dtype) for x in flat]
     gradients = as_they_are(original, tape, target, sources, starts, *args, **kwargs)
@@ -43,7 +47,8 @@ def of_tape(
         return gradients
     merge = step.extended.settings.merge_rows is True
     add = adder(step.replica, step.replica.differentiable_sum, optimizer)
-    sums = summed(add, tf.nest.flatten(gradients), flat, shared, step.plan.lookups, merge)
+    own, overlaps = tf.nest.flatten(gradients), step.replica.crosses_hosts
+    sums = summed(add, own, flat, shared, step.plan.lookups, merge, overlaps=overlaps)
     return tf.nest.pack_sequence_as(gradients, sums)
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_crossdev.graphs import inlining
 from tf_crossdev.keras import compat
+from tf_crossdev.keras.adapters import lookups
 from tf_crossdev.keras.step.plan import Compiled
 from tf_crossdev.keras.step.state import Step, divided_replica, divided_step, step_of
 from tf_crossdev.patching import Original
@@ -19,6 +20,11 @@ _UNSYNCHRONIZED = (
 
 
 def call(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with lookups.shared_rounds():
+        return _call(original, layer, *args, **kwargs)
+
+
+def _call(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     step = divided_step()
     if step is None:
         return original(layer, *args, **kwargs)

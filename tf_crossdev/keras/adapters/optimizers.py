@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.keras import compat
+from tf_crossdev.keras import compat, stand_ins
 from tf_crossdev.keras.adapters import gradients, updates, variables
 from tf_crossdev.keras.step.state import (
     Gradient,
@@ -22,7 +22,7 @@ from tf_crossdev.keras.step.state import (
 from tf_crossdev.patching import Original, override
 from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.strategy.gradients import by_gathering, summed
-from tf_crossdev.strategy.replica import current_replica
+from tf_crossdev.strategy.replica import Replica, current_replica
 from tf_crossdev.transforms.numbers import as_value, scaled
 
 
@@ -67,6 +67,17 @@ def is_linear(optimizer: Any) -> bool:
         optimizer = optimizer.inner_optimizer
     clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
     return type(optimizer) is keras.optimizers.SGD and not clips
+
+
+def merges_rows(optimizer: Any, replica: Replica) -> bool:
+    merges = replica.strategy.extended.settings.merge_rows
+    return is_linear(optimizer) if merges == "auto" else bool(merges)
+
+
+def needs_norms(optimizer: Any) -> bool:
+    """Whether what it does to one row of a gradient depends on the others."""
+    wraps = hasattr(optimizer, "inner_optimizer")
+    return bool(wraps or optimizer.clipnorm or optimizer.global_clipnorm)
 
 
 def _build(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,22 +132,24 @@ def _with_sums(apply: Original, optimizer: Any, grads: Any, weights: Any) -> Any
                 f"The variable {variable.name!r} was made outside of strategy.scope(), so the "
                 "workers' copies of it are unrelated. Create it under the scope."
             )
-    merge = replica.strategy.extended.settings.merge_rows
-    merge = is_linear(optimizer) if merge == "auto" else merge
+    merge = merges_rows(optimizer, replica)
+    tables = {i for i, weight in enumerate(weights) if stand_ins.table_of(weight)}
 
     def add_up(given: list[Any], sources: Any, places: Any, gathers: bool) -> list[Any]:
         add = by_gathering(replica) if gathers else gradients.adder(replica, replica.sum, optimizer)
         lookups = step.plan.lookups if step else {}
-        return summed(add, given, [variables.inner(x) for x in sources], places, lookups, merge)
+        sources, overlaps = [variables.inner(x) for x in sources], replica.crosses_hosts
+        return summed(add, given, sources, places, lookups, merge, overlaps=overlaps)
 
     places = list(range(min(len(own), len(weights))))
     if step is not None:
         stages = [step.gradients.get(id(weights[i])) for i in places]
         own[: len(places)] = [_weighted(step, own[i], weights[i]) for i in places]
         places = [i for i in places if stages[i] is not Gradient.SUMMED]
-        if set(stages) == {Gradient.WEIGHTED} and _only_passes_on(optimizer):
+        is_needed = tables and needs_norms(optimizer)
+        if set(stages) == {Gradient.WEIGHTED} and _only_passes_on(optimizer) and not is_needed:
             places, step.unsummed = [], add_up
-    sums = add_up(own, weights, places, False)
+    sums = add_up(own, weights, [i for i in places if i not in tables], False)
     with replica.in_unison():
         result = apply(sums)
     if step is not None:

@@ -7,6 +7,8 @@ plain Keras. In format 1, that file alone says where the job was.
 
 import concurrent.futures
 import contextlib
+import contextvars
+import functools
 import io
 import itertools
 import json
@@ -23,7 +25,7 @@ from absl import logging
 
 from tf_crossdev import files
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.keras import compat
+from tf_crossdev.keras import compat, stand_ins
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.update.slots import SharedSlot
 
@@ -67,6 +69,7 @@ class Folder:
         self._path, self._keeps_previous = str(path), keeps_previous
         self._copies: dict[tuple[str, str], np.ndarray] = {}  # Reused: new pages are slow.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_crossdev backup")
+        self.restored: str | None = None  # The file.
         self._writing: concurrent.futures.Future[None] | None = None
 
     def _file(self, name: str) -> str:
@@ -74,6 +77,8 @@ class Folder:
 
     def prepare(self, model: Any) -> None:
         """Has the memory for the copies touched beside training, and not in the first save."""
+        if stand_ins.tables_in(model):
+            return
         wanted = {
             (path, key): (tuple(x.shape), x.dtype)
             for path, _, values in compat.saved_groups(model, optimizers.held_by(model))
@@ -88,12 +93,19 @@ class Folder:
     def save(self, model: Any, state: dict[str, Any]) -> None:
         """Returns when it has a copy of the model's variables. The write goes on beside."""
         self.wait()
-        if self.failure() is None:
+        if stand_ins.tables_in(model):  # There is no room for a copy of those.
+            try:
+                self._write(functools.partial(compat.write_model, model), state)
+            except OSError as error:
+                raise BackupError(self._about(error)) from error
+        elif self.failure() is None:
             groups = [
                 (path, metadata, {key: self._copy(path, key, x) for key, x in values.items()})
                 for path, metadata, values in compat.saved_groups(model, optimizers.held_by(model))
             ]
-            self._writing = self._thread.submit(self._write, groups, state)
+            self._writing = self._thread.submit(
+                self._write, functools.partial(compat.write_groups, groups), state
+            )
 
     def wait(self) -> None:
         concurrent.futures.wait(filter(None, [self._writing]))
@@ -106,6 +118,9 @@ class Folder:
         """Of a write that has ended."""
         if not (self._writing and self._writing.done() and (error := self._writing.exception())):
             return None
+        return self._about(error)
+
+    def _about(self, error: BaseException) -> str:
         return f"Writing {self._file(_WEIGHTS)!r} has failed; the backup before is whole. {error}"
 
     def _copy(self, path: str, key: str, value: Any) -> np.ndarray:
@@ -123,11 +138,11 @@ class Folder:
         np.copyto(copy, array)
         return copy
 
-    def _write(self, groups: list[Any], state: dict[str, Any]) -> None:
+    def _write(self, write: Callable[[Path, Any], None], state: dict[str, Any]) -> None:
         gfile.makedirs(self._path)
         own = _GROUP, None, {"state": pack(state | {"format": FORMAT})}
         with _committing(self._file(_WEIGHTS), self._set_previous) as draft:
-            compat.write_groups(draft, [*groups, own])
+            write(draft, own)
         with gfile.GFile(draft_path := self._file(_METADATA + ".draft"), "w") as file:
             file.write(json.dumps({"epoch": state["epoch"], "batch": max(0, state["steps"] - 1)}))
         gfile.rename(draft_path, self._file(_METADATA), overwrite=True)
@@ -168,9 +183,18 @@ class Folder:
             state = None if packed is None else unpack(packed)
             if state and state["format"] > FORMAT:
                 raise ValueError("a later version of tf_crossdev has written it")
-            model.load_weights(path)
+            without_rows = contextvars.copy_context()  # For those, all workers must meet.
+            without_rows.run(stand_ins.takes_rows.set, False)
+            without_rows.run(model.load_weights, path)
+        self.restored = weights
         with _blaming(metadata):
             return state or _of_format_1(metadata)
+
+
+def load_with_rows(model: Any, weights: str) -> None:
+    """On all workers, each of which reads its own rows of the sharded tables."""
+    with _blaming(weights), _local(weights) as path:
+        model.load_weights(path)
 
 
 def _of_format_1(path: str) -> dict[str, Any]:

@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.keras import compat
+from tf_crossdev.keras import compat, stand_ins
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop import passes
-from tf_crossdev.keras.loop.backup_files import BackupError, Folder, pack, unpack
+from tf_crossdev.keras.loop.backup_files import BackupError, Folder, load_with_rows, pack, unpack
 
 
 class Place(NamedTuple):
@@ -64,6 +64,7 @@ class Backups:
             "are_kept": self._folder is not None,
             "error": self._error,
             "state": self._state,
+            "file": self._folder and self._folder.restored,
             "epoch": compat.epoch_to_resume(model),
             "is_built": optimizer is not None and optimizer.built,
         }
@@ -75,6 +76,8 @@ class Backups:
         if chiefs["is_built"] and not optimizer.built:
             optimizer.build(model.trainable_variables)
         variables.copy_from_chief(model, optimizers.held_by(model))
+        if state is not None and stand_ins.tables_in(model):
+            load_with_rows(model, chiefs["file"])
         if state is None:
             compat.resume_at(model, chiefs["epoch"])
             return None
@@ -108,6 +111,8 @@ class Backups:
         metrics = [variable.numpy() for variable in self._model.metrics_variables if steps]
         residuals = self._everyones_residuals()
         if self._folder is None:
+            if stand_ins.tables_in(self._model):
+                compat.pretend_to_save(self._model)
             return
         callbacks = {
             key: {name: getattr(callback, name) for name in names if hasattr(callback, name)}

@@ -8,7 +8,7 @@ import keras
 from absl import logging
 
 from tf_crossdev.cluster import preemption
-from tf_crossdev.keras import compat
+from tf_crossdev.keras import compat, stand_ins
 from tf_crossdev.keras.adapters import variables
 from tf_crossdev.keras.adapters.gathering import is_built_in
 from tf_crossdev.keras.loop import passes
@@ -30,6 +30,8 @@ WRITERS = tuple(
     )
     if hasattr(keras.callbacks, name)
 )
+_REPORTERS = ("ProgbarLogger", "RemoteMonitor", "TensorBoard")
+_SAVERS = tuple(kind for kind in WRITERS if kind.__name__ not in _REPORTERS)
 _STOP_FLAGS = ("stop_training", "stop_evaluating", "stop_predicting")
 
 
@@ -169,15 +171,26 @@ def _arrange(callbacks: Any, model: Any) -> None:
         return
     own = [c.callback if isinstance(c, _Alone) else c for c in callbacks.callbacks]
     own_backups = [c for c in own if isinstance(c, keras.callbacks.BackupAndRestore)]
-    if extended.comm.size * len(extended.worker_devices) == 1 and not own_backups:
+    is_lone = extended.comm.size * len(extended.worker_devices) == 1
+    if is_lone and extended.should_checkpoint and not own_backups:
         return
-    dropped = (KeepInStep, *(() if extended.comm.rank == 0 else WRITERS))
-    kept = [callback for callback in own if not isinstance(callback, dropped)]
+    # An evaluator is not the chief, but its progress and its summaries are its own.
+    unwanted = WRITERS if extended.comm.rank else () if extended.should_checkpoint else _SAVERS
+    dropped = (KeepInStep, *unwanted)
+    # All workers must take part in saving a sharded table.
+    by_all = (
+        (keras.callbacks.ModelCheckpoint,)
+        if extended.comm.size > 1 and stand_ins.tables_in(model)
+        else ()
+    )
+    kept = [c for c in own if isinstance(c, by_all) or not isinstance(c, dropped)]
     last = KeepInStep(kept)
     last.set_model(model)
     last.set_params(getattr(callbacks, "params", None))
     callbacks.callbacks = [
-        _Alone(c, extended) if isinstance(c, WRITERS) and not is_built_in(c) else c
+        _Alone(c, extended)
+        if isinstance(c, WRITERS) and not (is_built_in(c) or isinstance(c, by_all))
+        else c
         for c in [*kept, last]
     ]
     compat.dispatch_in_order(callbacks, last)  # Rounds must come from the loop's own thread.

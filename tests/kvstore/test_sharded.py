@@ -1,0 +1,77 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import workers
+from tests.keras.parity import assert_close
+from tf_crossdev import kvstore
+
+FIRST = np.arange(20, dtype="float32").reshape(10, 2)
+
+
+def on_workers(function, count):
+    workers.pool.start(lambda _: function(kvstore.create("dist_sync")), workers.environments(count))
+    return workers.pool.results()
+
+
+def pushed(rank):
+    return tf.IndexedSlices(
+        tf.fill([3, 2], rank + 1.0), tf.constant([rank, 7, 7]), tf.constant([10, 2])
+    )
+
+
+def summed(count):
+    return sum(tf.convert_to_tensor(pushed(rank)).numpy() for rank in range(count))
+
+
+def test_push_and_pull_of_a_sharded_key():
+    def work(store):
+        store.init("w", FIRST + store.rank, sharded=True)
+        store.init(
+            "huge",
+            tf.IndexedSlices(tf.ones([1, 2]), tf.constant([2**40]), tf.constant([2**41, 2])),
+            sharded=True,
+        )
+        found = [store.pull("w").numpy(), store.pull("huge").indices.numpy()]
+        store.set_updater(lambda key, merged, stored: stored.scatter_sub(merged))
+        tf.function(lambda: store.push("w", pushed(store.rank)))()
+        found.append(store.row_sparse_pull("w", row_ids=[7, store.rank, 7]).values.numpy())
+        store.set_updater(None)
+        store.push("w", pushed(store.rank))
+        return [*found, store.pull("w").numpy()]
+
+    for rank, found in enumerate(on_workers(work, 3)):
+        assert_close(found, [FIRST, np.array([2**40]), (FIRST - summed(3))[[rank, 7]], summed(3)])
+
+
+@pytest.mark.parametrize("restores_first", [False, True])
+def test_its_optimizer_goes_on_from_a_checkpoint_with_other_workers(restores_first, tmp_path):
+    def prepare(store):
+        store.init("w", FIRST, sharded=True)
+        store.set_optimizer(keras.optimizers.Adagrad(0.5))
+
+    def before(store):
+        prepare(store)
+        store.push("w", pushed(store.rank))
+        store.save_optimizer_states(tmp_path / "states")
+        tf.train.Checkpoint(store=store).write(tmp_path / f"checkpoint {store.rank}")
+
+    def after(store):
+        steps = [
+            prepare,
+            lambda _: tf.train.Checkpoint(store=store).read(tmp_path / "checkpoint 1"),
+        ]
+        kept = [step(store) for step in (steps[::-1] if restores_first else steps)]
+        if not restores_first:
+            store.set_optimizer(keras.optimizers.Adagrad(0.5))
+            store.load_optimizer_states(tmp_path / "states")
+        store.push("w", pushed(store.rank))
+        return kept and store.pull("w").numpy()
+
+    on_workers(before, 3)
+    expected, squares = FIRST.copy(), 0.1
+    for count in (3, 2):
+        squares += summed(count) ** 2
+        expected -= 0.5 * summed(count) / np.sqrt(squares + 1e-7)
+    assert_close(on_workers(after, 2), [expected] * 2)

@@ -1,0 +1,1 @@
+"""Communicators that move tensors themselves."""

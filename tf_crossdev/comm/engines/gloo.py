@@ -1,0 +1,28 @@
+"""The engine between hosts that needs no launcher: Gloo, from a native kernel."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+from tf_crossdev.comm.engines.native import NativeCommunicator
+from tf_crossdev.membership.generation import Generation
+
+
+def connect(generation: Generation, members: Sequence[int]) -> "GlooCommunicator | None":
+    """All workers call it, but only the members get a Communicator."""
+    links = generation.links(members)
+    try:
+        return GlooCommunicator(generation, members, links) if generation.rank in members else None
+    finally:
+        for link in set(links) - {-1}:
+            os.close(link)
+
+
+class GlooCommunicator(NativeCommunicator):
+    engine = "gloo"
+
+    def __init__(self, generation: Generation, members: Sequence[int], links: list[int]) -> None:
+        names = [generation.names[rank] for rank in members]
+        super().__init__("gloo", members.index(generation.rank), names)
+        ip = generation.ips[generation.rank].encode()
+        self._open(self._native.crossdev_open_gloo, ip, (ctypes.c_int * self.size)(*links))

@@ -1,0 +1,73 @@
+"""The engine for the workers of one host: a native kernel over shared memory."""
+
+import ctypes
+import functools
+import operator
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crossdev.cluster.model import MAX_WORKERS_A_HOST
+from tf_crossdev.comm.engines.native import NativeCommunicator
+from tf_crossdev.errors import ClusterConfigError, CrossDevError
+from tf_crossdev.membership.generation import Generation
+
+# With a core each, half a MiB stays in the cache. Workers that share cores must take turns for
+# every chunk, so they use larger ones.
+_CHUNK_BYTES = 512 << 10
+_CHUNK_BYTES_ON_SHARED_CORES = 1 << 20
+
+
+class Region:
+    """Floats that all of a host's workers map. They stay after the group has been closed."""
+
+    def __init__(self, functions: Any, count: int, number: int, address: int, offset: int) -> None:
+        self._functions, self.id, self.offset = functions, number, offset
+        self.floats = np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+        weakref.finalize(self, functions.crossdev_release_region, number).atexit = False
+
+    def pin(self) -> None:
+        self._functions.crossdev_pin_region(self.id)
+
+
+class ShmCommunicator(NativeCommunicator):
+    engine = "shm"
+
+    def __init__(self, generation: Generation) -> None:
+        """Joins this worker's host. All workers call it, and no round starts before they settle."""
+        ranks = generation.own_host
+        if len(ranks) > MAX_WORKERS_A_HOST:
+            raise ClusterConfigError(
+                f"The shm engine joins at most {MAX_WORKERS_A_HOST} workers on a host, "
+                f"not {len(ranks)}."
+            )
+        super().__init__("shm", ranks.index(generation.rank), [generation.names[r] for r in ranks])
+        self.local_rank, self.local_size = self.rank, self.size
+        masks = generation.share("cores", f"{sum(1 << core for core in os.sched_getaffinity(0)):x}")
+        cores = functools.reduce(operator.or_, (int(masks[r], 16) for r in ranks)).bit_count()
+        memory = generation.shared_memory(self._native.crossdev_memory_bytes(self.size))
+        self._open(self._native.crossdev_open_shm, memory)
+        self.set_chunk_bytes(_CHUNK_BYTES if cores >= self.size else _CHUNK_BYTES_ON_SHARED_CORES)
+
+    @property
+    def host(self) -> "ShmCommunicator":
+        return self
+
+    @property
+    def group_id(self) -> int:
+        return self._id
+
+    def in_order(self, start_round: Callable[[tf.Tensor], Any]) -> Any:
+        """For a round that is another's op. It must take the handle that it is given."""
+        return self._order.run(start_round)
+
+    def new_region(self, count: int) -> Region:
+        """Needs no round: workers that ask in the same order get the same memory."""
+        result = (ctypes.c_uint64 * 3)()
+        if error := self._native.crossdev_new_region(self._id, 4 * count, result):
+            raise CrossDevError(error.decode(errors="replace"))
+        return Region(self._native, count, *result)

@@ -1,0 +1,1 @@
+"""Communicators over other Communicators."""

@@ -1,0 +1,1 @@
+"""What `ShardedEmbedding` needs of Keras: first values, training and files."""
