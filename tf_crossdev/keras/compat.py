@@ -40,7 +40,14 @@ class Seam(NamedTuple):
 
     owner: Any
     name: str
-    parameters: str
+    parameters: str  # One that ends in "?" is missing from some versions.
+
+    def is_there(self) -> bool:
+        if not hasattr(self.owner, self.name):
+            return False
+        found = list(inspect.signature(getattr(self.owner, self.name)).parameters)
+        known = [x.rstrip("?") for x in self.parameters.split() if x[-1] != "?" or x[:-1] in found]
+        return found == known
 
 
 NEW_MODEL = Seam(Trainer, "__init__", "self")
@@ -55,7 +62,7 @@ UNSCALE = Seam(loss_module, "unscale_loss_for_distribution", "value")
 MOMENTS = Seam(keras.layers.BatchNormalization, "_moments", "self inputs mask")
 APPLY = Seam(BaseOptimizer, "apply", "self grads trainable_variables")
 UPDATE = Seam(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
-SAVE_MODEL = Seam(saving_lib, "save_model", "model filepath weights_format zipped")
+SAVE_MODEL = Seam(saving_lib, "save_model", "model filepath weights_format? zipped")
 SAVE_WEIGHTS = Seam(
     saving_lib, "save_weights_only", "model filepath max_shard_size objects_to_skip"
 )
@@ -96,12 +103,7 @@ _SEAMS = [
 
 def unrecognised() -> list[str]:
     """The seams that this Keras lacks, or has with other parameters."""
-    return [
-        f"{owner.__name__}.{name}"
-        for owner, name, parameters in _SEAMS
-        if not hasattr(owner, name)
-        or list(inspect.signature(getattr(owner, name)).parameters) != parameters.split()
-    ]
+    return [f"{seam.owner.__name__}.{seam.name}" for seam in _SEAMS if not seam.is_there()]
 
 
 inner = attrgetter("_value")  # A Keras variable's tf.Variable, uncast and in any scope.

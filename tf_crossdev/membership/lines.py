@@ -107,11 +107,13 @@ class Door:
         """`serve` gets a line with its `hello`. The line is closed when that returns."""
         self._key, self._serve = key, serve
         self.listeners: list[socket.socket] = []
+        self._porters: list[threading.Thread] = []
 
     def open(self, listener: socket.socket) -> None:
         self.listeners.append(listener)
         _sockets.add(listener)
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        self._porters.append(threading.Thread(target=self._accept, args=(listener,), daemon=True))
+        self._porters[-1].start()
 
     def _accept(self, listener: socket.socket) -> None:
         while listener in self.listeners:
@@ -131,3 +133,5 @@ class Door:
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
             listener.close()
+        while self._porters:  # An address is taken for as long as a thread waits at it.
+            self._porters.pop().join(1)
