@@ -63,7 +63,9 @@ def notices() -> str:
         source = (HEADERS / "gloo/transport/pair.cc").read_text()
         terms = Path(spdx.__file__).with_name("data").joinpath("BSD-3-Clause.txt").read_text()
         owner = re.findall("Copyright.*", source)[0] + " All rights reserved."
-        terms = re.sub(r"<<var;[^>]*?original=(.*?);match=.*?>>", r"\1", terms[terms.index("Redis") :])
+        terms = re.sub(
+            r"<<var;[^>]*?original=(.*?);match=.*?>>", r"\1", terms[terms.index("Redis") :]
+        )
         parts += ["Gloo, in libcrossdev_gloo.so", owner, terms]
     return "\n\n".join(parts)
 

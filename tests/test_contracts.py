@@ -55,11 +55,12 @@ LAYERS = [
     {"input", "tables", "update"},
     {"cross_device", "compression"},
     {"strategy"},
+    {"legacy"},
     {"keras"},
     {"kvstore"},
     {"multi_worker"},
-    {"verify"},
-    {"cli", "testing"},
+    {"calling", "verify"},
+    {"cli", "ray", "testing"},
     {"__init__", "__main__"},
 ]
 
@@ -86,7 +87,7 @@ def test_imports_point_down_and_private_ones_stay_in_their_files():
 
 KERAS_LAYERS = [
     {"compat"},
-    {"stand_ins"},
+    {"pickling", "stand_ins"},
     {"step"},
     {"adapters"},
     {"loop"},

@@ -57,7 +57,7 @@ def _serve(pipe, threads, prepare, log):
                 outcome = function(*args), None
             except BaseException:
                 outcome = None, traceback.format_exc()
-            groups._leave_all()  # As at a program's exit.
+            groups.leave_all()  # As at a program's exit.
             sys.stdout.flush()
             pipe.send_bytes(cloudpickle.dumps(outcome))
 

@@ -13,6 +13,8 @@ from tf_crossdev.errors import (
 
 if TYPE_CHECKING:
     from tf_crossdev import compression, kvstore, testing
+    from tf_crossdev import ray as ray
+    from tf_crossdev.calling.processes import launch
     from tf_crossdev.cross_device.collective import CollectiveAllReduce
     from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
     from tf_crossdev.cross_device.in_process import (
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from tf_crossdev.keras.unsharding import unshard
     from tf_crossdev.kvstore import KVStore
     from tf_crossdev.multi_worker import MultiWorkerStrategy
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AllReduce",
@@ -43,12 +47,13 @@ __all__ = [
     "choose_the_best",
     "compression",
     "kvstore",
+    "launch",
     "testing",
     "unshard",
 ]
 
 # These load on first use, so that the launcher starts without TensorFlow.
-_SUBMODULES = ("compression", "kvstore", "testing")
+_SUBMODULES = ("compression", "kvstore", "ray", "testing")
 _HOMES = {
     "AllReduce": "cross_device.in_process",
     "CollectiveAllReduce": "cross_device.collective",
@@ -59,6 +64,7 @@ _HOMES = {
     "ReductionToOneDevice": "cross_device.in_process",
     "ShardedEmbedding": "keras.embedding",
     "choose_the_best": "cross_device.in_process",
+    "launch": "calling.processes",
     "unshard": "keras.unsharding",
 }
 

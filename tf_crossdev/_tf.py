@@ -209,7 +209,12 @@ def body_of(function: Function) -> Callable[..., Any]:
         return body
     if getattr(getattr(body, "__code__", None), "co_name", "") == "bound_method_wrapper":
         body = body.__wrapped__  # AutoGraph does not look into TensorFlow's own wrapper.
-    features = function._experimental_autograph_options
+    return with_autograph(body, function._experimental_autograph_options)
+
+
+def with_autograph(body: Callable[..., Any], features: Any = None) -> Callable[..., Any]:
+    if tf.executing_eagerly():
+        return body
     options = ConversionOptions(recursive=True, optional_features=features, user_requested=True)
 
     def converted(*args: Any, **kwargs: Any) -> Any:
@@ -261,4 +266,5 @@ __all__ = [
     "summary_state",
     "unconverted",
     "uses_onednn",
+    "with_autograph",
 ]

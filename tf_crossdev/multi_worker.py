@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,6 +18,7 @@ from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
 from tf_crossdev.cross_device.in_process import choose_the_best
 from tf_crossdev.keras import install
 from tf_crossdev.keras.step.plan import Settings
+from tf_crossdev.legacy import install as legacy
 from tf_crossdev.strategy import checkpoints
 from tf_crossdev.strategy.extended import Extended
 
@@ -90,7 +91,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             ops = GroupOps(self._membership, local_ops, bool(merge_rows), compressor)
             lone_ops = GroupOps(Membership(Cluster()), local_ops, bool(merge_rows))
             settings = Settings(merge_rows, own_loss, sync_batch_norm)
-            extended = Extended(self, names, ops, lone_ops, install.active, settings, divide_input)
+            extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
             self._while_open = contextlib.ExitStack()
@@ -161,6 +162,12 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         """Leaves the group of workers, unless something else in this process still uses it."""
         self._while_open.close()
         self._membership.close()
+
+
+@contextlib.contextmanager
+def _in_scope() -> Iterator[None]:
+    with install.active(), legacy.active():
+        yield
 
 
 def _resolver_of(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:

@@ -132,7 +132,9 @@ def test_a_signal_to_the_launcher_ends_every_worker(script, sent, status):
     launcher = start("run", "-n", 2, "--max-restarts", 5, name)
     wait_for(lambda: len(list(Path().glob("pid*"))) == 2)
     launcher.send_signal(sent)
-    assert finish(launcher)[0] == status
+    ended, _, err = finish(launcher)
+    assert ended == status
+    assert sent == signal.SIGKILL or err == f"tf-crossdev: the job was stopped by {sent.name}.\n"
     pids = [path.name.removeprefix("pid") for path in Path().glob("pid*")]
     wait_for(lambda: not any(map(is_running, pids)))
     assert len(pids) == 2
@@ -272,6 +274,7 @@ def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script):
     assert status == 0 and "[1] shm" in out
     assert "worker 1 was ended by signal 9" in err
     assert "saved a backup after 2 steps of epoch 4" in err
+    assert "the job was stopped by SIGTERM" in err and "failed" not in err
     assert_undisturbed()
 
 
@@ -296,3 +299,21 @@ def test_launchers_with_different_numbers_of_workers(script, hosts):
     )
     addresses = ["10.77.0.1:29500", "10.77.0.1:29501", "10.77.0.2:29502"]
     assert lines == [[f"[{rank}]", str(rank), lines[0][2], *addresses] for rank in range(3)]
+
+
+def test_a_module_runs_by_name_and_the_chief_reads_the_keyboard(script):
+    Path("package").mkdir()
+    body = "secret = 41 + rank\nif rank == 0:\n    breakpoint()\nprint(__package__, sys.argv[1:])"
+    Path(script(body)).rename("package/train.py")
+    command = [*COMMAND, "run", "-n", "2", "-m", "package.train", "-m", "x"]
+    done = subprocess.run(command, input="p secret + 1\nc\n", capture_output=True, text=True)
+    assert done.returncode == 0 and "(Pdb) 42" in done.stdout
+    assert done.stdout.count("package ['-m', 'x']") == 2
+
+
+def test_a_reader_that_leaves_ends_the_job_without_a_word(script):
+    launcher = start("run", "-n", 2, script("while True:\n    print(os.getpid())"))
+    pid = launcher.stdout.readline().split()[1]
+    launcher.stdout.close()
+    assert launcher.wait(60) == 128 + signal.SIGPIPE
+    assert launcher.stderr.read() == "" and not is_running(pid)

@@ -20,11 +20,13 @@ def seconds(text: str) -> float:
     return value
 
 
-def script_in(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+def script_in(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, *, is_module: bool = False
+) -> list[str]:
     """With its own arguments."""
     script = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not script:
         parser.error("name the script to run")
-    if not os.path.exists(script[0]):
+    if not (is_module or os.path.exists(script[0])):
         parser.error(f"there is no script {script[0]!r}; give its path, without `python`")
     return list(script)

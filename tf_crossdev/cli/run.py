@@ -60,6 +60,9 @@ def add_command(commands: Any) -> None:
         metavar="K",
         help="how often to start all workers again after a failure (default: 0)",
     )
+    option(
+        "-m", "--module", action="store_true", help="run a module by its name, as python -m does"
+    )
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script.py ...", help="with its arguments"
     )
@@ -69,14 +72,14 @@ def add_command(commands: Any) -> None:
 def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.workers is None:
         parser.error("say how many workers to start on this host, as in -n 2")
-    script = script_in(parser, arguments)
+    script = script_in(parser, arguments, is_module=arguments.module)
     if arguments.nnodes > 1 and (arguments.node_rank is None or not arguments.master_addr):
         parser.error("--nnodes needs --node-rank and --master-addr")
     if (arguments.node_rank or 0) >= arguments.nnodes:
         parser.error(f"--node-rank must be below --nnodes, which is {arguments.nnodes}")
     if arguments.engine:
         os.environ[ENGINE_VARIABLE] = arguments.engine
-    command = [sys.executable, "--", *script]
+    command = [sys.executable, "-m" if arguments.module else "--", *script]
     try:
         if arguments.engine == "mpi":
             workers = functools.partial(mpi_launcher, arguments.workers, command)
@@ -120,7 +123,7 @@ def _workers(arguments: argparse.Namespace) -> list[Worker]:
 def _run(command: Sequence[str], workers: Callable[[], list[Worker]], max_restarts: int) -> int:
     restarts = 0
     while True:
-        outcome = supervise(command, workers())
+        outcome = supervise(command, workers(), lends_stdin=True)
         if outcome.status == 0 or outcome.was_signalled or restarts == max_restarts:
             return outcome.status
         restarts += 1

@@ -117,7 +117,7 @@ def _leave(cluster: Cluster, group: Group) -> None:
 
 
 @atexit.register
-def _leave_all() -> None:
+def leave_all() -> None:
     """Lets the peers tell an exit from a crash."""
     for cluster, group in list(_groups.items()):
         _leave(cluster, group)

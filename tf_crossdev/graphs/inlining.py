@@ -12,7 +12,7 @@ from tf_crossdev import _tf
 def is_users(function: Any) -> bool:
     """Whether it has Python code, and not TensorFlow's or Keras's. A loaded one has none."""
     module = getattr(function.python_function, "__module__", None) or ""
-    return module.partition(".")[0] not in ("tensorflow", "keras", "tf_crossdev")
+    return module.partition(".")[0] not in ("tensorflow", "keras", "tf_keras", "tf_crossdev")
 
 
 def call_inline(call: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:

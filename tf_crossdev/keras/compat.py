@@ -25,10 +25,11 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.models.functional import Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import global_seed_generator as global_seed_generator
-from keras.src.saving import saving_lib
+from keras.src.saving import object_registration, saving_lib
 from keras.src.trainers import compile_utils, data_adapters, trainer
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.epoch_iterator import EpochIterator
+from keras.src.utils import io_utils
 
 Trainer = next(c for c in keras.Model.__mro__ if c.__module__ == tf_trainer.__name__)
 METRIC_LISTS = (compile_utils.CompileMetrics, compile_utils.MetricsList)
@@ -41,10 +42,11 @@ class Seam(NamedTuple):
     owner: Any
     name: str
     parameters: str  # One that ends in "?" is missing from some versions.
+    is_optional: bool = False
 
     def is_there(self) -> bool:
         if not hasattr(self.owner, self.name):
-            return False
+            return self.is_optional
         found = list(inspect.signature(getattr(self.owner, self.name)).parameters)
         known = [x.rstrip("?") for x in self.parameters.split() if x[-1] != "?" or x[:-1] in found]
         return found == known
@@ -53,7 +55,7 @@ class Seam(NamedTuple):
 NEW_MODEL = Seam(Trainer, "__init__", "self")
 EARLY_BUILD = Seam(Trainer, "_maybe_symbolic_build", "self iterator data_batch")
 ADDED_LOSS = Seam(Trainer, "_aggregate_additional_loss", "self loss")
-FORBIDS_XLA = Seam(trainer, "_uses_multi_replica_tf_distribute", "model")
+FORBIDS_XLA = Seam(trainer, "_uses_multi_replica_tf_distribute", "model", is_optional=True)
 IS_DATASET = Seam(data_adapters, "is_tf_dataset", "x")
 NEW_EPOCHS = Seam(tf_trainer.TFEpochIterator, "__init__", "self distribute_strategy args kwargs")
 REDUCE = Seam(loss_module, "reduce_weighted_values", "values sample_weight mask reduction dtype")
@@ -70,6 +72,8 @@ LOAD_WEIGHTS = Seam(saving_lib, "load_weights_only", "model filepath skip_mismat
 SAVE_LEGACY = Seam(
     legacy_h5_format, "save_model_to_hdf5", "model filepath overwrite include_optimizer"
 )
+NAME_OF = Seam(object_registration, "get_registered_name", "obj")
+PRINT = Seam(io_utils, "print_msg", "message line_break")
 FITS_IN_MEMORY = Seam(saving_lib, "is_memory_sufficient", "model")
 _SEAMS = [
     *(value for value in list(globals().values()) if isinstance(value, Seam)),

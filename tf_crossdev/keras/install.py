@@ -7,7 +7,6 @@ wrapper acts only for a thread under our strategy, or for a model made there.
 
 import contextlib
 import functools
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +18,6 @@ from tf_crossdev.errors import CrossDevError
 from tf_crossdev.patching import Original, Patch, Patches, definer
 from tf_crossdev.strategy.extended import Extended, current_strategy
 
-OLDEST_KERAS = (3, 16)  # Older ones weigh some losses and logs differently.
-
 _FOREIGN = (
     "This model was made outside of strategy.scope(), so it is not distributed. Create or load "
     "it under the scope, or use it outside."
@@ -29,18 +26,12 @@ _UNDISTRIBUTED = (
     "a model that was made outside of strategy.scope() is being fitted, so each worker trains its "
     "own copy on all of its data. Create it under the scope, or fit it inside strategy.alone()."
 )
-_LEGACY = (
-    "The fit, evaluate and predict of the legacy tf_keras do not work under "
-    "MultiWorkerStrategy. Use Keras 3, or write a loop with strategy.run."
-)
 
 
 def why_unsupported() -> str | None:
     import keras
 
     try:
-        if tuple(map(int, keras.__version__.split(".")[:2])) < OLDEST_KERAS:
-            raise ImportError("it is older than Keras {}.{}".format(*OLDEST_KERAS))
         if keras.backend.backend() != "tensorflow":
             return f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow."
         from tf_crossdev.keras import compat
@@ -104,7 +95,7 @@ def _keras_patches() -> list[Patch]:
         compat.UPDATE: updates.apply,
     }
     return [
-        *(Patch(seam[0], seam[1], replacement) for seam, replacement in replacements.items()),
+        *(Patch(*seam[:2], new) for seam, new in replacements.items() if hasattr(*seam[:2])),
         *(_refusal(compat.Trainer, f"make_{kind}_function", _FOREIGN) for kind in models.KINDS),
     ]
 
@@ -118,12 +109,6 @@ def _refusal(owner: Any, name: str, message: str) -> Patch:
     return Patch(definer(owner, name), name, refuse)
 
 
-def _scope_patches() -> list[Patch]:
-    legacy = sys.modules.get("tf_keras.src.engine.data_adapter")
-    names = ("get_data_handler", "single_batch_iterator") if legacy else ()
-    return [*_keras_patches(), *(_refusal(legacy, name, _LEGACY) for name in names)]
-
-
 def _fit_patches() -> list[Patch]:
     import keras
 
@@ -133,8 +118,16 @@ def _fit_patches() -> list[Patch]:
                 extended.warn_once(_UNDISTRIBUTED)
         return original(*args, **kwargs)
 
-    on_tensorflow = keras.backend.backend() == "tensorflow"
-    return [Patch(definer(keras.Model, "fit"), "fit", fit)] if on_tensorflow else []
+    def say(original: Original, *args: Any, **kwargs: Any) -> None:
+        """Every worker would say the same."""
+        if all(one.is_alone or not one.group_of_workers.rank for one in _watching):
+            original(*args, **kwargs)
+
+    if why_unsupported():
+        return []
+    from tf_crossdev.keras import compat
+
+    return [Patch(definer(keras.Model, "fit"), "fit", fit), Patch(*compat.PRINT[:2], say)]
 
 
 def _table_patches() -> list[Patch]:
@@ -169,7 +162,7 @@ def for_tables(layer: Any) -> None:
 
 
 _tables_served = Patches(_table_patches).applied
-active = Patches(_scope_patches).applied
+active = Patches(_keras_patches).applied
 _fit_watched = Patches(_fit_patches).applied
 _watching: weakref.WeakSet[Extended] = weakref.WeakSet()
 

@@ -1,10 +1,14 @@
 """Merges the workers' output into one stream, each line under its worker's label."""
 
+import codecs
+import os
 import re
-from typing import BinaryIO
+import sys
+from typing import Any, TextIO
 
 _PIECES = re.compile(rb"\r\n|\r|\n|[^\r\n]+")
 _SECONDS_TO_FINISH_A_LINE = 0.5
+_KEPT_BYTES = 16384  # Of each worker's standard error.
 
 
 class WholeLines:
@@ -33,8 +37,10 @@ class WholeLines:
 class LabelledStream:
     """Takes unfinished lines too, so that a progress bar moves."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: Any) -> None:
+        """`stream` takes bytes."""
         self._stream = stream
+        self.is_broken = False  # Its reader has gone.
         self._on_line: int | None = None  # Whose unfinished line the cursor is on.
         self._at_margin = True
 
@@ -63,5 +69,55 @@ class LabelledStream:
         self._on_line, self._at_margin = None, True
 
     def _emit(self, data: bytes) -> None:
-        self._stream.write(data)
-        self._stream.flush()
+        try:
+            self._stream.write(data)
+            self._stream.flush()
+        except BrokenPipeError:
+            self.is_broken = True
+
+
+class _Decoding:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self.flush = stream, stream.flush
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def write(self, data: bytes) -> None:
+        self._stream.write(self._decoder.decode(data))
+
+
+class Output:
+    """Where a job's standard output and error go."""
+
+    def __init__(self, out: LabelledStream, err: LabelledStream, label_stdout: bool) -> None:
+        self._out, self._err, self._label_stdout = out, err, label_stdout
+        self._errors: dict[int | None, bytes] = {}
+
+    @classmethod
+    def to_terminal(cls, *, label_stdout: bool) -> "Output":
+        out = LabelledStream(sys.stdout.buffer)
+        shared = os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+        return cls(out, out if shared else LabelledStream(sys.stderr.buffer), label_stdout)
+
+    @classmethod
+    def to_python(cls, *, label_stdout: bool) -> "Output":
+        """To `sys.stdout` and `sys.stderr`, which in a notebook are a cell's, and take text."""
+        out, err = (LabelledStream(_Decoding(stream)) for stream in (sys.stdout, sys.stderr))
+        return cls(out, err, label_stdout)
+
+    @property
+    def is_broken(self) -> bool:
+        return self._out.is_broken or self._err.is_broken
+
+    def write(self, rank: int | None, data: bytes, *, is_error: bool) -> None:
+        if is_error:
+            self._err.write(rank, data)
+            self._errors[rank] = (self._errors.get(rank, b"") + data)[-_KEPT_BYTES:]
+        else:
+            self._out.write(rank if self._label_stdout else None, data)
+
+    def last_errors(self, rank: int | None) -> str:
+        return self._errors.get(rank, b"").decode(errors="replace")
+
+    def end_lines(self) -> None:
+        self._out.end_line()
+        self._err.end_line()

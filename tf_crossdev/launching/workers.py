@@ -105,11 +105,13 @@ def _workers(ranks: range, addresses: Sequence[Address], job: str) -> list[Worke
 def _inherited(workers: int) -> dict[str, str]:
     """Without the rank that an outer launcher has given to this one."""
     ranks = {"RANK", *(rank for rank, _, _ in mpi_world.VARIABLES)}
-    return _defaults(workers) | {name: x for name, x in os.environ.items() if name not in ranks}
+    return settings_for(threads_for(workers)) | {
+        name: x for name, x in os.environ.items() if name not in ranks
+    }
 
 
-def _defaults(workers: int) -> dict[str, str]:
-    threads = threads_for(workers)
+def settings_for(threads: int) -> dict[str, str]:
+    """A worker's environment, where the user has said nothing else."""
     return {
         "OMP_NUM_THREADS": str(threads),
         "TF_NUM_INTRAOP_THREADS": str(threads),

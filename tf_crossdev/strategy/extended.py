@@ -205,6 +205,15 @@ class Extended(_tf.MirroredExtended):
             self.warn_once,
         )
 
+    @contextlib.contextmanager
+    def input_undivided(self) -> Iterator[None]:
+        """For a pipeline that the user has not written, and so cannot change."""
+        before, self._divide_input = self._divide_input, False
+        try:
+            yield
+        finally:
+            self._divide_input = before
+
     def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> DistributedDataset:
         _require_per_worker(options)
         return distributing.from_global(dataset, self.input)
@@ -216,6 +225,16 @@ class Extended(_tf.MirroredExtended):
         comm = self.comm
         context = tf.distribute.InputContext(comm.size, comm.rank, self._num_replicas_in_sync)
         return distributing.from_per_worker(dataset_fn(context), self.input)
+
+    def _make_input_fn_iterator(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(
+            "make_input_fn_iterator is deprecated. Use distribute_datasets_from_function."
+        )
+
+    def _make_dataset_iterator(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(
+            "make_dataset_iterator is deprecated. Use experimental_distribute_dataset."
+        )
 
     def _experimental_distribute_values_from_function(self, value_fn: Callable[[Any], Any]) -> Any:
         values = []
@@ -251,6 +270,11 @@ class Extended(_tf.MirroredExtended):
     @property
     def experimental_between_graph(self) -> bool:
         return True
+
+    @property
+    def _task_id(self) -> int:
+        """KerasTuner names a worker's temporary folder by it."""
+        return self.group_of_workers.rank
 
     @property
     def should_checkpoint(self) -> bool:

@@ -42,7 +42,7 @@ class LikePlain:
         def assign(value: Any, name: Any = None) -> Any:
             return self._update(lambda part, x: part[where].assign(x, name), value)
 
-        result = self.value()[where]
+        result = tf.convert_to_tensor(self)[where]
         result.assign = assign
         return result
 

@@ -1,0 +1,92 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import tf_crossdev
+from tf_crossdev.cluster import find_cluster
+
+
+@pytest.fixture(autouse=True)
+def without_keras(monkeypatch):
+    """As in a caller that has not loaded it. The workers then start in a moment."""
+    monkeypatch.delitem(sys.modules, "keras", raising=False)
+
+
+def test_closures_local_classes_and_large_arrays_go_there_and_back(capsys):
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+        def scale(self):
+            return scale
+
+    large, scale, method = np.arange(1 << 20), 3, Box.scale
+
+    def work(box, *, offset):
+        rank = find_cluster().rank
+        large[:] += rank  # Its own copy.
+        print("größe", rank)
+        return Box(large * box.scale() + offset)
+
+    boxes = tf_crossdev.launch(work, 2, args=(Box(None),), kwargs={"offset": 5})
+    for rank, box in enumerate(boxes):
+        assert type(box) is Box and box.content.flags.writeable
+        np.testing.assert_array_equal(box.content, (np.arange(1 << 20) + rank) * 3 + 5)
+    assert Box.scale is method and large[0] == 0
+    assert sorted(capsys.readouterr().out.splitlines()) == [
+        "[0] größe 0",
+        "[1] größe 1",
+    ]
+
+
+def test_a_restart_follows_a_death_and_the_cause_is_preferred_to_its_victim(tmp_path, capsys):
+    class Odd(Exception):
+        pass
+
+    def work():
+        if find_cluster().rank == 0:
+            (tmp_path / "victim").touch()
+            raise tf_crossdev.WorkerLostError("worker 1 has exited")
+        while not (tmp_path / "victim").exists():
+            time.sleep(0.01)
+        (tmp_path / "victim").unlink()
+        time.sleep(0.3)
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise Odd("the cause")
+
+    with pytest.raises(Odd, match="the cause") as raised:
+        tf_crossdev.launch(work, 2, max_restarts=1)
+    assert 'raise Odd("the cause")' in str(raised.value.__cause__)
+    assert "restart 1 of 1, after WorkerLostError: worker 1 ended" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        ((print, 0), {}, "num_workers must be a whole number from 1 to 64"),
+        ((print, 2.0), {}, "num_workers"),
+        ((None, 2), {}, "fn must be a function"),
+        ((print, 2), {"args": np.ones(3)}, r"args=\(x,\)"),
+        ((print, 2), {"max_restarts": -1}, "max_restarts"),
+        ((print, 2), {"args": [threading.Lock()]}, "cannot be sent.*lock"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        tf_crossdev.launch(*arguments, **options)
+
+
+def test_a_module_that_launches_as_it_is_imported_is_stopped(tmp_path):
+    source = "import tf_crossdev\ndef work(): pass\ntf_crossdev.launch(work, 1)"
+    (tmp_path / "careless.py").write_text(source)
+    command = [sys.executable, "-c", "import careless"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and '__name__ == "__main__"' in done.stderr

@@ -1,0 +1,92 @@
+"""What people use around Keras."""
+
+import contextlib
+import io
+
+import keras
+import numpy as np
+import pytest
+
+from tests import workers
+from tests.keras.parity import assert_equals_one_process, data, network, trained
+
+
+def test_messages_and_progress_bars_show_once():
+    def work(strategy):
+        keras.config.enable_interactive_logging()
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            keras.layers.TextVectorization().adapt(["a b", "c"])
+            with strategy.scope():
+                model = network()
+                model.compile(keras.optimizers.SGD(1e-9), "mse")
+            callbacks = [
+                keras.callbacks.ReduceLROnPlateau("loss", patience=1, verbose=1),
+                keras.callbacks.EarlyStopping("loss", 1, patience=2, verbose=1),
+            ]
+            trained(model, *data(6), epochs=5, callbacks=callbacks)
+        return output.getvalue()
+
+    chief, other = workers.run_strategy(work, 2)
+    assert "reducing learning rate" in chief and "early stopping" in chief
+    assert other == ""
+
+
+def test_the_deprecated_iterators_are_refused_by_name():
+    def work(strategy):
+        return workers.error_of(strategy.make_input_fn_iterator, lambda _: None)
+
+    ((kind, message),) = workers.run_strategy(work, 1)
+    assert kind == "NotImplementedError" and "distribute_datasets_from_function" in message
+
+
+@pytest.mark.integrations
+def test_keras_tuner_finds_what_one_process_finds(tmp_path):
+    def script(scope):
+        import keras_tuner
+
+        def build(choices):
+            keras.utils.set_random_seed(0)
+            model = network(keras.layers.Dense(choices.Int("units", 2, 9)))
+            model.compile(keras.optimizers.SGD(choices.Float("rate", 0.01, 0.3)), "mse")
+            return model
+
+        strategy = getattr(scope, "__self__", None)
+        folder = tmp_path / str(strategy is None)
+        tuner = keras_tuner.RandomSearch(
+            build, "val_loss", 3, seed=1, distribution_strategy=strategy, directory=folder
+        )
+        if strategy:
+            strategy.barrier()
+        options = {"epochs": 2, "shuffle": False, "verbose": 0}
+        tuner.search(*data(11), validation_data=data(5, seed=1), batch_size=4, **options)
+        trials = [(x.hyperparameters.values, x.score) for x in tuner.oracle.get_best_trials(3)]
+        return trials, tuner.get_best_models()[0].get_weights()
+
+    assert len(assert_equals_one_process(script, (2, 1))[0]) == 3
+
+
+@pytest.mark.keras_hub
+def test_a_text_classifier_of_keras_hub():
+    def script(scope):
+        import keras_hub
+
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "very", "film"]
+        texts = [
+            "very good film",
+            "bad",
+            "good",
+            "very very bad film",
+            "film",
+            "bad film",
+            "so good",
+        ]
+        with scope():
+            tokenizer = keras_hub.models.BertTokenizer(words)
+            preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, 8)
+            backbone = keras_hub.models.BertBackbone(len(words), 1, 2, 8, 16, max_sequence_length=8)
+            model = keras_hub.models.BertTextClassifier(backbone, 2, preprocessor)
+            model.compile(keras.optimizers.SGD(0.1), jit_compile=False)
+        history = model.fit(texts, np.arange(7) % 2, batch_size=3, epochs=2, verbose=0).history
+        return history, model.get_weights(), model.predict(texts, verbose=0)
+
+    assert_equals_one_process(script, (2, 1))

@@ -1,0 +1,1 @@
+"""Calls a function on new workers. The caller need not load TensorFlow for that."""

@@ -1,0 +1,67 @@
+"""Carries Keras's objects to another process, with all that Keras would look up there by name."""
+
+import io
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from tf_crossdev.errors import CrossDevError
+from tf_crossdev.keras import compat
+from tf_crossdev.patching import Original, Patch, Patches
+
+KINDS = (keras.Layer, keras.Loss, keras.Metric, keras.Optimizer)
+
+
+class Settings:
+    """Unpickling it gives that process this one's global settings and registered objects."""
+
+    def __reduce__(self) -> Any:
+        config = keras.config
+        settings = {
+            "floatx": config.floatx(),
+            "epsilon": config.epsilon(),
+            "image_data_format": config.image_data_format(),
+            "dtype_policy": config.dtype_policy().name,
+        }
+        return _take_over, (settings, dict(keras.saving.get_custom_objects()))
+
+
+def _take_over(settings: dict[str, Any], registered: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        getattr(keras.config, f"set_{name}")(value)
+    keras.saving.get_custom_objects().update(registered)
+    for name, definition in registered.items():
+        if ">" in name:  # So that it is also saved under that name.
+            keras.saving.register_keras_serializable(*name.split(">", 1))(definition)
+
+
+def reduced(thing: Any) -> Any:
+    """Keras pickles its saved file, which has only the names of the user's classes."""
+    named: dict[str, Any] = {}
+
+    def note(original: Original, definition: Any) -> str:
+        name = original(definition)
+        if not (getattr(definition, "__module__", None) or "").startswith("keras."):
+            named[name] = definition
+        return str(name)
+
+    with Patches(lambda: [Patch(compat.NAME_OF.owner, compat.NAME_OF.name, note)]).applied():
+        rebuild, arguments, *rest = thing.__reduce_ex__(5)
+    return _rebuilt, (named, rebuild, arguments), *rest
+
+
+def _rebuilt(named: dict[str, Any], rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        with keras.saving.custom_object_scope(named):
+            return rebuild(*arguments)
+    except Exception as error:
+        for saved in (x for x in arguments if isinstance(x, io.BytesIO)):
+            with tempfile.NamedTemporaryFile(suffix=".keras", delete=False) as file:
+                file.write(saved.getvalue())
+            raise CrossDevError(
+                f"Keras cannot make this object again from its config: {error}\nIt is saved in "
+                f"{file.name!r}. Build it yourself, and give that file to its load_weights."
+            ) from error
+        raise
