@@ -33,13 +33,13 @@ assert int(model.optimizer.iterations) == int(alone.optimizer.iterations)
 @keras.saving.register_keras_serializable("mine")
 class Positive(keras.layers.Layer):
     def call(self, x):
-        if tf.reduce_sum(x) < 0:  # AutoGraph must find this cell's source.
+        if x < 0:  # AutoGraph must find this cell's source.
             x = -x
         return x
 
 def again(given):
     name = keras.saving.get_registered_name(keras.saving.get_registered_object("mine>Positive"))
-    return name, tf.function(Positive())(tf.constant(-2.0)).numpy(), given.get_weights()
+    return name, tf.function(Positive().call)(tf.constant(-2.0)).numpy(), given.get_weights()
 
 ((name, two, weights),) = tf_crossdev.launch(again, 1, args=(model,))
 assert (name, two) == ("mine>Positive", 2)

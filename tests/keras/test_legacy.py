@@ -1,6 +1,7 @@
 """Keras 2. It is loaded only by workers of its own, so that no other test meets it."""
 
 import contextlib
+import functools
 import os
 
 import numpy as np
@@ -83,35 +84,36 @@ def test_masks_a_summed_loss_and_several_steps_a_call():
     assert_equals_one_process(script)
 
 
+def own_step(keras, scope, eager):
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.tracker = keras.layers.Dense(1), keras.metrics.Mean("tracked")
+
+        def call(self, x):
+            return self.dense(x)
+
+        @tf.function
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                errors = tf.square(self(batch[0]) - batch[1])[:, 0]
+                loss = tf.reduce_mean(errors) + tf.nn.compute_average_loss(errors, None, 3)
+            gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, self.dense.weights), 1)
+            if self.optimizer.iterations >= 0:  # It needs AutoGraph.
+                loss = 2 * loss
+            self.optimizer.apply_gradients(zip(gradients, self.dense.weights, strict=True))
+            self.tracker.update_state(loss)
+            return {"tracked": self.tracker.result(), "last": loss}
+
+    with scope():
+        model = Own()
+        model.compile("sgd", run_eagerly=eager)
+    return outcome(model, *data(7), 3)[1], model.dense.get_weights()
+
+
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_step_of_the_users_own(eager):
-    def script(keras, scope):
-        class Own(keras.Model):
-            def __init__(self):
-                super().__init__()
-                self.dense, self.tracker = keras.layers.Dense(1), keras.metrics.Mean("tracked")
-
-            def call(self, x):
-                return self.dense(x)
-
-            @tf.function
-            def train_step(self, batch):
-                with tf.GradientTape() as tape:
-                    errors = tf.square(self(batch[0]) - batch[1])[:, 0]
-                    loss = tf.reduce_mean(errors) + tf.nn.compute_average_loss(errors, None, 3)
-                gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, self.dense.weights), 1)
-                if self.optimizer.iterations >= 0:  # It needs AutoGraph.
-                    loss = 2 * loss
-                self.optimizer.apply_gradients(zip(gradients, self.dense.weights, strict=True))
-                self.tracker.update_state(loss)
-                return {"tracked": self.tracker.result(), "last": loss}
-
-        with scope():
-            model = Own()
-            model.compile("sgd", run_eagerly=eager)
-        return outcome(model, *data(7), 3)[1], model.dense.get_weights()
-
-    assert_equals_one_process(script)
+    assert_equals_one_process(functools.partial(own_step, eager=eager))
 
 
 def test_a_ranking_model_of_tensorflow_recommenders():

@@ -76,6 +76,7 @@ def test_buckets_equal_one_process_and_are_used_only_between_hosts(hosts, placem
     for name, result in results[0].items():
         parity.assert_close(result, script(tf.distribute.get_strategy().scope, name), 1e-3, 1e-4)
     # Weight 2 is the table, and the first layer has 5 and 6.
+    print(found)
     assert found[0][0] == [[1, 0], [4], [3], [6]]
 
     def on_one_host(strategy):

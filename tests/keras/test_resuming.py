@@ -195,7 +195,7 @@ def test_training_goes_on_during_a_write_and_a_failed_one_stops_all(stopped, tmp
     def work(strategy):
         has_stepped, steps = threading.Event(), []
 
-        def full_disk(path, groups):
+        def full_disk(groups, path, last):
             path.write_text("half")
             assert has_stepped.wait(60)
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -116,7 +116,7 @@ def test_workers_share_one_round_sparse_inits_and_compression_and_notice_other_k
         sums += [push().numpy().tolist() for _ in range(2)]
         return rounds, sums, workers.error_of(store.push, "ab"[rank], tf.ones(3))[0]
 
-    expected = [[3, 3, 3], [0], [0, -1.5, 0], [1.5, -1.5, 0]]
+    expected = [[3, 3, 3], [0], [0.5, -1, 0], [1, -1, 0]]  # A worker sums its devices first.
     assert workers.run(work, 2) == [(1, expected, "MismatchError")] * 2
 
 

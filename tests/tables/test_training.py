@@ -228,7 +228,7 @@ def test_an_id_outside_of_the_table_is_named_on_all_workers():
         return in_fit, workers.error_of(model.get_layer("words").get_rows, [-strategy.rank])
 
     for in_fit, eagerly in workers.run_strategy(work, 2):
-        assert "The id 5 is outside of the layer 'places', whose ids go from 0 to 4." in in_fit
+        assert "The id 5 is outside of the layer `places`, whose ids go from 0 to 4." in in_fit
         assert (
             eagerly[0] == "ValueError" and "The id -1 is outside of the layer 'words'" in eagerly[1]
         )
@@ -239,7 +239,7 @@ def test_an_id_outside_of_the_table_is_named_on_all_workers():
     [
         ("Adafactor", {}, "spans rows"),
         ("Lamb", {}, "depends on other rows"),
-        ("Muon", {}, "depends on other rows"),
+        ("Muon", {"exclude_embeddings": False}, "depends on other rows"),
         ("Adam", {"use_ema": True}, "use_ema"),
         ("SGD", {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
     ],

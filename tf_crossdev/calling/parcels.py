@@ -2,6 +2,7 @@
 
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import types
@@ -56,6 +57,8 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if self._keras and isinstance(thing, self._keras.KINDS):
             return self._keras.reduced(thing)
+        if isinstance(thing, types.CodeType):  # cloudpickle would drop the name of its file.
+            return marshal.loads, (marshal.dumps(thing),)
         reduced = super().reducer_override(thing)
         if reduced is not NotImplemented and isinstance(thing, type | types.FunctionType):
             self.definitions.append(thing)

@@ -159,6 +159,7 @@ def remake(variable: Any, value: Any) -> None:
 
 def redirect(variable: Any, other: Any) -> None:
     """Makes a Keras variable stand for another tf.Variable."""
+    other._unique_id = variable._value._unique_id  # An optimizer knows it by that.
     variable._value, variable._shape = other, tuple(other.shape)
 
 
@@ -215,7 +216,6 @@ def copy_state(source: Any, target: Any) -> None:
     """Weights, and what else a layer saves, such as a vocabulary."""
     with tempfile.TemporaryDirectory() as folder:
         weights, assets = f"{folder}/weights.h5", f"{folder}/assets"
-        os.mkdir(assets)
         for mode, layer, walk in (
             ("w", source, saving_lib._save_state),
             ("r", target, saving_lib._load_state),

@@ -42,7 +42,11 @@ def _patches() -> list[Patch]:
         Patch(_tf.Function, "__call__", step.call_function),
         Patch(tf.GradientTape, "gradient", step.gradient),
         Patch(tf.nn, "compute_average_loss", step.average_loss),
-        Patch(tf.__internal__.distribute, "variable_sync_on_read_context", step.reading_metrics),
+        Patch(
+            tf.compat.v2.__internal__.distribute,
+            "variable_sync_on_read_context",
+            step.reading_metrics,
+        ),
         Patch(losses_utils, "reduce_weighted_loss", step.reduce_loss),
         Patch(losses_utils, "apply_valid_mask", step.apply_valid_mask),
         Patch(losses.Loss, "_get_reduction", _reduction),

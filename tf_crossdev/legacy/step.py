@@ -137,7 +137,9 @@ def gradient(
     targets = tf.nest.flatten(target)
     seeds = [None] * len(targets) if output_gradients is None else tf.nest.flatten(output_gradients)
     weighed = [
-        scaled(tf.ones_like(x) if seed is None else seed, step.has_rows if x.shape else step.share)
+        scaled(
+            tf.ones_like(x) if seed is None else seed, step.has_rows if x.shape.rank else step.share
+        )
         for x, seed in zip(targets, seeds, strict=True)
     ]
     found = original(tape, targets, sources, weighed, *args, **kwargs)

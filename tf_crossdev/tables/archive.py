@@ -37,7 +37,7 @@ def pieces(table: Table, names: list[str]) -> tuple[list[int], Iterator[Arrays]]
     """The rank that holds each piece, and the pieces. Every worker gets all, and must take all."""
     comm, shard = table.comm, table.shard
     own = tf.constant([[len(shard), table.has_texts]], tf.int64)
-    counts, has_texts = comm.all_gather([own], label=f"columns {names}").tensors[0].numpy().T
+    counts, has_texts = comm.all_gather([own], label=f"{len(names)} columns").tensors[0].numpy().T
     row_bytes = 8 + sum(shard.columns[name].blank.numpy().nbytes for name in names)
     step = max(1, PIECE_BYTES // row_bytes)
     starts = [(rank, first) for rank, count in enumerate(counts) for first in range(0, count, step)]
@@ -47,7 +47,7 @@ def pieces(table: Table, names: list[str]) -> tuple[list[int], Iterator[Arrays]]
         own = {"ids": ids, **{str(i): shard.read(name, ids) for i, name in enumerate(names)}}
         if has_texts.any():
             own["lengths"], own["letters"] = exchange.split_texts(table.texts.lookup(ids))
-        theirs, _ = comm.all_gather(list(own.values()), label=f"rows of {table.name}")
+        theirs, _ = comm.all_gather(list(own.values()), label="rows of a sharded table")
         return dict(zip(own, theirs, strict=True))
 
     return [rank for rank, _ in starts], (piece(*start) for start in starts)

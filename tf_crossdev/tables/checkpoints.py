@@ -34,7 +34,7 @@ def left_to_the_chief() -> Iterator[list[Table]]:
         _taken_part.reset(token)
 
 
-def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[str]:
+def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[tf.Tensor]:
     if not tf.executing_eagerly():
         raise CrossDevError("A sharded table must be saved outside of tf.function.")
     files, noted = list[str](), _taken_part.get()
@@ -50,13 +50,15 @@ def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[str]:
                 )
         if noted is not None:
             noted.append(table)
-    return files
+    return [tf.constant(name) for name in files]
 
 
 def _restore(trackables: Mapping[str, Table], merged_prefix: Any) -> None:
     prefix = tf.convert_to_tensor(merged_prefix).numpy().decode()
     reader = tf.train.load_checkpoint(prefix)
     for path, table in sorted(trackables.items()):
-        archive.load(
-            table, lambda name, path=path: reader.get_tensor(f"{path}/{name}"), repr(prefix)
-        )  # type: ignore[misc]
+        archive.load(table, functools.partial(_read, reader, path), repr(prefix))
+
+
+def _read(reader: Any, path: str, name: str) -> Any:
+    return reader.get_tensor(f"{path}/{name}")

@@ -93,9 +93,8 @@ def joined_texts(lengths: tf.Tensor, letters: tf.Tensor) -> tf.Tensor:
     return tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)
 
 
-_Parcel = tuple[
-    tf.Tensor, tf.Tensor
-]  # Rows in the order of their receivers, and how many for each.
+# Rows in the order of their receivers, and how many for each.
+_Parcel = tuple[tf.Tensor, tf.Tensor]
 
 
 def _apart(parcels: Sequence[_Parcel]) -> tuple[list[tf.Tensor], tf.Tensor]:
@@ -137,6 +136,7 @@ def _refuse(tables: Sequence[Table], strays: tf.Tensor) -> list[tf.Operation]:
     ]
     words = "The id " + tf.strings.as_string(strays[:1, 1]) + tf.gather(endings, strays[:1, 0])
     if not tf.executing_eagerly():
+        words = tf.strings.regex_replace(words, "'", "`")  # Assert would escape them.
         return [
             tf.raw_ops.Assert(
                 condition=tf.equal(tf.size(strays), 0), data=[tf.strings.reduce_join(words)]

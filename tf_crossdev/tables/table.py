@@ -36,15 +36,18 @@ class Table(_tf.Trackable):
         return comm
 
     def meet(self, action: str) -> None:
-        """Whichever error a worker gets that has come here by itself, it shows this label."""
-        self.comm.barrier(f"{action} {self.name}, which every worker must call")
+        """Whichever error a worker gets that has come here by itself, it shows this label.
+
+        No label has the table's name: workers that have built other things count names differently.
+        """
+        self.comm.barrier(f"{action} a sharded table, which every worker must call")
 
     def values(self, ids: tf.Tensor) -> tf.Tensor:
         """Of ids that this worker owns."""
         return self.shard.read(VALUES, ids, self.sample())
 
     def count(self) -> int:
-        return self.comm.count([len(self.shard)], f"counting the rows of {self.name}")[0]
+        return self.comm.count([len(self.shard)], "counting the rows of a sharded table")[0]
 
     @property
     def has_texts(self) -> bool:
