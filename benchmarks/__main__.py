@@ -3,13 +3,15 @@
 import os
 from pathlib import Path
 
-from benchmarks import all_reduce, chart, growth, memory, one_process, training
+from benchmarks import all_reduce, chart, dropout, growth, memory, one_process, sharded, training
 
 chart.draw(all_reduce.two_workers(), Path(__file__).parents[1] / "docs" / "all_reduce.svg")
 all_reduce.sharing_cores()
 growth.main()
 training.main()
+dropout.main()
 memory.main()
+sharded.main()
 one_process.main()
 if os.geteuid() == 0:
     from benchmarks import across_hosts, overlap

@@ -50,10 +50,50 @@ def steps(hosts: Hosts) -> None:
     tables.show("2 hosts, examples a second", results, derived=ratios)
 
 
+def two_by_two(all_carry: bool) -> harness.Prepare:
+    """With `all_carry`, each worker takes half of its host's sum across, to its opposite."""
+    import tensorflow as tf
+
+    from tf_crossdev.cluster import Cluster, find_cluster
+    from tf_crossdev.comm.groups import Membership
+
+    world = find_cluster()
+    host, lane = divmod(world.rank, 2)
+    if all_carry:
+        local = Membership(Cluster(world.addresses[2 * host :][:2], lane, job="host")).comm
+        across = Membership(Cluster(world.addresses[lane::2], host, job="lane")).comm
+    else:
+        everyone = Membership(world).comm
+
+    def prepare(case: str) -> harness.Measure:
+        own = tf.Variable(tf.ones([2, sum(all_reduce.DENSE[case]) // 2]))
+
+        @tf.function(autograph=False)
+        def call() -> Any:
+            if not all_carry:
+                return everyone.all_reduce([own.read_value()])[0]
+            half = local.all_reduce([own.read_value()])[0][lane : lane + 1]
+            return local.all_gather(across.all_reduce([half])).tensors[0]
+
+        assert (call().numpy() == 4).all()
+        return harness.timed(call, all_reduce.repeats(all_reduce.DENSE[case]))
+
+    return prepare
+
+
+def carriers(hosts: Hosts) -> None:
+    ways = {"a leader": False, "all workers": True}
+    peers = {name: peer(hosts, [0, 0, 1, 1], two_by_two, x) for name, x in ways.items()}
+    results = harness.compare(peers, CASES)
+    ratios = {"**all workers / a leader**": tables.ratios(results, ["all workers"], "a leader")}
+    tables.show("2 hosts of 2 workers, ms a call", results, 1e3, ratios)
+
+
 def main(engines: list[str] | None = None) -> None:
     with Hosts(2).made() as hosts:
         reductions(hosts, engines or ["collective", "gloo", "mpi"])
         steps(hosts)
+        carriers(hosts)
 
 
 if __name__ == "__main__":

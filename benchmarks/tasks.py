@@ -10,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, optimizers
 
+import tf_crossdev
+
 _WORDS, _ITEMS = 30_522, 2_000_000
 _IMAGE = (28, 28, 3)
 
@@ -30,6 +32,10 @@ def _dense(*widths: int) -> Callable[[], list[Any]]:
     return lambda: [keras.Input([784]), *(layers.Dense(width, "relu") for width in widths)]
 
 
+def _with_dropout(body: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
+    return lambda: [x for layer in body() for x in (layer, layers.Dropout(0.1))]
+
+
 def _encoder_block() -> Any:
     tokens = keras.Input([32, 256])
     attended = layers.MultiHeadAttention(num_heads=4, key_dim=64)(tokens, tokens)
@@ -48,9 +54,21 @@ def _convnet() -> list[Any]:
     return [keras.Input(_IMAGE), *pairs[0], *pairs[1], layers.Flatten()]
 
 
-def _recommender() -> list[Any]:
-    first = [keras.Input([26], dtype="int64"), layers.Embedding(_ITEMS, 32)]
-    return [*first, layers.Flatten(), layers.Dense(128, "relu")]
+def _recommender(table: Any, items: int) -> Task:
+    def body() -> list[Any]:
+        first = [keras.Input([26], dtype="int64"), table(items, 32)]
+        return [*first, layers.Flatten(), layers.Dense(128, "relu")]
+
+    return Task(body, optimizers.Adagrad, _ids(1.1, 26, items), 1024, 2, 8)
+
+
+def _filled(items: int, width: int) -> Any:
+    """Every row is there, as after long training."""
+    layer, piece = tf_crossdev.ShardedEmbedding(items, width), 250_000
+    for start in range(0, items, piece):
+        ids = np.arange(start, min(items, start + piece))
+        layer.set_rows(ids, np.random.default_rng(start).uniform(-0.05, 0.05, (len(ids), width)))
+    return layer
 
 
 def _noise(*shape: int) -> Callable[[np.random.Generator, int], Any]:
@@ -85,8 +103,14 @@ def _clipping_adamw() -> Any:
 TASKS = {
     "tiny": Task(_dense(64, 64), optimizers.Adam, _noise(784), 32, 50, 400),
     "dense": Task(_dense(2048, 2048, 2048), optimizers.Adam, _noise(784), 64, 2, 10),
+    "dense, dropout": Task(
+        _with_dropout(_dense(2048, 2048, 2048)), optimizers.Adam, _noise(784), 64, 2, 10
+    ),
+    "tiny, dropout": Task(_with_dropout(_dense(64, 64)), optimizers.Adam, _noise(784), 32, 50, 400),
     "transformer": Task(_transformer, _clipping_adamw, _ids(1.2, 32, _WORDS), 8, 2, 6),
     "convnet": Task(_convnet, optimizers.Adam, _noise(*_IMAGE), 64, 36, 40),
-    "recommender": Task(_recommender, optimizers.Adagrad, _ids(1.1, 26, _ITEMS), 1024, 2, 8),
+    "recommender": _recommender(layers.Embedding, _ITEMS),
+    "sharded": _recommender(_filled, _ITEMS),
+    "sharded, 10 times the rows": _recommender(_filled, 10 * _ITEMS),
     "jpegs": Task(_convnet, optimizers.Adam, _photographs, 32, 4, 16),
 }

@@ -1,5 +1,6 @@
 """The example, under a real Jupyter kernel."""
 
+import re
 import threading
 from pathlib import Path
 
@@ -66,7 +67,8 @@ def test_the_example_trains_and_an_interrupt_leaves_no_process(tmp_path, monkeyp
     threading.Thread(target=interrupt, daemon=True).start()
     client.execute()
     text = "".join(x.get("text", "") for cell in notebook.cells for x in cell.get("outputs", ()))
-    assert text.count("Epoch 1/") == 1 and "[0] Epoch 1/" in text and "test accuracy: 9" in text
+    assert text.count("Epoch 1/") == 1 and "[0] Epoch 1/" in text
+    assert float(re.search(r"test accuracy: ([\d.]+)%", text)[1]) > 85
     assert "AutoGraph" not in text
     assert interrupted.outputs[-1].ename == "KeyboardInterrupt"
     assert notebook.cells[-1].outputs[0].data["text/plain"] == "[]"

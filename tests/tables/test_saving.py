@@ -18,9 +18,9 @@ from tf_crossdev import ShardedEmbedding
 from tf_crossdev.tables import archive
 
 
-def adam_model(scope):
+def adam_model(scope, name="another"):
     with scope():
-        return build(True, keras.optimizers.Adam(0.1))
+        return build(True, keras.optimizers.Adam(0.1, name=name))
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
 
     def work(strategy):
-        model, callbacks = adam_model(strategy.scope), keras.callbacks
+        model, callbacks = adam_model(strategy.scope, "first"), keras.callbacks
         hooks = [
             callbacks.ModelCheckpoint(folder / "m.keras"),
             callbacks.BackupAndRestore(folder / "backup", delete_checkpoint=False),
@@ -46,6 +46,7 @@ def saved(tmp_path_factory):
             fit(model, epochs=1, callbacks=hooks)
             model.save_weights(folder / "m.weights.h5")
             tf.train.CheckpointManager(tf.train.Checkpoint(model=model), folder / "tf", 1).save()
+            tf.train.Checkpoint(model=model).save(folder / "bare" / "own")
 
     workers.run_strategy(work, 3)
     return folder
@@ -61,8 +62,8 @@ def resumed(way, folder, scope):
         with scope():
             model.optimizer.build(model.trainable_weights)
         model.load_weights(folder / "m.weights.h5")
-    if way == "checkpoint":
-        tf.train.Checkpoint(model=model).restore(tf.train.latest_checkpoint(folder / "tf"))
+    if way in ("tf", "bare"):
+        tf.train.Checkpoint(model=model).restore(tf.train.latest_checkpoint(folder / way))
     if way == "backup":
         fit(model, epochs=2, callbacks=[keras.callbacks.BackupAndRestore(folder / "backup")])
     else:
@@ -70,16 +71,14 @@ def resumed(way, folder, scope):
     return rows_of(model)
 
 
-@pytest.mark.parametrize("way", ["load_model", "load_weights", "checkpoint", "backup"])
+@pytest.mark.parametrize("way", ["load_model", "load_weights", "tf", "bare", "backup"])
 def test_what_was_saved_goes_on_with_another_number_of_workers(way, saved, undisturbed):
     results = workers.run_strategy(lambda strategy: resumed(way, saved, strategy.scope), 2)
     assert_identical(results)
     assert_close(results[0], undisturbed)
 
 
-@pytest.mark.parametrize(
-    "way", ["load_model", exhaustive("load_weights"), exhaustive("checkpoint")]
-)
+@pytest.mark.parametrize("way", ["load_model", exhaustive("load_weights"), exhaustive("tf")])
 def test_what_was_saved_goes_on_without_a_strategy(way, saved, undisturbed):
     assert_close(resumed(way, saved, contextlib.nullcontext), undisturbed)
 

@@ -288,3 +288,11 @@ def test_bad_arguments_are_named(call, words):
 def test_an_initializer_that_scales_by_the_table_takes_its_true_size():
     rows = ShardedEmbedding(10**6, 16, "glorot_uniform").get_rows(range(2000))
     assert np.std(rows) == pytest.approx((2 / (10**6 + 16)) ** 0.5, 0.03)
+
+
+def test_an_optimizer_whose_state_another_has_replaced_is_refused():
+    layer, first, second = ShardedEmbedding(3, 1), optimizers.Adam(), optimizers.Adam()
+    step = [tf.IndexedSlices(tf.ones([1, 1]), tf.constant([2]))], layer.trainable_weights
+    for optimizer in (first, optimizers.SGD(), first, second):
+        optimizer.apply(*step)
+    assert "Another optimizer has trained" in workers.error_of(first.apply, *step)[1]

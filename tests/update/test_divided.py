@@ -201,3 +201,17 @@ def test_a_worker_killed_within_an_update_is_named_and_the_backup_is_whole(tmp_p
     trained(undisturbed, *data(40), batch_size=4)
     resumed = workers.run_strategy(lambda s: work(s, False), 2)[0]
     assert_close(resumed, (20, state_of(undisturbed)[-2:]), 1e-3, 1e-4)
+
+
+def test_a_checkpoint_that_is_read_before_the_optimizer_is_built_reaches_its_state(tmp_path):
+    def script(scope):
+        with scope():
+            first, second = network(), network()
+            for model in (first, second):
+                model.compile("adam", "mse")
+        trained(first, *data(6))
+        path = tf.train.Checkpoint(model=first).save(tmp_path / str(os.getpid()))
+        tf.train.Checkpoint(model=second).restore(path)
+        return trained(second, *data(6))
+
+    assert_equals_one_process(script, (2, 1))

@@ -10,12 +10,14 @@ column i holds where it has not been written. 16-bit floats are saved as float32
 """
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev.comm import any_tensor
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.tables import exchange
 from tf_crossdev.tables.shard import VALUES, may_overlap
@@ -31,6 +33,13 @@ Fetch = Callable[[str], Any]  # The array of that name.
 
 class TableFileError(CrossDevError, ValueError):
     """What was saved of a table is damaged, or does not fit."""
+
+
+def is_first_at(table: Table, path: Any) -> bool:
+    """Whether no worker of this host with a lower rank saves to that path. All call it."""
+    table.meet("saving")
+    own = [table.comm.leader, os.path.realpath(path)]
+    return any_tensor.share(table.comm, own, "where a table is saved").index(own) == table.comm.rank
 
 
 def pieces(table: Table, names: list[str]) -> tuple[list[int], Iterator[Arrays]]:
@@ -78,7 +87,7 @@ def load(table: Table, fetch: Fetch, where: str) -> None:
     table.meet("loading")
     try:
         _load(table, fetch)
-    except (OSError, KeyError, ValueError, tf.errors.OpError) as error:
+    except (OSError, LookupError, ValueError, tf.errors.OpError) as error:
         cause = " ".join(str(error).split())[:500]
         raise TableFileError(f"{table.name} cannot be read from {where}: {cause}") from error
     table.meet("loading")

@@ -2,7 +2,10 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
+import glob
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +16,15 @@ from tf_crossdev.errors import CrossDevError
 from tf_crossdev.tables import archive
 from tf_crossdev.tables.table import Table
 
-_taken_part: contextvars.ContextVar[list[Table] | None] = contextvars.ContextVar("", default=None)
+
+@dataclasses.dataclass
+class Turn:
+    prefix: str
+    writes: bool = True
+    tables: list[Table] = dataclasses.field(default_factory=list)  # Those that have been saved.
+
+
+_turn: contextvars.ContextVar[Turn | None] = contextvars.ContextVar("", default=None)
 
 
 @functools.cache
@@ -25,22 +36,25 @@ def register() -> None:
 
 
 @contextlib.contextmanager
-def left_to_the_chief() -> Iterator[list[Table]]:
-    """Inside, only worker 0's checkpoint gets the rows. Gives the tables that have been saved."""
-    token = _taken_part.set(tables := [])
+def left_to_the_first(prefix: str) -> Iterator[Turn]:
+    """Inside, of the workers that save to the same place, only the first gets the rows."""
+    token = _turn.set(turn := Turn(prefix))
     try:
-        yield tables
+        yield turn
     finally:
-        _taken_part.reset(token)
+        _turn.reset(token)
 
 
 def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[tf.Tensor]:
     if not tf.executing_eagerly():
         raise CrossDevError("A sharded table must be saved outside of tf.function.")
-    files, noted = list[str](), _taken_part.get()
+    files, turn = list[str](), _turn.get()
+    if turn is not None:
+        turn.tables = [table for _, table in sorted(trackables.items())]
+        turn.writes = archive.is_first_at(turn.tables[0], turn.prefix)
     for path, table in sorted(trackables.items()):
         for part in archive.arrays(table):
-            if noted is None or table.comm.rank == 0:
+            if turn is None or turn.writes:
                 files.append(f"{file_prefix.numpy().decode()}-{len(files)}")
                 tf.raw_ops.SaveV2(
                     prefix=files[-1],
@@ -48,8 +62,6 @@ def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[tf.Tensor]:
                     shape_and_slices=[""] * len(part),
                     tensors=list(part.values()),
                 )
-        if noted is not None:
-            noted.append(table)
     return [tf.constant(name) for name in files]
 
 
@@ -57,8 +69,25 @@ def _restore(trackables: Mapping[str, Table], merged_prefix: Any) -> None:
     prefix = tf.convert_to_tensor(merged_prefix).numpy().decode()
     reader = tf.train.load_checkpoint(prefix)
     for path, table in sorted(trackables.items()):
-        archive.load(table, functools.partial(_read, reader, path), repr(prefix))
+        archive.load(table, functools.partial(_read, reader, prefix, path), repr(prefix))
 
 
-def _read(reader: Any, path: str, name: str) -> Any:
-    return reader.get_tensor(f"{path}/{name}")
+def _read(reader: Any, prefix: str, path: str, name: str) -> Any:
+    try:
+        return reader.get_tensor(f"{path}/{name}")
+    except (IndexError, tf.errors.DataLossError) as error:  # TensorFlow does not say where.
+        raise OSError(f"{_file_with(reader, prefix, path, name)!r} is damaged: {error}") from error
+
+
+def _file_with(reader: Any, prefix: str, path: str, name: str) -> str:
+    """Data files are numbered in the order in which `_save` writes them."""
+
+    def part(path: str, name: str) -> tuple[str, float]:
+        number = name.partition(".")[0]
+        return path, int(number) if number.isdigit() else math.inf
+
+    keys = [key.rpartition("/")[::2] for key in reader.get_variable_to_shape_map()]
+    tables = {path for path, name in keys if name == "manifest"}
+    parts = sorted({part(*key) for key in keys if key[0] in tables})
+    (found,) = tf.io.gfile.glob(f"{glob.escape(prefix)}.data-{parts.index(part(path, name)):05}-*")
+    return str(found)

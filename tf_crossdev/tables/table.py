@@ -62,15 +62,18 @@ class Table(_tf.Trackable):
                 self._texts = kind(tf.int64, tf.string, "", checkpoint=False)
         return self._texts
 
-    def state_of(self, owner: str, blanks: Sequence[tf.Tensor], *, keeps: bool) -> list[str]:
-        """Names the columns for an optimizer's state. With `keeps`, what they hold stays."""
-        names = [f"{owner}/{i}" for i in range(len(blanks))]
-        held = [name for name in self.shard.columns if name.rpartition("/")[0] == owner]
-        if not (keeps and held == names):
-            for name in held:
-                self.shard.drop_column(name)
+    def state_of(self, kind: str, blanks: Sequence[tf.Tensor], *, keeps: bool) -> list[str]:
+        """Names the columns for the state of an optimizer, which replaces that of any other.
+
+        With `keeps`, what they hold stays. `kind` is its class: its name differs from run to run.
+        """
+        names = [f"{kind}/{i}" for i in range(len(blanks))]
+        held = [name for name in self.shard.columns if name != VALUES]
+        if names and not (keeps and set(names) <= set(held)):
             for name, blank in zip(names, blanks, strict=True):
                 self.shard.add_column(name, blank)
+        for name in set(held).difference(names) if names else ():
+            self.shard.drop_column(name)
         self.has_loaded_state = False
         return names
 

@@ -25,10 +25,13 @@ class SharedSlot(_tf.ResourceVariable):
     _is_pinned = False
 
     @classmethod
-    def take_over(cls, variable: Any, *, is_zeros: bool) -> None:
-        variable.__class__ = cls
-        if is_zeros:
-            variable._hold(tf.zeros([0]))
+    def take_over(cls, variable: Any) -> None:
+        """Its initializer does not tell its value: a checkpoint may have waited for it."""
+        with tf.init_scope():
+            is_zeros = not np.asarray(variable.value()).any()
+            variable.__class__ = cls
+            if is_zeros:
+                variable._hold(tf.zeros([0]))
 
     def share(self, host: ShmCommunicator) -> Region:
         """All of the host's workers call it for the same slots, in the same order."""

@@ -65,7 +65,12 @@ class RowOptimizer:
             tf.TensorSpec([]),
             scalars,
         )
-        self._step = tf.function(step, autograph=False).get_concrete_function(*specs)
+        try:
+            self._step = tf.function(step, autograph=False).get_concrete_function(*specs)
+        except tf.errors.OperatorNotAllowedInGraphError as error:
+            raise self._refusal(
+                "the update of a row depends on other rows, by their number"
+            ) from error
         self._kept = copy, state
         self._require_rows_apart(blank)
 

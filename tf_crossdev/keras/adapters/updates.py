@@ -51,8 +51,7 @@ def add_slot(
         own.slot_of = _tf.key_of(inner(reference_variable))
         has_floats = own.dtype == tf.float32 and own.shape.num_elements()
         if has_floats and extended.shares_memory and _runs_natively(extended):
-            is_zeros = isinstance(initializer, str) and initializer == "zeros"
-            SharedSlot.take_over(own.values[0], is_zeros=is_zeros)
+            SharedSlot.take_over(own.values[0])
     return slot
 
 

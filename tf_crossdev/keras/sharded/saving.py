@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tf_crossdev import files
-from tf_crossdev.comm import any_tensor
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat, stand_ins
 from tf_crossdev.patching import Original
+from tf_crossdev.tables import archive
 
 
 def save(original: Original, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
@@ -20,15 +20,12 @@ def save(original: Original, model: Any, filepath: Any, *args: Any, **kwargs: An
         return original(model, filepath, *args, **kwargs)
     if not isinstance(filepath, str | os.PathLike) or "://" in str(filepath):
         return original(model, filepath, *args, **kwargs)
-    tables[0].meet("saving a model with")
-    comm, path = tables[0].comm, Path(filepath)
-    own = [comm.leader, str(path.resolve())]
-    if any_tensor.share(comm, own, "where a model is saved").index(own) == comm.rank:
-        with files.replacing(path) as draft:
+    if archive.is_first_at(tables[0], filepath):
+        with files.replacing(Path(filepath)) as draft:
             original(model, str(draft), *args, **kwargs)
     else:
         compat.pretend_to_save(model)
-    tables[0].meet("saving a model with")  # Now the file is there for all.
+    tables[0].meet("saving")  # Now the file is there for all.
     return None
 
 

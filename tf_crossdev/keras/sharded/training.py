@@ -22,7 +22,7 @@ from tf_crossdev.patching import Original
 from tf_crossdev.strategy.replica import current_replica
 from tf_crossdev.tables import exchange
 from tf_crossdev.tables.exchange import Rows
-from tf_crossdev.tables.shard import VALUES
+from tf_crossdev.tables.shard import VALUES, Column
 from tf_crossdev.tables.table import Table
 from tf_crossdev.transforms import sparse
 
@@ -34,7 +34,7 @@ class _Arrived(NamedTuple):
 
 class _Trainer(NamedTuple):
     rule: RowOptimizer
-    columns: list[str]
+    columns: dict[str, Column]
 
 
 _arrived: contextvars.ContextVar[dict[Table, _Arrived] | None] = contextvars.ContextVar(
@@ -143,7 +143,7 @@ def _update(
                 if norm is None
                 else rows.values * tf.math.divide_no_nan(clipped[i], norm)
             )
-            rule.update(table, columns, Rows(rows.ids, gradient), optimizer.learning_rate)
+            rule.update(table, list(columns), Rows(rows.ids, gradient), optimizer.learning_rate)
 
 
 def _trainer(optimizer: Any, stand_in: Any, table: Table) -> _Trainer:
@@ -152,7 +152,11 @@ def _trainer(optimizer: Any, stand_in: Any, table: Table) -> _Trainer:
         rule = RowOptimizer(optimizer, stand_in, table.shard.columns[VALUES].blank, table.name)
         with tf.init_scope():  # One that has made steps has been restored, and so has its state.
             is_restored = bool(compat.inner(optimizer.iterations).numpy())
-            own[table] = _Trainer(
-                rule, table.state_of(optimizer.name, rule.blanks, keeps=is_restored)
-            )
+            names = table.state_of(type(optimizer).__name__, rule.blanks, keeps=is_restored)
+            own[table] = _Trainer(rule, {name: table.shard.columns[name] for name in names})
+    if any(table.shard.columns.get(name) is not x for name, x in own[table].columns.items()):
+        raise CrossDevError(
+            f"Another optimizer has trained {table.name} since this one did, and a table keeps "
+            "the state of only one. Train it with one optimizer."
+        )
     return own[table]
