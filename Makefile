@@ -3,14 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard tf_crossdev/_native/*/*.cc tf_crossdev/_native/*/*.h)
 SCRIPTS ?= 2000
-OLDEST_TENSORFLOW := 2.16.2
-MATRIX_TESTS := tests/test_contracts.py tests/comm/test_shm.py tests/keras/test_input.py \
-	-m "not huge" -k "contracts or conforms or takes_arrays"
 
 # Python then compiles the modules that are used, once. pip would spend minutes on all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-random lint test-huge test-launchers test-matrix bench soak wheel clean
+.PHONY: demo test test-all test-random test-huge test-launchers test-integrations test-matrix test-install
+.PHONY: lint docs bench soak wheel clean
 
 demo: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/tf-crossdev run -n 2 examples/keras_digits.py
@@ -19,7 +17,7 @@ test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-all: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist worksteal -m "not huge and not launchers"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not (huge or launchers or integrations or keras_hub)"
 
 # In slices, since test workers never collect their garbage.
 test-random: $(VENV)/installed
@@ -44,20 +42,27 @@ lint: $(VENV)/installed
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wshadow -Wpedantic -Werror \
 		-isystem build/include $(filter %.cc,$(NATIVE)) tests/native/stress.cc
 
-wheel: $(VENV)/installed
-	rm -rf build dist
-	$(BIN)/python -m build
+test-integrations: $(VENV)/installed
+	$(BIN)/pip install -q "ray[train]" pyspark keras-tuner tensorboard
+	$(BIN)/pytest -m integrations
 
-# The tests are copied out, so that they import the installed wheel and not the checkout.
+docs: $(VENV)/installed
+	$(BIN)/pip install -q "mkdocs<2" "mkdocstrings[python]"
+	$(BIN)/mkdocs build --strict
+
+wheel: | $(BIN)/pip
+	$(BIN)/pip install -q build auditwheel patchelf
+	rm -rf dist
+	CXX=zig $(BIN)/python -m build
+	for name in shm gloo; do $(BIN)/python -m zipfile -l dist/*.whl | grep libcrossdev_$$name.so || exit 1; done
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --only-plat --plat manylinux_2_27_$$(uname -m) -w dist dist/*.whl
+	rm dist/*-linux_*.whl
+
 test-matrix: wheel
-	set -e; for tensorflow in "tensorflow==$(OLDEST_TENSORFLOW)" tensorflow; do \
-		folder=$$(mktemp -d); \
-		$(PYTHON) -m venv $$folder/venv; \
-		$$folder/venv/bin/pip install -q "$$tensorflow" dist/*.whl pytest hypothesis cloudpickle; \
-		cp -r tests pyproject.toml $$folder; \
-		(cd $$folder && venv/bin/pytest $(MATRIX_TESTS)); \
-		rm -rf $$folder; \
-	done
+	tests/matrix.sh $(ROWS)
+
+test-install: wheel
+	tests/install.sh
 
 bench: $(VENV)/installed
 	$(BIN)/pip install -q torch==2.13.0 matplotlib
@@ -72,7 +77,7 @@ $(BIN)/pip:
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 	rm -f tf_crossdev/_native/*.so
-	$(BIN)/pip install -q --no-compile -e ".[dev,examples,mpi]"
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	@test "$$(uname)" != Linux || ls tf_crossdev/_native/libcrossdev_shm.so tf_crossdev/_native/libcrossdev_gloo.so >/dev/null || \
 		{ echo "A native library did not build; BUILD.md says how to see why."; exit 1; }
 	touch $@

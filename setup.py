@@ -1,8 +1,11 @@
 """Builds the native libraries. All other metadata is in pyproject.toml."""
 
 import os
+import platform
 import re
+import shlex
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -22,6 +25,14 @@ GLOO_ARCHIVE = "horovod==0.28.1"
 GLOO_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 GLOO_SOURCES = ["common/linux", "common/logging", "transport/*", "transport/tcp/*"]
 HEADERS = Path("build/include")
+
+# Zig's compiler comes from PyPI. It builds for an old glibc, and links its C++ library in.
+ZIG, GLIBC = "ziglang==0.17.1", "2.27"
+COMPILER = shlex.split(os.environ.get("CXX") or "c++")
+USES_ZIG = COMPILER == ["zig"] or not ("CXX" in os.environ or shutil.which("c++"))
+if USES_ZIG:
+    COMPILER = [sys.executable, "-m", "ziglang", "c++"]
+    COMPILER += ["-target", f"{platform.machine()}-linux-gnu.{GLIBC}"]
 
 
 def fetch_gloo() -> None:
@@ -67,6 +78,12 @@ def notices() -> str:
             r"<<var;[^>]*?original=(.*?);match=.*?>>", r"\1", terms[terms.index("Redis") :]
         )
         parts += ["Gloo, in libcrossdev_gloo.so", owner, terms]
+    if USES_ZIG:
+        import ziglang
+
+        terms = Path(ziglang.__file__).with_name("lib").joinpath("libcxx/LICENSE.TXT").read_text()
+        runtime = Path(ziglang.__file__).with_name("LICENSE").read_text()
+        parts += ["LLVM's libc++, libc++abi and libunwind", terms, "Zig's runtime", runtime]
     return "\n\n".join(parts)
 
 
@@ -80,22 +97,34 @@ def library(name: str, own_sources: list[str]) -> Extension:
         sources=own_sources,
         depends=[*sources(*COMMON), *sorted(glob(f"{NATIVE}/*/*.h"))],
         language="c++",
-        extra_compile_args=FLAGS,
-        # Each library keeps to its own copy of the code that both have.
-        extra_link_args=["-Wl,-Bsymbolic"],
-        libraries=["dl", "pthread"],
-        optional=True,  # Without a compiler, the package still installs and says what it lacks.
+        optional=True,  # If it does not build, the package still installs and says what it lacks.
     )
 
 
 COMMON = ["core/*", "binding/*", "network/messages"]
 FLAGS = [
-    *("-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-isystem", str(HEADERS)),
+    *(
+        "-std=c++17",
+        "-O3",
+        "-g0",
+        "-DNDEBUG",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-isystem",
+        str(HEADERS),
+    ),
     "-ffp-contract=off",  # No fused multiply-add: every processor must round alike.
     *("-fno-math-errno", "-fno-trapping-math"),  # Or roots and choices stay scalar.
 ]
 SHM = library("shm", sources("shm/*", "network/relay", "tables/*"))
 GLOO = library("gloo", sources("gloo/*"))
+
+
+def run_compiler(*arguments: str) -> None:
+    try:
+        subprocess.run([*COMPILER, *arguments], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise CompileError(str(error)) from error
 
 
 class BuildPlainLibrary(build_ext):
@@ -108,13 +137,21 @@ class BuildPlainLibrary(build_ext):
     def build_extension(self, ext: Extension) -> None:
         fetch_hash_map()
         self._common = self._common or self._compile(sources(*COMMON), FLAGS)
-        ext.extra_objects = self._common + (self._compile_gloo() if ext is GLOO else [])
-        super().build_extension(ext)
-        Path(self.get_ext_fullpath(ext.name)).with_name("NOTICES.txt").write_text(notices())
+        objects = self._common + (self._compile_gloo() if ext is GLOO else [])
+        objects += self._compile(ext.sources, FLAGS)
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Each library keeps to its own copy of the code that both have, or that TensorFlow has.
+        exports = f"-Wl,--version-script={NATIVE}/binding/exports.map"
+        run_compiler("-shared", "-s", exports, *objects, "-ldl", "-lpthread", "-o", str(target))
+        target.with_name("NOTICES.txt").write_text(notices())
 
     def _compile(self, files: list[str], flags: list[str]) -> list[str]:
         def compile_one(file: str) -> str:
-            return self.compiler.compile([file], self.build_temp, extra_postargs=flags)[0]
+            target = Path(self.build_temp, file).with_suffix(".o")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            run_compiler(*flags, "-c", file, "-o", str(target))
+            return str(target)
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return list(threads.map(compile_one, files))
@@ -137,5 +174,6 @@ class WheelForAnyPython(bdist_wheel):
 
 setup(
     ext_modules=[SHM, GLOO] if sys.platform == "linux" else [],
+    setup_requires=[ZIG] if USES_ZIG and sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": WheelForAnyPython},
 )

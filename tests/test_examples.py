@@ -34,6 +34,7 @@ def accuracy_in(output):
         ("fashion_mnist", ["--examples=2000", "--epochs=1", "--batch_size=64"], 55),
         ("image_folder", ["--examples=1000", "--folder={}/pictures"], 60),
         ("word_embeddings", ["--epochs=1"], 60),
+        ("sharded_embedding", ["--epochs=1", "--export={}/plain.keras"], 65),
         ("kvstore_sparse", ["--epochs=3"], 88),
     ],
 )

@@ -88,9 +88,7 @@ def test_inside_ray_train(ray, tmp_path):
 
 
 def test_the_manuals_lines_for_spark(tmp_path):
-    (lines,) = re.findall(
-        r"```python\n(import json.*?)```", (ROOT / "docs/launching.md").read_text(), re.S
-    )
+    (lines,) = re.findall(r"\n(import json.*?)```", (ROOT / "docs/launching.md").read_text(), re.S)
     script = f"""
 import pyspark, tf_crossdev
 from tests.calling import test_ray

@@ -177,7 +177,17 @@ def test_without_a_library_collective_serves_after_one_warning(hosts, missing, p
 
     (*chief, (warning,)), other = hosts.run(work, placement)
     assert chief == ["collective", 2] and other == ("collective", 2, [])
-    assert f"The {missing} engine's library was not built" in warning and "apt install" in warning
+    assert f"The {missing} engine's library was not built" in warning and "wheel" in warning
+
+
+def test_a_lone_worker_is_told_once_of_a_library_that_was_not_built(tmp_path):
+    def work(_):
+        _native.path_of = lambda _: tmp_path / "none"
+        with workers.logged() as said:
+            return [tf_crossdev.MultiWorkerStrategy().engine for _ in range(2)], said
+
+    ((engines, (warning,)),) = workers.run(work, 1)
+    assert engines == ["local"] * 2 and "shm engine's library was not built" in warning
 
 
 @pytest.mark.parametrize(

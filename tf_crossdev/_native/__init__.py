@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from absl import logging
 
 from tf_crossdev.errors import CrossDevError
 
-HOW_TO_BUILD = {
-    "shm": "It needs Linux and a C++17 compiler (Debian: apt install g++)",
-    "gloo": "It needs Linux, a C++17 compiler (Debian: apt install g++), and PyPI for Gloo",
-}
+_ADVICE = (
+    "It needs Linux. Install tf_crossdev's wheel; or build it again, with pip's --no-cache-dir and "
+    "-v, which shows what goes wrong."
+)
 
 
 class Message(ctypes.Structure):
@@ -65,13 +66,12 @@ def path_of(name: str) -> Path:
 @functools.cache
 def load(name: str) -> Library:
     path = path_of(name)
-    advice = f"{HOW_TO_BUILD[name]}; then reinstall tf_crossdev with pip's --no-cache-dir."
     if not path.exists():
-        raise CrossDevError(f"The {name} engine's library was not built. {advice}")
+        raise CrossDevError(f"The {name} engine's library was not built. {_ADVICE}")
     try:
         ops = tf.load_op_library(str(path))
     except tf.errors.NotFoundError as error:
-        message = f"The {name} engine's library does not load ({error.message}). {advice}"
+        message = f"The {name} engine's library does not load ({error.message}). {_ADVICE}"
         raise CrossDevError(message) from None
     functions = ctypes.CDLL(str(path))
     for function_name, (result, arguments) in _SIGNATURES.items():
@@ -88,3 +88,12 @@ def why_unavailable(name: str) -> str | None:
     except CrossDevError as error:
         return str(error)
     return None
+
+
+@functools.cache
+def say_what_is_missing() -> None:
+    """pip hides the output of a build that has left a library out."""
+    for name in ("shm", "gloo"):
+        if not path_of(name).exists():
+            logging.warning("tf_crossdev: training will be slower. %s", why_unavailable(name))
+            return

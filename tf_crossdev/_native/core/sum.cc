@@ -119,7 +119,7 @@ CROSSDEV_INLINE void sum_as(const char* const* parts, int count, uint64_t bytes,
   }
 }
 
-CROSSDEV_CLONES void sum_dispatched(Number number, const char* const* parts, int count,
+CROSSDEV_INLINE void sum_numbers(Number number, const char* const* parts, int count,
                                     uint64_t bytes, int64_t divisor, char* out) {
   switch (number) {
     case Number::kF16: return sum_as<Float16>(parts, count, bytes, divisor, out);
@@ -168,7 +168,7 @@ CROSSDEV_INLINE void sum_rows_as(const char* rows, const int64_t* positions, uin
   }
 }
 
-CROSSDEV_CLONES void sum_rows_dispatched(Number number, const char* rows, const int64_t* positions,
+CROSSDEV_INLINE void sum_rows_of_numbers(Number number, const char* rows, const int64_t* positions,
                                          uint64_t count, uint64_t row_bytes, char* begun, char* out) {
   if (number == Number::kF64) return sum_rows_as<double>(rows, positions, count, row_bytes, begun, out);
   sum_rows_as<float>(rows, positions, count, row_bytes, begun, out);
@@ -179,7 +179,7 @@ CROSSDEV_CLONES void sum_rows_dispatched(Number number, const char* rows, const 
 void sum_rows(Number number, const char* rows, const int64_t* positions, uint64_t count,
               uint64_t row_bytes, uint64_t height, char* out) {
   std::vector<char> begun(height);  // Spares zeroing the rows that get a sum.
-  sum_rows_dispatched(number, rows, positions, count, row_bytes, begun.data(), out);
+  CROSSDEV_VECTORIZED(sum_rows_of_numbers(number, rows, positions, count, row_bytes, begun.data(), out));
   for (uint64_t row = 0; row < height; ++row) {
     if (!begun[row]) std::memset(out + row * row_bytes, 0, row_bytes);
   }
@@ -193,14 +193,12 @@ void sum(Number number, const char* const* parts, int count, uint64_t bytes, int
     return sum_two_floats_uncached(parts[0], parts[1], bytes, divisor, out);
   }
 #endif
-  sum_dispatched(number, parts, count, bytes, divisor, out);
+  CROSSDEV_VECTORIZED(sum_numbers(number, parts, count, bytes, divisor, out));
 }
 
 const char* vector_instructions() {
-#ifdef CROSSDEV_DISPATCHED
-  if (__builtin_cpu_supports("avx512f")) return "AVX-512";
-  if (__builtin_cpu_supports("avx2")) return "AVX2";
-#endif
+  if (best_vectors() == Vectors::kAvx512) return "AVX-512";
+  if (best_vectors() == Vectors::kAvx2) return "AVX2";
   return "the compiler's baseline";
 }
 

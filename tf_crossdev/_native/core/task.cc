@@ -41,7 +41,7 @@ class FlushingToZero : DefaultRounding {
   }
 };
 
-CROSSDEV_CLONES void execute(const std::vector<Instruction>& program, const float* const* operands, uint64_t n) {
+CROSSDEV_INLINE void execute(const std::vector<Instruction>& program, const float* const* operands, uint64_t n) {
   for (const Instruction& instruction : program) {
     float* __restrict out = const_cast<float*>(operands[instruction.out]);
     const float* __restrict a = operands[instruction.in[0]];
@@ -57,8 +57,8 @@ CROSSDEV_CLONES void execute(const std::vector<Instruction>& program, const floa
       CROSSDEV_EACH(kSub, a[i] - b[i]);
       CROSSDEV_EACH(kMul, a[i] * b[i]);
       CROSSDEV_EACH(kDiv, a[i] / b[i]);
-      CROSSDEV_EACH(kMax, (a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i]);  // NaN wins.
-      CROSSDEV_EACH(kMin, (a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i]);
+      CROSSDEV_EACH(kMax, ((a[i] > b[i]) | (a[i] != a[i])) ? a[i] : b[i]);  // NaN wins.
+      CROSSDEV_EACH(kMin, ((a[i] < b[i]) | (a[i] != a[i])) ? a[i] : b[i]);
       CROSSDEV_EACH(kPow, std::pow(a[i], b[i]));
       CROSSDEV_EACH(kNeg, -a[i]);
       CROSSDEV_EACH(kAbs, std::fabs(a[i]));
@@ -148,7 +148,7 @@ void Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>&
       operands[first_rows + r] = by_rows ? rows[r] + at : spread(*this, rows[r], row, at, n, blocks[first_rows + r]);
     }
 
-    execute(program, operands.data(), n);
+    CROSSDEV_VECTORIZED(execute(program, operands.data(), n));
 
     if (copy) copy_floats(copy + (at - begin), operands[results[0]], n);
     for (size_t s = 0; s < state.size(); ++s) {
