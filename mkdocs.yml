@@ -26,5 +26,6 @@ plugins:
         python:
           options:
             show_root_heading: true
+            allow_inspection: false
             show_source: false
             heading_level: 3

@@ -8,7 +8,7 @@ def independent() -> Prepare:
     """Each replica draws its own numbers with Keras's own op."""
     from tf_crossdev.keras.adapters import draws
 
-    draws.draw = lambda original, *args, **kwargs: original(*args, **kwargs)  # type: ignore[assignment]
+    draws.draw = lambda original, *args, **kwargs: original(*args, **kwargs)
     return training.train("ours", 2)
 
 

@@ -16,7 +16,7 @@ from tf_crossdev.calling.parcels import Parcel
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.cluster.model import MAX_WORKERS_A_HOST
 from tf_crossdev.errors import WorkerLostError, WorkerTimeoutError
-from tf_crossdev.launching.job import Job
+from tf_crossdev.launching.job import Failure, Job
 from tf_crossdev.launching.output import Output
 from tf_crossdev.launching.workers import local_workers
 
@@ -79,7 +79,7 @@ def run(
             if late and not job.failures:
                 names = ", ".join(f"worker {rank}" for rank in late)
                 raise WorkerTimeoutError(f"{names} did not finish within {timeout} s.")
-            ends = job.failures or [(rank, 0) for rank in range(count)]
+            ends = job.failures or [Failure(rank, 0) for rank in range(count)]
             return _collect(call, Path(replies), ends)
 
     with tempfile.TemporaryDirectory(prefix="tf-crossdev-") as folder:

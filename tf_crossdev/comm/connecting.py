@@ -138,9 +138,9 @@ def _join(generation: Generation, wishes: Wishes, route: _Route, timeout: float)
         comm = network
         if route.shares_memory:
             comm = on_error.enter_context(contextlib.closing(_within_host(generation)))
-        if route.shares_memory and route.network is not None:
-            comm.set_timeout(math.inf)  # It could blame a leader that itself waits.
-            comm = HierarchicalCommunicator(f"shm+{route.network}", rank, hosts, comm, network)
+            if route.network is not None:
+                comm.set_timeout(math.inf)  # It could blame a leader that itself waits.
+                comm = HierarchicalCommunicator(f"shm+{route.network}", rank, hosts, comm, network)
         generation.settle()
         on_error.pop_all()
     assert comm is not None

@@ -1,5 +1,6 @@
 """Every private name of Keras that we use, and the check that they are as we know them."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -126,6 +127,19 @@ CALLBACK_STATE = {
     "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
     "SwapEMAWeights": ("_ema_weights_in_model",),
 }
+
+
+@functools.cache
+def averages_activity() -> bool:
+    """Whether Keras divides an activity regularizer's term by the number of rows."""
+
+    def term_for_two_rows() -> float:
+        layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32", name="x")
+        layer(tf.ones([2, 1]))
+        return float(layer.losses[0])
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # Outside of every graph and scope.
+        return thread.submit(term_for_two_rows).result() == 1
 
 
 def global_seed_state() -> Any:
@@ -407,6 +421,10 @@ def _as_tensor(leaf: Any) -> Any:
     if data_adapter_utils.is_scipy_sparse(leaf):
         return data_adapter_utils.scipy_sparse_to_tf_sparse(leaf)
     return leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+
+def can_shard(adapter: Any) -> bool:
+    return hasattr(adapter, "_num_data_shards")
 
 
 def shard(adapter: Any, index: int, count: int, first: Any) -> None:

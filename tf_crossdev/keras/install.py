@@ -95,7 +95,7 @@ def _keras_patches() -> list[Patch]:
         compat.UPDATE: updates.apply,
     }
     return [
-        *(Patch(*seam[:2], new) for seam, new in replacements.items() if hasattr(*seam[:2])),
+        *(Patch(x[0], x[1], new) for x, new in replacements.items() if hasattr(x[0], x[1])),
         *(_refusal(compat.Trainer, f"make_{kind}_function", _FOREIGN) for kind in models.KINDS),
     ]
 

@@ -141,7 +141,7 @@ def _by_id(layer: ShardedEmbedding) -> tuple[Any, np.ndarray]:
     unknown, spare = itertools.islice((x for x in unused if x not in known), 2)
     zeros = np.zeros(layer.output_dim, layer.variable_dtype)
     rows = np.array([*first, zeros, *(known.get(key, zeros) for key in vocabulary or [spare])])
-    as_key = bytes.decode if by_text else int
+    as_key: Any = bytes.decode if by_text else int
     kind = keras.layers.StringLookup if by_text else keras.layers.IntegerLookup
     lookup = kind(
         vocabulary=list(map(as_key, vocabulary or [spare])),

@@ -49,17 +49,12 @@ def look_up(requests: Sequence[Request]) -> list[tf.Tensor]:
         answers = [table.values(ids) for table, ids in zip(tables, came, strict=False)]
     rows, _ = comm.all_to_all(answers, counts[: len(tables)], label="rows of sharded tables")
 
-    results = {}
+    results: dict[int, tf.Tensor] = {}
     for own, (_, positions), (order, _), theirs in zip(by_table, found, routes, rows, strict=True):
         places = tf.gather(tf.math.invert_permutation(order), positions)
         sizes = tf.stack([tf.size(requests[i].ids, tf.int64) for i in own])
-        results.update(
-            zip(
-                own,
-                (tf.gather(theirs, x) for x in tf.split(places, sizes, num=len(own))),
-                strict=True,
-            )
-        )
+        for i, part in zip(own, tf.split(places, sizes, num=len(own)), strict=True):
+            results[i] = tf.gather(theirs, part)
     return [results[i] for i in range(len(requests))]
 
 

@@ -99,7 +99,7 @@ def added_loss(original: Original, model: Any, loss: tf.Tensor) -> tf.Tensor:
     weight = step.weight_of(loss)
     if layer is not None and not step.provenance.is_common(loss):
         if loss.shape.rank == 0 and layer.activity_regularizer is not None:
-            weight = step.share  # Keras has averaged it.
+            weight = step.share if compat.averages_activity() else step.one
         elif not step.has_rows(loss):
             step.assume_own_loss()
         step.expect_sum(f"the loss that the layer {layer.name!r} adds", own, weight)

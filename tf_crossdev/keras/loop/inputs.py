@@ -21,6 +21,7 @@ _BY_INDEX = (
     "a PyDataset may keep state. If each of its batches depends on its index alone, pass "
     "divide_input=True."
 )
+_TOO_OLD = "this Keras cannot load a part of a PyDataset's batches. The newest can."
 _SLOW = (
     "this worker spends over a third of each step waiting for its input. Add prefetch and "
     "num_parallel_calls to the pipeline, see to it that it is divided, or store the examples in a "
@@ -46,11 +47,11 @@ def init_epochs(
     if compat.arrays_of(adapter) is not None:  # Keras's pipeline for other arrays has no work.
         setting = setting._replace(divide=False)
     if hasattr(adapter, "py_dataset") and setting.comm.size > 1 and setting.divide:
-        if setting.divide is True:
+        if setting.divide is True and compat.can_shard(adapter):
             epochs.data_adapter = _ByTurns(adapter, setting)
             source = epochs.data_adapter.turns
         else:
-            distributing.not_divided(setting, _BY_INDEX)
+            distributing.not_divided(setting, _BY_INDEX if compat.can_shard(adapter) else _TOO_OLD)
             setting = setting._replace(divide=False)
     if source is None:
         source = adapter.get_tf_dataset()

@@ -84,8 +84,8 @@ class Passes:
         self.recorded = None
 
         def skipping(calls: Iterator[Any]) -> Iterator[Any]:
-            self.recorded = []
-            for *_, batches in itertools.islice(calls, max(0, steps // self._group - 1)):
+            self.recorded = []  # A Keras may number a call by its first step, or by its last.
+            for *_, batches in itertools.islice(calls, max(0, (steps - 1) // self._group)):
                 list(itertools.islice(batches, self._group))
             self.recorded = None
             yield from calls
