@@ -8,7 +8,7 @@ parity="tests/test_contracts.py tests/keras tests/tables"
 declare -A pythons=([oldest]="${OLDEST_PYTHON:-python3.10}")
 declare -A packages=(
   [oldest]="tensorflow-cpu==2.16.2 keras==3.10.0"
-  [3.12]="tensorflow-cpu==2.20.0 keras==3.12.0 keras-hub tensorflow-text==2.20.1"
+  [3.12]="tensorflow==2.20.0 keras==3.12.0 keras-hub tensorflow-text==2.20.1"
   [newest]="tensorflow tf_keras tensorflow-recommenders"
 )
 declare -A tests=(

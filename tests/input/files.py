@@ -31,6 +31,7 @@ def example(i):
         "png": {"bytes_list": {"value": [tf.io.encode_png(pixels(i)).numpy()]}},
         "label": {"int64_list": {"value": [i % 2]}},
     }
+    features = {name: tf.train.Feature(**one) for name, one in features.items()}
     return tf.train.Example(features={"feature": features}).SerializeToString()
 
 

@@ -70,7 +70,10 @@ def coupled_losses(scope):
         identity.compile(loss=keras.losses.Dice())
         model = network(activation="sigmoid")
         model.compile(SGD(0.5), keras.losses.Dice(), metrics=[correlation])
-    results = [identity.evaluate(same, same, verbose=0), trained(model, x, y > 0, batch_size=4)]
+    results = [
+        identity.evaluate(same, same, verbose=0),
+        trained(model, x, 1.0 * (y > 0), batch_size=4),
+    ]
     model.compile(SGD(0.5), correlation)
     return [*results, trained(model, x, y, batch_size=4)]
 

@@ -6,6 +6,7 @@ import tensorflow as tf
 import tf_crossdev
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, data, network, trained
+from tests.marks import IS_OLD_KERAS
 
 SGD = keras.optimizers.SGD
 
@@ -89,6 +90,7 @@ def test_every_built_in_optimizer():
         results = {}
         for name, kind in sorted(vars(keras.optimizers).items()):
             is_optimizer = isinstance(kind, type) and issubclass(kind, keras.Optimizer)
+            is_optimizer &= not (IS_OLD_KERAS and name == "Muon")
             if is_optimizer and name not in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer"):
                 with scope():
                     model = embedding_model()

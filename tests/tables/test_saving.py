@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_crossdev
 from tests import workers
 from tests.keras.parity import assert_close, assert_identical
-from tests.marks import exhaustive
+from tests.marks import IS_OLD_KERAS, exhaustive
 from tests.tables.models import X, build, fit, rows_of
 from tf_crossdev import ShardedEmbedding
 from tf_crossdev.tables import archive
@@ -143,7 +143,7 @@ def test_what_would_leave_out_the_rows_is_refused(tmp_path):
         lambda: fit(
             model, callbacks=[keras.callbacks.EarlyStopping("loss", restore_best_weights=True)]
         ),
-        lambda: model.export(tmp_path / "exported", verbose=False),
+        *[lambda: model.export(tmp_path / "exported", verbose=False)] * (not IS_OLD_KERAS),
     ]:
         kind, message = workers.error_of(call)
         assert kind == "CrossDevError" and "the layer '" in message

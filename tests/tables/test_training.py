@@ -9,7 +9,7 @@ from keras import optimizers
 import tf_crossdev
 from tests import workers
 from tests.keras.parity import assert_close, assert_identical
-from tests.marks import exhaustive
+from tests.marks import IS_OLD_KERAS, exhaustive
 from tests.tables.models import START, X, Y, build, fit, rows_of
 from tf_crossdev import ShardedEmbedding
 
@@ -239,7 +239,7 @@ def test_an_id_outside_of_the_table_is_named_on_all_workers():
     [
         ("Adafactor", {}, "spans rows"),
         ("Lamb", {}, "depends on other rows"),
-        ("Muon", {"exclude_embeddings": False}, "depends on other rows"),
+        *[("Muon", {"exclude_embeddings": False}, "depends on other rows")] * (not IS_OLD_KERAS),
         ("Adam", {"use_ema": True}, "use_ema"),
         ("SGD", {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
     ],

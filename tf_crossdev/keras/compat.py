@@ -8,7 +8,7 @@ import inspect
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -129,17 +129,39 @@ CALLBACK_STATE = {
 }
 
 
-@functools.cache
+def _probe(question: Callable[[], bool]) -> Callable[[], bool]:
+    """Asks once, in a new thread, which is outside of every graph and scope."""
+
+    def ask() -> bool:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(question).result()
+
+    return functools.cache(ask)
+
+
+@_probe
 def averages_activity() -> bool:
     """Whether Keras divides an activity regularizer's term by the number of rows."""
+    layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32")
+    layer(tf.ones([2, 1]))
+    return float(layer.losses[0]) == 1
 
-    def term_for_two_rows() -> float:
-        layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32", name="x")
-        layer(tf.ones([2, 1]))
-        return float(layer.losses[0])
 
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # Outside of every graph and scope.
-        return thread.submit(term_for_two_rows).result() == 1
+@_probe
+def traces_for_first_batch() -> bool:
+    """Whether a step is traced with the size of its first batch, or with the dataset's spec."""
+    sizes = []
+
+    class Probe(keras.Model):
+        def test_step(self, batch: tf.Tensor) -> dict[str, tf.Tensor]:
+            sizes.append(batch.shape[0])
+            return {"batch": batch}
+
+    model = Probe()
+    model.compile(None, jit_compile=False)
+    model.make_test_function()
+    model.test_function(iter(tf.data.Dataset.range(3).batch(2)))
+    return sizes[0] is not None
 
 
 def global_seed_state() -> Any:
@@ -230,13 +252,14 @@ def copy_state(source: Any, target: Any) -> None:
     """Weights, and what else a layer saves, such as a vocabulary."""
     with tempfile.TemporaryDirectory() as folder:
         weights, assets = f"{folder}/weights.h5", f"{folder}/assets"
-        for mode, layer, walk in (
-            ("w", source, saving_lib._save_state),
-            ("r", target, saving_lib._load_state),
-        ):
+        errors: dict[int, tuple[Any, Exception]] = {}
+        load = functools.partial(saving_lib._load_state, failed_saveables=set(), error_msgs=errors)
+        for mode, layer, walk in (("w", source, saving_lib._save_state), ("r", target, load)):
             with contextlib.closing(saving_lib.H5IOStore(weights, mode=mode)) as store:
                 own = saving_lib.DiskIOStore(assets, mode=mode)
                 walk(layer, store, own, "", visited_saveables=set())
+    for _, error in errors.values():
+        raise error
 
 
 def compiled_losses(model: Any) -> list[Any]:
@@ -365,7 +388,7 @@ def _write_group(store: Any, inner_path: str, metadata: Any, values: dict[str, A
 def read_group(path: str, inner_path: str) -> dict[str, Any]:
     with contextlib.closing(saving_lib.H5IOStore(path, mode="r")) as store:
         group = store.get(inner_path)
-        return {key: group[key] for key in group.keys()}  # noqa: SIM118
+        return {key: np.asarray(group[key]) for key in group.keys()}  # noqa: SIM118
 
 
 @contextlib.contextmanager

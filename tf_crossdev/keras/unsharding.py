@@ -49,9 +49,9 @@ def unshard(model: Any) -> Any:
     pairs: list[tuple[Any, Any]] = []
     result = plain(model)
     for layer, copy in pairs:
-        if layer.weights and not copy.built:
-            copy.build_from_config(layer.get_build_config())
         if isinstance(layer, keras.Layer):
+            if layer.weights and not copy.built:
+                copy.build_from_config(layer.get_build_config())
             compat.copy_state(layer, copy)
     return result
 

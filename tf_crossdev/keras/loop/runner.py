@@ -120,7 +120,8 @@ class Runner:
         """Keras weighs an output's loss by the batch's size only where its trace knows that."""
         self._first_total = self._first_total or feed.total
         is_known, source = feed.total == self._first_total, feed.source()
-        if self._model.steps_per_execution > 1 and source and source.reader.spec is not None:
+        is_by_spec = self._model.steps_per_execution > 1 or not compat.traces_for_first_batch()
+        if is_by_spec and source and source.reader.spec is not None:
             is_known = rows.has_fixed_rows(source.reader.spec)
         key = feed.total, feed.total if eager or is_known else 1
         if key not in self._sizes:
