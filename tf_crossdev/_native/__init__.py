@@ -30,6 +30,7 @@ Relay = ctypes.CFUNCTYPE(None, POINTER(Message), POINTER(Message), POINTER(c_int
 _OPEN: list[Any] = [c_int, c_int, POINTER(c_char_p), POINTER(c_int64)]
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "load_error": (c_char_p, []),
+    "reaches_variables": (c_bool, []),
     "vector_instructions": (c_char_p, []),
     "memory_bytes": (c_int64, [c_int]),
     "open_shm": (c_char_p, [*_OPEN, c_int]),

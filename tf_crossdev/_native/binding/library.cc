@@ -67,6 +67,8 @@ std::shared_ptr<Group> find_group(int64_t id) {
 
 CROSSDEV_EXPORT const char* crossdev_load_error() { return load_error.c_str(); }
 
+CROSSDEV_EXPORT bool crossdev_reaches_variables() { return tf::GetInputTensorFromVariable && tf::AssignVariable; }
+
 CROSSDEV_EXPORT const char* crossdev_vector_instructions() { return vector_instructions(); }
 
 CROSSDEV_EXPORT void crossdev_set_chunk_bytes(int64_t id, int64_t bytes) {

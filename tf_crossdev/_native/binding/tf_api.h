@@ -63,22 +63,29 @@ using Deallocator = void (*)(void* data, size_t bytes, void* argument);
   F(Tensor*, ForwardInputOrAllocateOutput, Context*, const int*, int, int, const int64_t*, int,    \
     int*, Status*)                                                                                 \
   F(void, SetOutput, Context*, int, const Tensor*, Status*)                                        \
-  F(void, GetInputTensorFromVariable, Context*, int, bool, bool, bool, Copier, Tensor**, Status*)  \
-  F(void, AssignVariable, Context*, int, int, bool, Copier, Status*)                               \
   F(void, OpKernelContext_Failure, Context*, Status*)
+
+// Some builds of TensorFlow, such as 2.20, lack these. Only the fused update needs them.
+#define CROSSDEV_TF_VARIABLE_FUNCTIONS(F)                                                          \
+  F(void, GetInputTensorFromVariable, Context*, int, bool, bool, bool, Copier, Tensor**, Status*)  \
+  F(void, AssignVariable, Context*, int, int, bool, Copier, Status*)
 
 #define CROSSDEV_DECLARE(Result, name, ...) inline Result (*name)(__VA_ARGS__) = nullptr;
 CROSSDEV_TF_FUNCTIONS(CROSSDEV_DECLARE)
+CROSSDEV_TF_VARIABLE_FUNCTIONS(CROSSDEV_DECLARE)
 #undef CROSSDEV_DECLARE
 
 // Fills in the functions above from the TensorFlow that this process has loaded.
 inline void find_functions() {
   void* library = dlopen("libtensorflow_framework.so.2", RTLD_NOW | RTLD_NOLOAD);
   if (!library) throw std::runtime_error("libtensorflow_framework.so.2 is not loaded");
-#define CROSSDEV_FIND(Result, name, ...)                               \
-  name = reinterpret_cast<decltype(name)>(dlsym(library, "TF_" #name)); \
+#define CROSSDEV_FIND(Result, name, ...) name = reinterpret_cast<decltype(name)>(dlsym(library, "TF_" #name));
+#define CROSSDEV_REQUIRE(Result, name, ...) \
   if (!name) throw std::runtime_error("this TensorFlow lacks TF_" #name);
   CROSSDEV_TF_FUNCTIONS(CROSSDEV_FIND)
+  CROSSDEV_TF_VARIABLE_FUNCTIONS(CROSSDEV_FIND)
+  CROSSDEV_TF_FUNCTIONS(CROSSDEV_REQUIRE)
+#undef CROSSDEV_REQUIRE
 #undef CROSSDEV_FIND
 }
 

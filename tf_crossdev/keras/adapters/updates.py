@@ -26,7 +26,14 @@ def is_known(optimizer: Any) -> bool:
 
 def _runs_natively(extended: Any) -> bool:
     devices = extended.worker_devices
-    return len(devices) == 1 and not is_gpu(devices[0]) and not _native.why_unavailable("shm")
+    if len(devices) > 1 or is_gpu(devices[0]) or _native.why_unavailable("shm"):
+        return False
+    if not (reaches := bool(_native.load("shm").functions.crossdev_reaches_variables())):
+        extended.warn_once(
+            f"TensorFlow {tf.__version__} does not let a plugin write to variables, so each worker "
+            "runs Keras's own update, which is slower. TensorFlow 2.16 and 2.22 do."
+        )
+    return reaches
 
 
 def can_fuse(optimizer: Any, replica: Replica) -> bool:
