@@ -1,10 +1,11 @@
 """Jobs under Debian's SLURM: a controller and two nodes."""
 
 import contextlib
+import functools
 import os
-import pty
 import secrets
 import subprocess
+import sys
 import time
 
 import pytest
@@ -85,9 +86,8 @@ def test_a_program_in_sruns_terminal_is_alone_but_not_a_further_srun(slurm, repo
     (inner := tmp_path / "inner").mkdir()
     job = " ".join(JOB)
     typed = f'[ "$SLURM_PROCID" != 0 ] || {{ {job} "$0" && srun --overlap -n2 {job} "$1"; true; }}'
-    ours, theirs = pty.openpty()
-    with open(ours), open(theirs) as terminal:
-        slurm("srun", "-N1", "-n4", "--pty", "bash", "-c", typed, tmp_path, inner, stdin=terminal)
+    command = ["srun", "-N1", "-n4", "--pty", "bash", "-c", typed, str(tmp_path), str(inner)]
+    slurm(sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])", *command, input="")
     reports(tmp_path, 1, "local")
     reports(inner, 2, "shm")
 
@@ -95,19 +95,20 @@ def test_a_program_in_sruns_terminal_is_alone_but_not_a_further_srun(slurm, repo
 def test_the_example_goes_on_from_its_backup_after_its_time_limit(slurm, tmp_path):
     os.symlink(ROOT / "examples", tmp_path / "examples")
     output = tmp_path / "output"
+    text = functools.partial(output.read_text, "latin-1")  # srun's labels can split a character.
     size = ["--ntasks-per-node=1", "--cpus-per-task=1", f"--output={output}", "--parsable"]
     script = ["examples/cluster/slurm.sbatch", "--epochs=500", "--examples=2000"]
     job = slurm("sbatch", *size, *script, cwd=tmp_path).strip()
-    wait_for(lambda: output.exists() and "Epoch 3/" in output.read_text(), 120)
+    wait_for(lambda: output.exists() and "Epoch 3/" in text(), 120)
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # The warning is due at once.
-    wait_for(lambda: "SIGTERM: saved a backup" in output.read_text(), 120)
+    wait_for(lambda: "SIGTERM: saved a backup" in text(), 120)
     while "PENDING" not in slurm("squeue", "-h", "-j", job, "-o", "%T"):
         assert slurm("squeue", "-h", "-j", job), "it has not been requeued"
         time.sleep(0.5)
-    before = output.read_text()
+    before = text()
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
-    wait_for(lambda: "Epoch " in output.read_text()[len(before) :], 300)
+    wait_for(lambda: "Epoch " in text()[len(before) :], 300)
     epoch = before.rpartition("steps of epoch ")[2].partition(".")[0]
-    assert output.read_text()[len(before) :].partition("Epoch ")[2].startswith(f"{epoch}/500")
+    assert text()[len(before) :].partition("Epoch ")[2].startswith(f"{epoch}/500")
     slurm("scancel", job)
     wait_for(lambda: not slurm("squeue", "-h", stderr=subprocess.DEVNULL))
