@@ -63,22 +63,26 @@ def worker(overlaps: bool) -> Prepare:
 def compare(count: int, further: Any = lambda _: {}) -> None:
     parts = ["forward", "passes"]
     lone = harness.unconnected(count, count, worker, True)  # They share the cores as the hosts do.
-    with Hosts(count).made() as hosts:
+    with Hosts(count).made() as hosts, Hosts(count).made() as unshaped:
         first = harness.compare({"lone": lone}, parts, passes=2)["lone"]
         sent = 8 * BYTES * 2 * (count - 1) / count / _PAYLOAD
         rate = sent / (min(first["passes"]) - min(first["forward"]))
         hosts.shape(rate)
+        ways = [("overlap", hosts, True), ("unshaped", unshaped, False)]
         peers = {
-            name: across_hosts.peer(hosts, list(range(count)), worker, overlaps)._replace(
+            name: across_hosts.peer(where, list(range(count)), worker, overlaps)._replace(
                 without=parts
             )
-            for name, overlaps in [("overlap", True), ("no overlap", False)]
+            for name, where, overlaps in ways + [("no overlap", hosts, False)] * (count == 2)
         }
         results = harness.compare({**peers, **further(hosts), "lone": lone}, ["step", *parts])
     forward, passes, step = (np.array(results["lone"][case]) for case in (*parts, "step"))
     backward, transfer = passes - forward, sent / rate
     results["bound"] = {"step": list(step - backward + np.maximum(backward, transfer))}
-    results["model"] = {"step": list(modelled(step, backward, transfer, LAYERS))}
+    sending = np.array(results["unshaped"]["step"]) - step  # It takes the passes' own core.
+    results["model"] = {
+        "step": list(modelled(step + sending, backward + sending, transfer, LAYERS))
+    }
     ratios = {
         f"**{name} / overlap**": tables.ratios(results, [name], "overlap")
         for name in results

@@ -59,7 +59,14 @@ def _recommender(table: Any, items: int) -> Task:
         first = [keras.Input([26], dtype="int64"), table(items, 32)]
         return [*first, layers.Flatten(), layers.Dense(128, "relu")]
 
-    return Task(body, optimizers.Adagrad, _ids(1.1, 26, items), 1024, 2, 8)
+    return Task(
+        body,
+        optimizers.Adagrad,
+        _ids(1.1, 26, items),
+        1024,
+        2,
+        8 if table is layers.Embedding else 40,
+    )
 
 
 def _filled(items: int, width: int) -> Any:

@@ -59,12 +59,13 @@ def test_hosts_of_two_workers_and_one(hosts, engine, placement):
     assert_as_one_process(results, f"shm+{engine}", local_ranks)
 
 
+@pytest.mark.exhaustive
 def test_an_engine_can_join_all_workers_directly():
     results = workers.run(lambda _: conform_and_fit("gloo", hierarchical=False), 3)
     assert_as_one_process(results, "gloo", [0, 1, 2])
 
 
-@pytest.mark.parametrize("placement", [exhaustive([0, 1]), [0, 0, 1]], ids=str)
+@pytest.mark.parametrize("placement", [[0, 1], exhaustive([0, 0, 1])], ids=str)
 def test_mpi(hosts, placement, tmp_path):
     from tests.comm import under_mpi
 

@@ -197,7 +197,8 @@ ALSO_TRACED = ("a fixed shuffle", "padding", "ragged rows", "sparse rows", "a fi
 @pytest.mark.parametrize(
     ("name", "traced"),
     [
-        *((x, False) for x in PIPELINES),
+        *((x, False) for x in PIPELINES if x != "a long chain"),
+        exhaustive("a long chain", False),
         *((x, True) for x in ALSO_TRACED[:2]),
         *(exhaustive(x, True) for x in ALSO_TRACED[2:]),
     ],

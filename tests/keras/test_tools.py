@@ -6,6 +6,7 @@ import io
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, data, network, trained
@@ -29,6 +30,15 @@ def test_messages_and_progress_bars_show_once():
     chief, other = workers.run_strategy(work, 2)
     assert "reducing learning rate" in chief and "early stopping" in chief
     assert other == ""
+
+
+def test_a_worker_that_is_gone_while_another_waits_for_a_batch_is_not_blamed_on_the_data():
+    def work(strategy):
+        batches = iter(strategy.experimental_distribute_dataset(tf.data.Dataset.range(8).batch(2)))
+        return workers.error_of(next, batches) if strategy.is_chief else None
+
+    (kind, message), _ = workers.run_strategy(work, 2)
+    assert kind == "WorkerLostError" and "has exited" in message and "equally long" not in message
 
 
 def test_the_deprecated_iterators_are_refused_by_name():

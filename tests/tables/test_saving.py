@@ -71,7 +71,9 @@ def resumed(way, folder, scope):
     return rows_of(model)
 
 
-@pytest.mark.parametrize("way", ["load_model", "load_weights", "tf", "bare", "backup"])
+@pytest.mark.parametrize(
+    "way", ["load_model", exhaustive("load_weights"), exhaustive("tf"), "bare", "backup"]
+)
 def test_what_was_saved_goes_on_with_another_number_of_workers(way, saved, undisturbed):
     results = workers.run_strategy(lambda strategy: resumed(way, saved, strategy.scope), 2)
     assert_identical(results)

@@ -1,4 +1,5 @@
 // A table's kernels for TensorFlow, and its other functions for ctypes. tables/shard.py calls both.
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <numeric>
@@ -53,6 +54,8 @@ struct Kernel {
 const int64_t* numbers(const Tensor& tensor) { return reinterpret_cast<const int64_t*>(tensor.in); }
 int64_t length(const Tensor& ids) { return static_cast<int64_t>(ids.bytes() / sizeof(int64_t)); }
 
+constexpr size_t kAhead = 8;
+
 void read(const Kernel& kernel, Call& call) {
   int type = 0;
   const Tensor ids = call.input(0), sample = call.input(1, &type);
@@ -63,8 +66,15 @@ void read(const Kernel& kernel, Call& call) {
     dims[0] = length(ids);
     char* out = call.allocate(0, type, dims);
     const uint64_t width = column.row_bytes(), size = sample.dtype.bytes, choices = static_cast<uint64_t>(sample.dims[0]);
-    for (int64_t i = 0; i < dims[0]; ++i, out += width) {
-      const int64_t id = numbers(ids)[i], place = table.find(id);
+    // First all places, so that the rows can be asked of the memory ahead of their use.
+    std::vector<int64_t> places(static_cast<size_t>(dims[0]) + kAhead, -1);
+    std::transform(numbers(ids), numbers(ids) + dims[0], places.begin(), [&](int64_t id) { return table.find(id); });
+    for (size_t i = 0; i + kAhead < places.size(); ++i, out += width) {
+      if (const int64_t next = places[i + kAhead]; next >= 0) {
+        const char* row = column.read(static_cast<uint32_t>(next));
+        for (uint64_t byte = 0; byte < std::min<uint64_t>(width, 256); byte += 64) __builtin_prefetch(row + byte);
+      }
+      const int64_t id = numbers(ids)[i], place = places[i];
       if (place >= 0) std::memcpy(out, column.read(static_cast<uint32_t>(place)), width);
       if (place < 0 && choices == 1) std::memcpy(out, sample.in, width);
       for (uint64_t j = 0; place < 0 && choices > 1 && j * size < width; ++j) {
@@ -154,7 +164,7 @@ CROSSDEV_EXPORT void crossdev_clear_table(int64_t id) {
 // Copies the ids from the place `first` on, `most` at most. Returns the number of all rows.
 CROSSDEV_EXPORT uint64_t crossdev_table_ids(int64_t id, uint64_t first, uint64_t most, int64_t* out) {
   return with_table(id, [&](Table& table) {
-    const std::vector<int64_t>& ids = table.ids();
+    const Ids& ids = table.ids();
     if (first < ids.size()) std::copy_n(ids.data() + first, std::min<uint64_t>(most, ids.size() - first), out);
     return uint64_t{ids.size()};
   });

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "pages.h"
+
 namespace crossdev {
 
 // SplitMix64's finalizer. Saved tables depend on it, and on the two functions below.
@@ -28,7 +30,7 @@ constexpr uint64_t sampled_row(int64_t id, uint64_t element, uint64_t rows) {
   return (mixed(mixed(static_cast<uint64_t>(id)) + (element + 1) * 0x9e3779b97f4a7c15ULL) >> 32) * rows >> 32;
 }
 
-// Grows block by block, so it never needs twice its memory.
+// Grows block by block, so it never needs twice its memory. The blocks lie in larger slabs.
 class Column {
  public:
   explicit Column(std::string blank);  // What a row holds until it is written.
@@ -36,21 +38,24 @@ class Column {
   uint64_t row_bytes() const { return blank_.size(); }
   const char* read(uint32_t place) const;
   void write(uint32_t place, const char* row);
-  void clear() { blocks_.clear(); }
+  void clear();
 
  private:
   const std::string blank_;
   const uint64_t rows_a_block_;
-  std::vector<std::unique_ptr<char[]>> blocks_;
+  std::vector<char*> blocks_;
+  std::vector<std::unique_ptr<char, Unmap>> slabs_;
 };
+
+using Ids = std::vector<int64_t, InPages<int64_t>>;
 
 class Table {
  public:
   Table() { places_.max_load_factor(0.8f); }
   Table(const Table&) = delete;
 
-  const std::vector<int64_t>& ids() const { return ids_; }  // By place.
-  int64_t find(int64_t id) const;                           // The place, or -1.
+  const Ids& ids() const { return ids_; }  // By place.
+  int64_t find(int64_t id) const;          // The place, or -1.
   uint32_t find_or_add(int64_t id);
   void clear_column(int64_t number);  // The rows stay in the others, if there are others.
   void clear();
@@ -64,7 +69,7 @@ class Table {
   };
   struct ById {
     using is_transparent = void;
-    const std::vector<int64_t>* ids;
+    const Ids* ids;
 
     int64_t id(int64_t own) const { return own; }
     int64_t id(Place place) const { return (*ids)[place.number]; }
@@ -78,8 +83,8 @@ class Table {
     bool operator()(A a, B b) const { return id(a) == id(b); }
   };
 
-  std::vector<int64_t> ids_;
-  tsl::robin_map<Place, char, Hash, Equal> places_{0, Hash{{&ids_}}, Equal{{&ids_}}};
+  Ids ids_;
+  tsl::robin_map<Place, char, Hash, Equal, InPages<std::pair<Place, char>>> places_{0, Hash{{&ids_}}, Equal{{&ids_}}};
 };
 
 }  // namespace crossdev
