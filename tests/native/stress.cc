@@ -110,7 +110,8 @@ void run_round(Group& group, int rank, int number, unsigned seed, float* slots) 
   }
   switch (round.operation) {
     case Operation::kAllReduce: group.all_reduce(round); break;
-    case Operation::kUpdate: break;
+    case Operation::kUpdate:
+    case Operation::kAllToAll: break;
     case Operation::kBroadcast: group.broadcast(round); break;
     case Operation::kAllGather: CHECK(group.all_gather(round, [](const std::vector<int64_t>&) {}));
   }

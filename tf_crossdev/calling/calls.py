@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from tf_crossdev.calling import parcels
 from tf_crossdev.calling.parcels import Parcel
-from tf_crossdev.errors import CrossDevError, WorkerLostError, WorkerTimeoutError
+from tf_crossdev.errors import CrossDevError
+from tf_crossdev.launching.job import VICTIM
 
 _is_unpacking = False
 
@@ -23,10 +24,10 @@ class Failed(Exception):
     """Of one attempt."""
 
     def __init__(self, errors: Sequence[BaseException]) -> None:
-        """`errors` are in the order seen. A victim may report before the worker at fault."""
+        """`errors` are in the order seen. Those that a worker has raised have a cause."""
 
         def is_victim(error: BaseException) -> bool:
-            return isinstance(error, WorkerLostError | WorkerTimeoutError) and bool(error.__cause__)
+            return bool(error.__cause__ and VICTIM.search(f"{type(error).__name__}: {error}"))
 
         self.error = min(errors, key=is_victim)
 

@@ -16,7 +16,7 @@ from tf_crossdev.calling.parcels import Parcel
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.cluster.model import MAX_WORKERS_A_HOST
 from tf_crossdev.errors import WorkerLostError, WorkerTimeoutError
-from tf_crossdev.launching.job import Failure, Job
+from tf_crossdev.launching.job import Job
 from tf_crossdev.launching.output import Output
 from tf_crossdev.launching.workers import local_workers
 
@@ -79,26 +79,25 @@ def run(
             if late and not job.failures:
                 names = ", ".join(f"worker {rank}" for rank in late)
                 raise WorkerTimeoutError(f"{names} did not finish within {timeout} s.")
-            ends = job.failures or [Failure(rank, 0) for rank in range(count)]
-            return _collect(call, Path(replies), ends)
+            return _collect(call, Path(replies), count, dict(job.failures))
 
     with tempfile.TemporaryDirectory(prefix="tf-crossdev-") as folder:
         _write(Path(folder, "call"), Reply(call.parcel))
         return call.results(attempt, max_restarts)
 
 
-def _collect(call: Call, folder: Path, ends: Sequence[tuple[Any, int]]) -> list[Reply]:
-    """`ends` are ranks with their exit statuses."""
+def _collect(call: Call, folder: Path, count: int, failed: dict[Any, int]) -> list[Reply]:
+    """`failed` has exit statuses by rank, in the order seen. Then the others have been stopped."""
     replies, errors = [], []
-    for rank, status in ends:
-        path = folder / str(rank)
+    for rank in dict.fromkeys([*failed, *range(count)]):
+        path, status = folder / str(rank), failed.get(rank, 0)
         reply = _read(path, _copied) if path.exists() else None
         if reply is not None and reply.trace is not None:
             errors.append(call.error_in(rank, reply))
-        elif reply is None or status:
+        elif status or (reply is None and not failed):
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             errors.append(WorkerLostError(f"worker {rank} ended without a result ({how})."))
-        else:
+        elif reply is not None:
             replies.append(reply)
     if errors:
         raise Failed(errors)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import selectors
 import signal
 import subprocess
@@ -15,6 +16,8 @@ from tf_crossdev.launching.workers import Worker
 
 # After a failure the others get time to say what they saw, then to clean up, and are then killed.
 _STOPPING = ((2.0, signal.SIGTERM), (10.0, signal.SIGKILL))
+# In the last words of a worker that has only lost another. It may exit before that one.
+VICTIM = re.compile(r"WorkerLostError|WorkerTimeoutError|has given up| needs it for ")
 
 
 class Failure(NamedTuple):

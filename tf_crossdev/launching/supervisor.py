@@ -2,19 +2,17 @@
 
 import contextlib
 import os
-import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tf_crossdev.launching.job import Failure, Job
+from tf_crossdev.launching.job import VICTIM, Failure, Job
 from tf_crossdev.launching.output import Output
 from tf_crossdev.launching.workers import Worker
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SHOWN_LINES = 12
-_VICTIM = re.compile(r"WorkerLostError|WorkerTimeoutError|has given up| needs it for ")
 
 
 class Outcome(NamedTuple):
@@ -41,8 +39,7 @@ def supervise(
         return Outcome(0, bool(received))
 
     def is_victim(failure: Failure) -> bool:
-        """It may exit before the worker that it has lost."""
-        return failure.status > 0 and any(map(_VICTIM.search, _last_words(output, failure.rank)))
+        return failure.status > 0 and any(map(VICTIM.search, _last_words(output, failure.rank)))
 
     rank, status = min(job.failures, key=is_victim)
     who = "mpiexec" if rank is None else f"worker {rank}"
