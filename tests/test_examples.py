@@ -50,6 +50,7 @@ def test_on_two_workers(name, arguments, least, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [[], ["--cluster"]], ids=str)
+@pytest.mark.exhaustive
 def test_the_stock_strategy_with_our_ops(arguments):
     def run():
         return printed_by("mirrored_strategy", "--epochs=1", *arguments)

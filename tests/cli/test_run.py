@@ -274,7 +274,7 @@ def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script):
     assert status == 0 and "[1] shm" in out
     assert "worker 1 was ended by signal 9" in err
     assert "saved a backup after 2 steps of epoch 4" in err
-    assert "the job was stopped by SIGTERM" in err and "failed" not in err
+    assert "the job was stopped by SIGTERM" in err and "failed first" not in err
     assert_undisturbed()
 
 

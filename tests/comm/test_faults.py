@@ -283,6 +283,7 @@ def test_a_worker_that_runs_twice_is_refused():
     assert kinds == ["ClusterConfigError", "WorkerTimeoutError", "WorkerTimeoutError"]
 
 
+@pytest.mark.exhaustive
 def test_mpi_names_a_disagreeing_a_late_and_an_exited_worker(hosts, tmp_path):
     def work():
         errors = []

@@ -77,6 +77,7 @@ def test_tables_of_different_heights_are_a_mismatch():
 
 
 @pytest.mark.parametrize("has_chief", [exhaustive(False), True])
+@pytest.mark.exhaustive
 def test_the_contract_between_graphs_on_running_servers(has_chief):
     def client(spec, job, index, rank, devices):
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(

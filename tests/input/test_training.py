@@ -98,7 +98,7 @@ def trained_on(make, root, scope):
 
 
 @pytest.mark.parametrize(
-    "make", [records, images, Pictures, *map(exhaustive, [slices, listed, texts, sounds])]
+    "make", [records, images, *map(exhaustive, [Pictures, slices, listed, texts, sounds])]
 )
 def test_a_worker_reads_under_half_and_training_equals_one_process(make, root):
     divide = True if make is Pictures else "auto"
@@ -116,6 +116,7 @@ def test_a_worker_reads_under_half_and_training_equals_one_process(make, root):
 
 
 @pytest.mark.parametrize("shape", [(2, 2), exhaustive((2, 1)), exhaustive((3, 1))])
+@pytest.mark.exhaustive
 def test_every_loop_takes_divided_input(shape, root):
     def script(scope):
         model = classifier(scope)
@@ -188,6 +189,7 @@ def test_a_bad_example_stops_all_with_its_error_its_name_and_the_rank(make, tmp_
             assert f"worker 1 could not read its input, at {corrupt!r}:" in damaged[1]
 
 
+@pytest.mark.exhaustive
 def test_a_bad_example_beyond_the_last_step_does_no_harm(root):
     def script(scope):
         names = [*files.images_in(root)[:12], *["missing"] * 6]

@@ -70,6 +70,7 @@ def convolution_and_pooling():
     return network(*middle)
 
 
+@pytest.mark.exhaustive
 def test_convolution_and_pooling_are_not_given_an_empty_share():
     def script(scope):
         with scope():
@@ -117,6 +118,7 @@ def loop_options(scope):
     ]
 
 
+@pytest.mark.exhaustive
 def test_validation_split_and_step_counts():
     assert_equals_one_process(loop_options, (2, 2))
 

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests import workers
@@ -113,6 +114,7 @@ def test_a_running_maximum_is_not_summed(layout):
     assert assert_equals_one_process(users_metrics, layout) == [4, 4, 4]
 
 
+@pytest.mark.exhaustive
 def test_metrics_with_much_state_and_metrics_made_of_others():
     def script(scope):
         x, y = data(9)
@@ -193,6 +195,7 @@ def test_steps_that_assign_and_layers_that_keep_state(layout):
     assert_equals_one_process(state_and_assignments, layout, undivided=["the step sets"])
 
 
+@pytest.mark.exhaustive
 def test_a_stateful_rnn_a_row_counter_and_a_running_mean():
     def script(scope):
         x, y = data(8)
@@ -261,6 +264,7 @@ def compiled(scope):
     return trained(model, x, y, batch_size=8), model.predict(x, verbose=0)
 
 
+@pytest.mark.exhaustive
 def test_jit_compile(layout):
     assert_equals_one_process(compiled, layout)
 

@@ -55,6 +55,7 @@ def changes_after_the_scope(scope):
     return first, trained(model, x, y, batch_size=4)
 
 
+@pytest.mark.exhaustive
 def test_a_model_stays_distributed_when_it_is_changed_later(layout):
     assert_equals_one_process(changes_after_the_scope, layout)
 
@@ -123,6 +124,7 @@ def test_one_worker_writes_and_any_may_save(layout, tmp_path):
         )
 
 
+@pytest.mark.exhaustive
 def test_a_saved_model_loads_without_this_package(tmp_path):
     def work(strategy):
         model = compiled_network(strategy.scope)

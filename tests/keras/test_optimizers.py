@@ -85,6 +85,7 @@ def test_sparse_gradients_with_repeated_rows(layout):
     assert_equals_one_process(embeddings, layout)
 
 
+@pytest.mark.exhaustive
 def test_every_built_in_optimizer():
     def script(scope):
         results = {}
@@ -103,6 +104,7 @@ def test_every_built_in_optimizer():
     assert len(assert_equals_one_process(script, (2, 2))) >= 12
 
 
+@pytest.mark.exhaustive
 def test_schedules_averages_constraints_and_subclasses():
     class Normalising(SGD):
         def apply_gradients(self, grads_and_vars):

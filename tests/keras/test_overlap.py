@@ -63,7 +63,7 @@ def script(scope, name, **options):
     return parity.trained(model, IDS, parity.data(13)[1], batch_size=5, **options)
 
 
-@pytest.mark.parametrize("placement", [[0, 0, 1], exhaustive([0, 1])], ids=str)
+@pytest.mark.parametrize("placement", [[0, 1], exhaustive([0, 0, 1])], ids=str)
 def test_buckets_equal_one_process_and_are_used_only_between_hosts(hosts, placement):
     def work(_):
         buckets.LEAST_BYTES, lead, found = 1, buckets.lead, []

@@ -57,6 +57,7 @@ def test_a_job_goes_on_exactly_on_any_number_of_workers(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [x if x == "shuffled" else exhaustive(x) for x in INPUTS])
+@pytest.mark.exhaustive
 def test_a_job_goes_on_from_the_end_of_an_epoch(kind, tmp_path):
     run(2, tmp_path / "backup", 14, kind=kind, save_freq="epoch")
     resumed = run(2, tmp_path / "backup", kind=kind, save_freq="epoch")

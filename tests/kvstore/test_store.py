@@ -92,7 +92,9 @@ def test_sums_in_one_process(name):
         assert sums_what_four_devices_push(name, key_type) == (name, 0)
 
 
-@pytest.mark.parametrize(("name", "key_type"), [("dist_sync", int), ("dist_device_sync", str)])
+@pytest.mark.parametrize(
+    ("name", "key_type"), [("dist_sync", int), exhaustive("dist_device_sync", str)]
+)
 def test_sums_on_three_workers(name, key_type):
     results = workers.run(lambda _: sums_what_four_devices_push(name, key_type), 3)
     assert results == [(name, rank) for rank in range(3)]

@@ -23,6 +23,7 @@ def programs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
+@pytest.mark.exhaustive
 def test_the_protocol_under_a_sanitizer(programs, sanitizer):
     # Older sanitizers cannot start under the address randomisation of newer kernels.
     command = ["setarch", platform.machine(), "--addr-no-randomize", programs / sanitizer]

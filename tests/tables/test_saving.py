@@ -155,6 +155,7 @@ WORDS = [["a", "bé", ""], ["c", "a", "a"], ["", "", ""], ["[UNK0]", "c", "d"]]
 NUMBERS = [[-1, 2**62, 0], [5, -1, -1], [0, 0, 0], [-2, 5, 1]]
 
 
+@pytest.mark.exhaustive
 def test_an_unsharded_model_predicts_the_same_without_this_package(tmp_path):
     def work(strategy):
         with strategy.scope():

@@ -61,9 +61,8 @@ def on_workers(function, layout, **options):
 @pytest.mark.parametrize(
     "name",
     [
-        "Adagrad",
         "scaled and clipped",
-        *map(exhaustive, ["SGD", "clipnorm", "clipvalue", "own step"]),
+        *map(exhaustive, ["Adagrad", "SGD", "clipnorm", "clipvalue", "own step"]),
     ],
 )
 def test_training_equals_keras_embedding(name, layout):

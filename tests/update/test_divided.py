@@ -140,6 +140,7 @@ def test_state_that_one_worker_assigns_is_a_mismatch():
         )
 
 
+@pytest.mark.exhaustive
 def test_training_alone_leaves_the_others_state_as_it_was():
     def work(strategy):
         model = compiled(strategy.scope)
@@ -168,6 +169,7 @@ def test_hosts_of_different_sizes_equal_one_process(hosts):
     parity.assert_identical(results)
 
 
+@pytest.mark.exhaustive
 def test_a_worker_killed_within_an_update_is_named_and_the_backup_is_whole(tmp_path):
     def make(scope):
         keras.utils.set_random_seed(1)
