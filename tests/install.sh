@@ -13,7 +13,7 @@ awk '/^```$/ { exit } on; /^```python$/ { on = 1 }' "$root/README.md" > train.py
 echo 'print("engine", strategy.engine, tf_crossdev._native.why_unavailable("gloo"))' >> train.py
 bare() { PATH="$folder/venv/bin" "$@"; }
 
-bare pip install -q tensorflow-cpu
+bare pip install -q --no-compile tensorflow-cpu
 for source in "$root"/dist/*.whl "git+file://$root"; do
   bare pip install -q --no-cache-dir "$source"
   test "$(bare pip list --format freeze | grep -c '^tensorflow')" = 1

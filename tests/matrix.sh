@@ -22,7 +22,7 @@ for row in ${@:-oldest 3.12 newest}; do
   folder=$(mktemp -d)
   trap 'rm -rf "$folder"' EXIT
   "${pythons[$row]:-python3}" -m venv "$folder/venv"
-  "$folder/venv/bin/pip" install -q ${packages[$row]} "$(echo dist/*.whl)[test]"
+  "$folder/venv/bin/pip" install -q --no-compile ${packages[$row]} "$(echo dist/*.whl)[test]"
   cp -r tests pyproject.toml "$folder"  # So that they import the wheel, and not the checkout.
   left_out="huge or exhaustive or launchers or integrations${marks[$row]- or keras_hub}"
   (cd "$folder" && venv/bin/pytest -n 2 --dist worksteal -m "not ($left_out)" ${tests[$row]})

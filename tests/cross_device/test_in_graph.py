@@ -81,7 +81,7 @@ def test_gpu_specs_build_their_graphs(name):
     assert sum(op.type == "NcclAllReduce" for op in graph.get_operations()) == 4 * ("nccl" in name)
 
 
-@pytest.mark.parametrize("whose", ["ours", "stock"])
+@pytest.mark.parametrize("whose", ["ours", pytest.param("stock", marks=pytest.mark.exhaustive)])
 def test_training_equals_one_process(whose):
     def script(scope):
         keras.utils.set_random_seed(0)
