@@ -100,7 +100,7 @@ class Stage:
             case "shard":
                 return source.shard(node._num_shards, node._index)
             case "prefetch":
-                return source.prefetch(node._buffer_size)
+                return source.prefetch(int(node._buffer_size))
             case "options":
                 return source.with_options(node.options())
             case "assert_cardinality":
