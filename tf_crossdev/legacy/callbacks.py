@@ -9,6 +9,7 @@ from tf_crossdev.errors import CrossDevError
 from tf_crossdev.patching import Original
 from tf_crossdev.strategy import agreement
 from tf_crossdev.strategy.extended import Extended, current_strategy
+from tf_crossdev.strategy.lone_callback import LoneCallback
 
 _WRITERS = tuple(
     getattr(tf_keras.callbacks, name)
@@ -55,23 +56,12 @@ class _KeepInStep(tf_keras.callbacks.Callback):
         self.model.stop_training = bool(stops)
 
 
-class _Alone:
-    """A callback that only the chief runs. It may save metrics, whose reading is else a round."""
-
-    def __init__(self, callback: Any, extended: Extended) -> None:
-        self._callback, self._extended = callback, extended
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._callback, name)
-        return self._extended.alone()(found) if name.startswith(("on_", "set_")) else found
-
-
 def add_defaults(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
     original(callbacks, *args, **kwargs)
     if (strategy := current_strategy()) is not None:
         extended = strategy.extended
         callbacks.callbacks = [
-            _Alone(one, extended) if isinstance(one, _WRITERS) else one
+            LoneCallback(one, extended) if isinstance(one, _WRITERS) else one
             for one in [*callbacks.callbacks, _KeepInStep(extended)]
             if extended.comm.rank == 0 or not isinstance(one, _WRITERS)
         ]

@@ -16,6 +16,7 @@ from tf_crossdev.keras.loop.backups import Backups
 from tf_crossdev.patching import Original
 from tf_crossdev.strategy import agreement
 from tf_crossdev.strategy.extended import Extended
+from tf_crossdev.strategy.lone_callback import LoneCallback
 
 WRITERS = tuple(
     getattr(keras.callbacks, name)
@@ -152,24 +153,13 @@ class _Votes(NamedTuple):
     has_failed: Any  # The write of one has.
 
 
-class _Alone:
-    """A user's subclass of a callback that only the chief runs. It may predict, or evaluate."""
-
-    def __init__(self, callback: Any, extended: Extended) -> None:
-        self.callback, self._extended = callback, extended
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.callback, name)
-        return self._extended.alone()(found) if name.startswith(("on_", "set_")) else found
-
-
 def _arrange(callbacks: Any, model: Any) -> None:
     extended = getattr(compat.strategy_of(model), "extended", None)
     if not isinstance(extended, Extended):
         return
     if any(isinstance(callback, KeepInStep) for callback in callbacks.callbacks[-1:]):
         return
-    own = [c.callback if isinstance(c, _Alone) else c for c in callbacks.callbacks]
+    own = [c.callback if isinstance(c, LoneCallback) else c for c in callbacks.callbacks]
     own_backups = [c for c in own if isinstance(c, keras.callbacks.BackupAndRestore)]
     is_lone = extended.comm.size * len(extended.worker_devices) == 1
     if is_lone and extended.should_checkpoint and not own_backups:
@@ -188,7 +178,7 @@ def _arrange(callbacks: Any, model: Any) -> None:
     last.set_model(model)
     last.set_params(getattr(callbacks, "params", None))
     callbacks.callbacks = [
-        _Alone(c, extended)
+        LoneCallback(c, extended)
         if isinstance(c, WRITERS) and not (is_built_in(c) or isinstance(c, by_all))
         else c
         for c in [*kept, last]
