@@ -10,6 +10,7 @@ from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from tensorflow.python.autograph.core.converter import ConversionOptions
 from tensorflow.python.autograph.impl.api import autograph_artifact as unconverted
 from tensorflow.python.autograph.impl.api import converted_call
+from tensorflow.python.checkpoint import checkpoint_management
 from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure as data_structure
 from tensorflow.python.distribute import distribute_utils, mirrored_run
@@ -17,6 +18,7 @@ from tensorflow.python.distribute.device_util import current as current_device
 from tensorflow.python.distribute.distribute_lib import (
     StrategyExtendedV1,
     _CrossReplicaThreadMode,
+    _DefaultReplicaThreadMode,
     _pop_per_thread_mode,
     _push_per_thread_mode,
     get_update_replica_id,
@@ -55,6 +57,7 @@ from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGrap
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.summary_ops_v2 import _summary_state as summary_state
+from tensorflow.python.saved_model import save as saved_model_save
 from tensorflow.python.saved_model.registration import register_checkpoint_saver
 from tensorflow.python.trackable.base import CheckpointInitialValue, Trackable
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
@@ -91,6 +94,19 @@ def outside_of_replicas(strategy: tf.distribute.Strategy) -> Iterator[None]:
             stack.callback(_pop_per_thread_mode)
         with strategy.scope():
             yield
+
+
+@contextlib.contextmanager
+def without_strategy() -> Iterator[None]:
+    """Suspends this thread's scope, so that new variables are plain and need no collective."""
+    graph = tf.compat.v1.get_default_graph()
+    creators, graph._variable_creator_stack = graph._variable_creator_stack, []
+    _push_per_thread_mode(_DefaultReplicaThreadMode())
+    try:
+        yield
+    finally:
+        _pop_per_thread_mode()
+        graph._variable_creator_stack = creators
 
 
 def is_branch(graph: Any) -> bool:
@@ -241,6 +257,7 @@ __all__ = [
     "Trackable",
     "anonymous_name",
     "branches_of",
+    "checkpoint_management",
     "colocate_with",
     "constant_value_as_shape",
     "context",
@@ -260,6 +277,7 @@ __all__ = [
     "nccl_all_sum",
     "op_definition",
     "register_checkpoint_saver",
+    "saved_model_save",
     "stateless_ops",
     "stateless_ops_v2",
     "stop_recording",

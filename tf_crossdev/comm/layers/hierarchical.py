@@ -124,7 +124,8 @@ class HierarchicalCommunicator(Communicator):
         if self._network is not None:
             waited[self.rank] = sum(levels[0].waited)
         return Progress(
-            levels[0].rounds if self._network is not None else levels[0].rounds // 2,
+            # Compression can take two rounds of the network for one, which only leaders see.
+            levels[-1].rounds // 2 if len(self._own_host) > 1 else levels[0].rounds,
             sum(level.bytes_sent for level in levels),
             waited,
             sum(level.steps for level in levels),
