@@ -16,6 +16,7 @@ from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
 from tf_crossdev.cross_device.in_process import choose_the_best
+from tf_crossdev.input import autotuning
 from tf_crossdev.keras import install
 from tf_crossdev.keras.step.plan import Settings
 from tf_crossdev.legacy import install as legacy
@@ -97,10 +98,12 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             self._while_open = contextlib.ExitStack()
             if cluster.rank == 0 and self.engine in ("local", "shm"):  # Else it has been said.
                 _native.say_what_is_missing()
+            if self._membership.cpus == 1:
+                self._while_open.enter_context(autotuning.turned_off())
+            weakref.finalize(self, self._while_open.close)
             if cluster.size > 1:
                 self._while_open.enter_context(install.watching_fit(extended))
                 self._while_open.enter_context(checkpoints.saving_together(self.is_chief))
-                weakref.finalize(self, self._while_open.close)
 
     @property
     def rank(self) -> int:

@@ -1,21 +1,29 @@
+import contextlib
 import os
+import subprocess
+import sys
 
+import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_crossdev.launching import cores
+import tf_crossdev
+from tests import workers
+from tf_crossdev.launching import cores, quota
+from tf_crossdev.launching.workers import local_workers
 
 
 @given(st.integers(1, 35), st.integers(1, 2), st.integers(1, 64))
-def test_workers_get_equal_and_separate_shares_of_whole_cores(count, threads, workers):
+def test_workers_get_equal_and_separate_shares_of_whole_cores(count, threads, size):
     all_cores = [range(first, count * threads, count) for first in range(count)]
-    shares = [cores.share_of(all_cores, index, workers) for index in range(workers)]
+    shares = [cores.share_of(all_cores, index, size) for index in range(size)]
     assert len({len(share) for share in shares}) == 1
-    if workers <= count * threads:
-        assert len({cpu for share in shares for cpu in share}) == workers * len(shares[0])
-    if workers <= count:
-        assert {len({cpu % count for cpu in share}) for share in shares} == {count // workers}
-        assert len(shares[0]) == count // workers * threads
+    if size <= count * threads:
+        assert len({cpu for share in shares for cpu in share}) == size * len(shares[0])
+    if size <= count:
+        assert {len({cpu % count for cpu in share}) for share in shares} == {count // size}
+        assert len(shares[0]) == count // size * threads
 
 
 def test_cpus_that_are_one_core_are_found(tmp_path, monkeypatch):
@@ -30,5 +38,68 @@ def test_cpus_that_are_one_core_are_found(tmp_path, monkeypatch):
 
 def test_threads_follow_a_containers_quota(monkeypatch):
     monkeypatch.setattr(cores, "cores", lambda: [[cpu] for cpu in range(64)])
-    monkeypatch.setattr(cores.loky, "cpu_count", lambda: 4)
+    monkeypatch.setattr(cores, "usable", lambda: list(range(64)))
+    monkeypatch.setattr(quota, "find", lambda: quota.Quota(4, 1))
     assert [cores.threads_for(count) for count in (1, 2, 8)] == [4, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("groups", "mount", "files", "cpus"),
+    [
+        ("0::/a/b", "/ cgroup2 rw", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 1"}, 3),
+        ("0::/a/b", "/ cgroup2 rw", {"cpu.max": "8 1", "a/b/cpu.max": "2 1"}, 2),
+        ("0::/pod/a", "/pod cgroup2 rw", {"a/cpu.max": "5 1"}, 5),
+        ("0::/a", "/ cgroup2 rw", {"b/cpu.max": "5 1"}, None),
+        (
+            "3:cpuset:/\n2:cpu,cpuacct:/a/b",
+            "/ cgroup rw,cpu,cpuacct",
+            {"a/cpu.cfs_quota_us": "4\n", "a/cpu.cfs_period_us": "1\n"}
+            | {"a/b/cpu.cfs_quota_us": "-1\n", "a/b/cpu.cfs_period_us": "1\n"},
+            4,
+        ),
+    ],
+)
+def test_the_smallest_quota_of_nested_groups_counts(groups, mount, files, cpus, tmp_path):
+    root, kind, options = mount.split()
+    (tmp_path / "cgroup").write_text(groups + "\n")
+    (tmp_path / "mountinfo").write_text(
+        f"1 0 0:1 / / rw - ext4 a rw\n2 1 0:2 {root} {tmp_path}/x\\040y rw - {kind} a {options}\n"
+    )
+    for name, text in files.items():
+        (path := tmp_path / "x y" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    found = quota.find(tmp_path)
+    assert (found and found.cpus) == cpus
+
+
+def test_workers_of_another_launcher_share_a_quota():
+    def work(rank):
+        cores.usable, quota.find = lambda: list(range(64)), lambda: quota.Quota(6, 1)
+        del os.environ["TF_NUM_INTRAOP_THREADS"]
+        tf_crossdev.MultiWorkerStrategy().close()
+        return tf.config.threading.get_intra_op_parallelism_threads()
+
+    assert workers.run(work, 2) == [3, 3]
+
+
+def test_no_iterator_of_a_worker_with_one_cpu_has_an_autotuner_to_wait_for():
+    def work(rank):
+        def is_tuned():
+            iterator = iter(tf.data.Dataset.range(8).batch(2))
+            with contextlib.suppress(tf.errors.NotFoundError):
+                tf.raw_ops.IteratorGetModelProto(iterator=iterator._iterator_resource)
+                return True
+            return False
+
+        os.sched_setaffinity(0, cores.usable()[:1])
+        with contextlib.closing(tf_crossdev.MultiWorkerStrategy()):
+            inside = is_tuned()
+        return inside, is_tuned()
+
+    assert workers.run(work, 2) == [(False, True)] * 2
+
+
+def test_the_launcher_lets_a_workers_threads_finish_before_those_that_they_wake():
+    code = "import os; print(os.sched_getscheduler(0))"
+    worker = local_workers(1)[0].start([sys.executable, "-c", code], stdout=subprocess.PIPE)
+    assert int(worker.communicate()[0]) == os.SCHED_BATCH

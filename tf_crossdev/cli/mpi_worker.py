@@ -5,11 +5,12 @@ import os
 import sys
 
 from tf_crossdev.cluster import mpi_world
+from tf_crossdev.launching.cores import pin
 from tf_crossdev.launching.workers import COMMAND_VARIABLE
 
 if __name__ == "__main__":
     command, shares = json.loads(os.environ.pop(COMMAND_VARIABLE))
     rank = next(os.environ[name] for name, _, _ in mpi_world.VARIABLES if name in os.environ)
     if sys.platform == "linux":  # Open MPI has bound it to one core, and MPICH to none.
-        os.sched_setaffinity(0, shares[int(rank)])
+        pin(shares[int(rank)])
     os.execv(command[0], command)

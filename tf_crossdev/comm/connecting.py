@@ -11,12 +11,13 @@ from absl import logging
 
 from tf_crossdev import _native
 from tf_crossdev.cluster import Cluster, mpi_world
-from tf_crossdev.comm import gpus
+from tf_crossdev.comm import cpus, gpus
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.comm.engines.shm import ShmCommunicator
 from tf_crossdev.comm.layers.hierarchical import HierarchicalCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
+from tf_crossdev.launching import cores
 from tf_crossdev.membership.generation import Generation
 from tf_crossdev.membership.watchdog import Watchdog
 
@@ -36,6 +37,7 @@ class Group:
         self, comm: Communicator, wishes: Wishes, watchdog: Watchdog | None = None
     ) -> None:
         self.comm, self.wishes, self._watchdog = comm, wishes, watchdog
+        self.cpus = len(cores.usable())  # How many this worker has to itself.
 
     def set_timeout(self, seconds: float) -> None:
         if self._watchdog is None:
@@ -59,10 +61,11 @@ def connect(cluster: Cluster, wishes: Wishes, offer: gpus.Offer, timeout: float)
     local = may_share and cluster.seems_one_host() and not _native.why_unavailable("shm")
     generation = Generation(cluster, timeout, local=local)
     with generation.channel.closed_on_error():
+        own_cpus = cpus.divide(generation)
         own_gpus, by_nccl = _divide_gpus(generation, offer)
         route = _choose(generation, wishes, by_nccl, cluster.launcher == "mpiexec")
         group = _join(generation, wishes, route, timeout)
-    group.comm.has_own_gpus = by_nccl
+    group.comm.has_own_gpus, group.cpus = by_nccl, own_cpus
     group.generation, group.gpus = generation.number, own_gpus
     return group
 

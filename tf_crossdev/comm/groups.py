@@ -61,6 +61,10 @@ class Membership:
         return self._group.comm
 
     @property
+    def cpus(self) -> int:
+        return self._group.cpus
+
+    @property
     def gpus(self) -> Sequence[str]:
         return self._group.gpus
 

@@ -6,16 +6,31 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import loky
+from tf_crossdev.launching import quota
 
 Core = Sequence[int]  # The CPUs that are threads of one core.
 
 
+def usable() -> list[int]:
+    """Returns the CPUs that this process may run on."""
+    return sorted(
+        os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    )
+
+
+def pin(cpus: Sequence[int]) -> None:
+    """Confines a new worker to its CPUs, before it has any threads. Only for Linux."""
+    os.sched_setaffinity(0, cpus)
+    # A thread that is woken then lets the waking one finish. `input/autotuning.py` says why.
+    with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def cores(topology: str = "/sys/devices/system/cpu") -> list[Core]:
     """Those that this process may use, with the cores of a socket side by side."""
-    cpus = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
     found: dict[tuple[int, str], list[int]] = {}
-    for cpu in sorted(cpus):
+    for cpu in usable():
         key, folder = (0, str(cpu)), Path(topology, f"cpu{cpu}", "topology")
         with contextlib.suppress(OSError):  # Without it, each CPU counts as a core.
             socket = int((folder / "physical_package_id").read_text())
@@ -37,4 +52,5 @@ def share_of(all_cores: Sequence[Core], index: int, count: int) -> list[int]:
 
 def threads_for(count: int) -> int:
     """Of each of so many workers. A container's quota may allow fewer CPUs than it can see."""
-    return max(1, min(loky.cpu_count() // count, len(share_of(cores(), 0, count))))
+    limit, own = quota.find(), len(share_of(cores(), 0, count))
+    return max(1, min(own, len(usable()) // count, limit.cpus // count if limit else own))

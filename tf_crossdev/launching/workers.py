@@ -15,7 +15,7 @@ from tf_crossdev.cluster import mpi_world
 from tf_crossdev.cluster.model import JOB_VARIABLE, Address, Cluster, free_ports
 from tf_crossdev.cluster.tf_config import format_tf_config
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.launching.cores import cores, share_of, threads_for
+from tf_crossdev.launching.cores import cores, pin, share_of, threads_for
 from tf_crossdev.membership.channel import Channel
 
 COMMAND_VARIABLE = "TF_CROSSDEV_COMMAND"
@@ -36,7 +36,7 @@ class Worker(NamedTuple):
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job inherits "ignore".
             if prctl is not None:
                 prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # It must not outlive the launcher.
-                os.sched_setaffinity(0, self.cores)
+                pin(self.cores)
 
         return subprocess.Popen(
             command, env=self.environment, preexec_fn=prepare, start_new_session=True, **options

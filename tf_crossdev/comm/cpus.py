@@ -1,0 +1,41 @@
+"""How many of a host's CPUs each worker has, and thread counts that follow a quota."""
+
+import os
+
+import tensorflow as tf
+from absl import logging
+
+from tf_crossdev.launching import cores, quota
+from tf_crossdev.membership.generation import Generation
+
+
+def divide(generation: Generation) -> int:
+    """Returns this worker's number of CPUs. All workers call it, before TensorFlow starts."""
+    usable, limit = cores.usable(), quota.find()
+    everyones = generation.share("cpus", [usable[0], limit and limit.group])
+    here = [everyones[rank] for rank in generation.own_host]
+    count = max(1, len(usable) // sum(first == usable[0] for first, _ in here))
+    if limit is None:
+        return count
+    allowed = max(1, limit.cpus // sum(group == limit.group for _, group in here))
+    if allowed < len(usable):
+        _limit_threads(allowed)
+    return min(count, allowed)
+
+
+def _limit_threads(count: int) -> None:
+    """TensorFlow would start a thread for each CPU that it sees. The user's settings stay."""
+    config = tf.config.threading
+    try:
+        if not (config.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")):
+            config.set_intra_op_parallelism_threads(count)
+        if not (config.get_inter_op_parallelism_threads() or os.getenv("TF_NUM_INTEROP_THREADS")):
+            config.set_inter_op_parallelism_threads(max(2, count))
+    except RuntimeError:
+        logging.warning(
+            "tf_crossdev: the CPU quota leaves this worker %d CPUs, but TensorFlow has already "
+            "started with more threads, which is slower. Make the strategy first, or set "
+            "TF_NUM_INTRAOP_THREADS=%d.",
+            count,
+            count,
+        )
