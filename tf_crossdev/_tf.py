@@ -36,6 +36,7 @@ from tensorflow.python.distribute.values_util import is_saving_non_distributed
 from tensorflow.python.eager.context import anonymous_name, context
 from tensorflow.python.eager.def_function import Function
 from tensorflow.python.eager.execute import quick_execute
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.eager.record import could_possibly_record, record_operation, stop_recording
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.framework.composite_tensor import CompositeTensor
@@ -268,6 +269,7 @@ __all__ = [
     "distribute_utils",
     "executing_eagerly_outside_functions",
     "flatten_with_tuple_paths",
+    "function_context",
     "gen_math_ops",
     "get_read_write_resource_inputs",
     "get_update_replica_id",

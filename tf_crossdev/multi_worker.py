@@ -16,7 +16,6 @@ from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
 from tf_crossdev.cross_device.in_process import choose_the_best
-from tf_crossdev.input import autotuning
 from tf_crossdev.keras import install
 from tf_crossdev.keras.step.plan import Settings
 from tf_crossdev.legacy import install as legacy
@@ -98,8 +97,6 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             self._while_open = contextlib.ExitStack()
             if cluster.rank == 0 and self.engine in ("local", "shm"):  # Else it has been said.
                 _native.say_what_is_missing()
-            if self._membership.cpus == 1:
-                self._while_open.enter_context(autotuning.turned_off())
             weakref.finalize(self, self._while_open.close)
             if cluster.size > 1:
                 self._while_open.enter_context(install.watching_fit(extended))
@@ -155,7 +152,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         self.extended.comm.barrier()
 
     def alone(self) -> AbstractContextManager[None]:
-        """Inside this context, Keras's loops run on this worker only."""
+        """Inside this context, this thread's loops and reductions leave out the other workers."""
         return self.extended.alone()
 
     def stats(self) -> dict[str, Any]:

@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 
 import tf_crossdev
 from tests import workers
+from tests.keras.parity import data, network
+from tf_crossdev.keras import compat
 from tf_crossdev.launching import cores, quota
 from tf_crossdev.launching.workers import local_workers
+from tf_crossdev.patching import Patch, Patches
 
 
 @given(st.integers(1, 35), st.integers(1, 2), st.integers(1, 64))
@@ -82,21 +85,33 @@ def test_workers_of_another_launcher_share_a_quota():
     assert workers.run(work, 2) == [3, 3]
 
 
-def test_no_iterator_of_a_worker_with_one_cpu_has_an_autotuner_to_wait_for():
+def test_a_worker_with_one_cpu_has_no_autotuner_to_wait_for():
     def work(rank):
-        def is_tuned():
-            iterator = iter(tf.data.Dataset.range(8).batch(2))
+        os.sched_setaffinity(0, cores.usable()[:1])
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        strategy, are_tuned = tf_crossdev.MultiWorkerStrategy(), []
+
+        def note(original, dataset):
+            iterator = original(dataset)
             with contextlib.suppress(tf.errors.NotFoundError):
                 tf.raw_ops.IteratorGetModelProto(iterator=iterator._iterator_resource)
-                return True
-            return False
+                are_tuned.append(True)
+            return iterator
 
-        os.sched_setaffinity(0, cores.usable()[:1])
-        with contextlib.closing(tf_crossdev.MultiWorkerStrategy()):
-            inside = is_tuned()
-        return inside, is_tuned()
+        with strategy.scope():
+            model = network()
+            model.compile("sgd", "mse")
+        dataset = tf.data.Dataset.from_tensor_slices(data(8)).map(lambda x, y: (x, y)).batch(4)
+        compat.traces_for_first_batch()  # It iterates over three numbers.
+        with Patches(lambda: [Patch(tf.data.Dataset, "__iter__", note)]).applied():
+            model.fit(*data(8), validation_data=dataset, verbose=0)
+            list(strategy.experimental_distribute_dataset(dataset))
+            ours = len(are_tuned)
+            iter(dataset)
+        threads = map(int, os.listdir("/proc/self/task"))
+        return ours, len(are_tuned), set(map(os.sched_getscheduler, threads))
 
-    assert workers.run(work, 2) == [(False, True)] * 2
+    assert workers.run(work, 2) == [(0, 1, {os.SCHED_BATCH})] * 2
 
 
 def test_the_launcher_lets_a_workers_threads_finish_before_those_that_they_wake():

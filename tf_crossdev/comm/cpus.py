@@ -11,6 +11,7 @@ from tf_crossdev.membership.generation import Generation
 
 def divide(generation: Generation) -> int:
     """Returns this worker's number of CPUs. All workers call it, before TensorFlow starts."""
+    cores.schedule_as_batch()
     usable, limit = cores.usable(), quota.find()
     everyones = generation.share("cpus", [usable[0], limit and limit.group])
     here = [everyones[rank] for rank in generation.own_host]

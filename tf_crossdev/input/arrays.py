@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.input import failures
+from tf_crossdev.input import autotuning, failures
 from tf_crossdev.input.feeds import Feeds, PartFeeds
 from tf_crossdev.input.parts import Facts, Part, PartReader
 from tf_crossdev.input.setting import Setting
@@ -30,7 +30,8 @@ class DividedArrays(PartReader):
     ) -> None:
         """`columns` are the leaves of `structure`, and `order` yields each batch's row numbers."""
         self._structure, self._columns = structure, columns
-        self._order = order.padded_batch(_BATCHES_AT_A_TIME, [None], np.int64(-1))
+        padded = order.padded_batch(_BATCHES_AT_A_TIME, [None], np.int64(-1))
+        self._order = autotuning.for_worker(padded, setting)
         batch = order.element_spec.shape
         specs = [x and tf.TensorSpec(batch + x.array.shape[1:], x.dtype) for x in columns]
         super().__init__(tf.nest.pack_sequence_as(structure, specs), setting)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import tensorflow as tf
 
 from tf_crossdev import _tf
+from tf_crossdev.input import autotuning
 from tf_crossdev.input.aligning import Aligned
 from tf_crossdev.input.batches import GlobalReader, Reader, Shares, after
 from tf_crossdev.input.feeds import Feeds, GlobalFeeds, PartFeeds, PerWorkerFeeds
@@ -42,7 +43,8 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         return _Resumable(iterator, reader, self, len(self._counters) - 1)
 
     def _elements(self, skip: int) -> tf.data.Dataset:
-        return self._stream.reader.elements(self._stream.head, skip)
+        reader = self._stream.reader
+        return autotuning.for_worker(reader.elements(self._stream.head, skip), reader.setting)
 
     def feeds(self, group: int, period: int | None, skip: int) -> Feeds:
         """One pass but for `skip` steps, for a loop that looks after the replicas itself."""
@@ -65,6 +67,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         remembers = top is None or top.remembers_passes()
         each = 1 if aligned else len(self._stream.reader.devices)
         count = steps * each + 1 if remembers and steps else min(steps, 1)
+        head = autotuning.for_worker(head, self._stream.reader.setting)
         collections.deque(itertools.islice(iter(head), count), 0)
 
     @property

@@ -82,6 +82,7 @@ class Setting(NamedTuple):
     latest: Latest
     divide: bool | str
     warn_once: Callable[[str], None]
+    cpus: int  # That this worker has to itself.
 
     @property
     def replicas(self) -> int:

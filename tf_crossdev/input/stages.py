@@ -194,6 +194,12 @@ def why_unreadable(dataset: Dataset) -> str:
     return f"it is more than {_MOST_LEVELS} stages long." if level else ""
 
 
+def ends_with_prefetch(dataset: Dataset) -> bool:
+    while type(dataset := _unwrapped(dataset)).__name__ == "_OptionsDataset":
+        (dataset,) = dataset._inputs()
+    return type(dataset).__name__ == "_PrefetchDataset"
+
+
 def _unwrapped(dataset: Dataset) -> Dataset:
     for inner in (vars(dataset).get(name) for name in ("_impl", "_dataset")):
         if isinstance(inner, tf.data.Dataset) and inner._variant_tensor is dataset._variant_tensor:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.errors import MismatchError
-from tf_crossdev.input import arrays, failures
+from tf_crossdev.input import arrays, autotuning, failures
 from tf_crossdev.input.feeds import Feeds, PartFeeds
 from tf_crossdev.input.parts import Facts, Part, PartReader
 from tf_crossdev.input.setting import Setting
@@ -27,7 +27,7 @@ class Turns(PartReader):
     ) -> None:
         """`own` yields this worker's batches, and `count()` is the number of all, if they end."""
         super().__init__(own.element_spec, setting)
-        self._own, self._count = own, count
+        self._own, self._count = autotuning.for_worker(own, setting), count
         self._idle = Part(Facts(0, 0, False, False, False), rows.no_rows(self.spec), None)
 
     def feeds(self, group: int, period: int | None, skip: int) -> Feeds:

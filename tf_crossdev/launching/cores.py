@@ -21,10 +21,18 @@ def usable() -> list[int]:
 def pin(cpus: Sequence[int]) -> None:
     """Confines a new worker to its CPUs, before it has any threads. Only for Linux."""
     os.sched_setaffinity(0, cpus)
-    # A thread that is woken then lets the waking one finish. `input/autotuning.py` says why.
-    with contextlib.suppress(OSError):  # A sandbox may forbid it.
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    schedule_as_batch()
+
+
+def schedule_as_batch() -> None:
+    """Lets each thread run on when it wakes another, for the reason in `input/autotuning.py`.
+
+    New threads inherit that. A policy that the user has chosen stays.
+    """
+    for thread in map(int, os.listdir("/proc/self/task")) if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):  # It has ended, or a sandbox forbids this.
+            if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
 def cores(topology: str = "/sys/devices/system/cpu") -> list[Core]:

@@ -17,7 +17,7 @@ from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.input import distributing
 from tf_crossdev.input.datasets import DistributedDataset
 from tf_crossdev.input.setting import Clock, Latest, Setting
-from tf_crossdev.strategy import variables
+from tf_crossdev.strategy import alone, variables
 from tf_crossdev.strategy.replica import Replica, current_replica
 
 
@@ -43,9 +43,13 @@ class Extended(_tf.MirroredExtended):
         self.scope_hook, self.settings = scope_hook, settings
         self.input_clock, self.input_latest, self._divide_input = Clock(), Latest(), divide_input
         self._warned: set[str] = set()
-        self.ops, self._lone_ops = ops, lone_ops
+        self._group_ops, self._lone_ops = ops, lone_ops
         self.shares_memory = self.comm.host is not None  # With other workers; also in `alone()`.
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    @property
+    def ops(self) -> GroupOps:
+        return self._lone_ops if self.is_alone else self._group_ops
 
     @property
     def comm(self) -> Communicator:
@@ -57,17 +61,13 @@ class Extended(_tf.MirroredExtended):
         """Like `comm`, for what needs no round and so also works after `close()`."""
         return self.ops._membership.comm
 
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        before, self.ops = self.ops, self._lone_ops
-        try:
-            yield
-        finally:
-            self.ops = before
+    def alone(self) -> Any:
+        """A context, or a decorator, for this thread only."""
+        return alone.alone(self)
 
     @property
     def is_alone(self) -> bool:
-        return self.ops is self._lone_ops
+        return alone.is_alone(self)
 
     @property
     def residuals(self) -> Residuals | None:
@@ -100,9 +100,12 @@ class Extended(_tf.MirroredExtended):
             if isinstance(fn, _tf.Function):
                 return self._clone(fn)(*args, **kwargs)
 
+            is_alone = self.is_alone
+
             def in_thread(*own_args: Any, **own_kwargs: Any) -> Any:
                 thread = tf.distribute.get_replica_context()
-                with Replica(strategy, thread._replica_id, thread):
+                as_the_caller = self.alone() if is_alone else contextlib.nullcontext()
+                with as_the_caller, Replica(strategy, thread._replica_id, thread):
                     return fn(*own_args, **own_kwargs)
 
             with self._own_random_seed():
@@ -203,6 +206,7 @@ class Extended(_tf.MirroredExtended):
             self.input_latest,
             self._divide_input,
             self.warn_once,
+            self._group_ops._membership.cpus,
         )
 
     @contextlib.contextmanager
