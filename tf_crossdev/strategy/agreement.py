@@ -1,6 +1,6 @@
 """Finds out whether the workers hold the same state, and makes them take the chief's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,11 @@ from tf_crossdev.errors import MismatchError
 from tf_crossdev.graphs.constants import Constant
 from tf_crossdev.transforms import digests
 from tf_crossdev.update.slots import SharedSlot
+
+_ADVICE = (
+    "Look for code that sets them on some workers only, or from what differs by worker: the rank, "
+    "a replica's rows, unseeded random numbers."
+)
 
 
 class Named(NamedTuple):
@@ -64,9 +69,24 @@ class Check:
             "\n".join(
                 [f"{when}, the replicas no longer hold the same variables:", *lines[:10], *more]
             )
-            + "\nLook for a callback or a step that sets them on some workers only, or from what "
-            "differs by worker: the rank, a replica's rows, unseeded random numbers."
+            + f"\n{_ADVICE}"
         )
+
+
+def require_same_values(comm: Communicator, tensors: Mapping[str, tf.Tensor]) -> list[Any]:
+    """Compares the values of named variables, eagerly or in a graph. Returns the ops that do."""
+    with tf.device("/device:CPU:0"):
+        own = [tf.fingerprint(tf.reshape(tensor, [1, -1])) for tensor in tensors.values()]
+        own = tf.bitcast(tf.stack(own, 1), tf.int64)
+        (everyones,), _ = comm.all_gather([own], label="checksums of the weights")
+        differs = tf.reduce_any(everyones != everyones[:1], 0)
+        messages = [f"The workers hold different values of {name!r}. {_ADVICE}" for name in tensors]
+        first, agree = tf.argmax(tf.cast(differs, tf.int32)), ~tf.reduce_any(differs)
+        if not tf.executing_eagerly():
+            return [tf.raw_ops.Assert(condition=agree, data=[tf.gather(messages, first)])]
+    if not agree:
+        raise MismatchError(messages[first])
+    return []
 
 
 def copy_from_chief(comm: Communicator, variables: Sequence[Any], label: str) -> list[bool]:

@@ -12,11 +12,14 @@ from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters.variables import inner
 from tf_crossdev.keras.step.state import step_of
 from tf_crossdev.patching import Original
+from tf_crossdev.strategy import agreement
 from tf_crossdev.strategy.replica import Replica, current_replica
 from tf_crossdev.transforms.rows import any_rows
 from tf_crossdev.update.expressions import NotFusableError, Rule
 from tf_crossdev.update.fused import Update
 from tf_crossdev.update.slots import SharedSlot
+
+_SAMPLE_OF_A_GPU = 4096
 
 
 def is_known(optimizer: Any) -> bool:
@@ -68,11 +71,47 @@ def apply(original: Original, optimizer: Any, gradients: Sequence[Any], variable
     step = step_of(replica)
     if step and step.is_rehearsal:  # Most of a trace's time would go here, and show nothing.
         return
-    add_up, everything = step and step.unsummed, range(len(gradients))
     update = None
     if replica is not None and can_fuse(optimizer, replica):
         gradients = [_standing_for(*pair) for pair in zip(gradients, variables, strict=True)]
         update = _read(original, optimizer, gradients, variables)
+    checks = []
+    if replica is not None and step is None and not _is_checked_natively(replica, update):
+        checks = _compare_weights(replica, optimizer, gradients, variables)
+    with tf.control_dependencies(checks):
+        _apply(original, optimizer, gradients, variables, update)
+
+
+def _is_checked_natively(replica: Replica, update: Update | None) -> bool:
+    """The divided update compares the weights among the workers of its host."""
+    comm = replica.strategy.extended.comm
+    return update is not None and update.can_be_divided() and comm.host is comm
+
+
+def _compare_weights(
+    replica: Replica, optimizer: Any, gradients: list[Any], variables: Any
+) -> list[Any]:
+    """In a loop of the user's own, nothing else would notice that one worker has set them."""
+    extended = replica.strategy.extended
+    if replica.local_id or extended.comm.size == 1:
+        return []
+    values = {f"{optimizer.name}/learning_rate": tf.convert_to_tensor(optimizer.learning_rate)}
+    for gradient, variable in zip(gradients, variables, strict=True):
+        value, name = inner(variable), getattr(variable, "path", variable.name)
+        if isinstance(gradient, tf.IndexedSlices):
+            value = tf.gather(value.values[0], gradient.indices)
+        if is_gpu(extended.worker_devices[0]):  # Only a sample is copied to the host.
+            value = tf.reshape(value, [-1])[:: 1 + tf.size(value) // _SAMPLE_OF_A_GPU]
+        values[f"{name} ({len(values)})" if name in values else name] = value
+    return agreement.require_same_values(extended.comm, values)
+
+
+def _apply(
+    original: Original, optimizer: Any, gradients: list[Any], variables: Any, update: Update | None
+) -> None:
+    replica = current_replica()
+    step = step_of(replica)
+    add_up, everything = step and step.unsummed, range(len(gradients))
     if replica is None or update is None:
         original(
             optimizer,

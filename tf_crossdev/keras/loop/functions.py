@@ -18,6 +18,8 @@ from tf_crossdev.keras.loop.runner import Runner
 from tf_crossdev.strategy import agreement
 from tf_crossdev.transforms import rows
 
+_WEIGHTS_TO_CHECK_A_CALL = 1 << 20  # On average, so that a large table does not slow each step.
+
 
 class _Function:
     def __init__(self, model: Any, method: str) -> None:
@@ -25,6 +27,7 @@ class _Function:
         self._extended = model.distribute_strategy.extended
         self._runners: dict[Any, Runner] = {}  # Inside `alone()` the step has other rounds.
         self._readers: dict[Any, GlobalReader] = {}
+        self._calls: dict[Any, int] = {}  # Of `_on_batch` methods.
         self.source: Callable[[], Feeds | None] = lambda: None  # Of the latest feed.
 
     def _run(self, given: list[Any]) -> Any:
@@ -35,15 +38,21 @@ class _Function:
         if isinstance(given[0], Feed):
             self.source = given[0].source
             return self._runners[comm](given)
-        if is_first := comm not in self._readers:  # No callback does these two things for it.
+        if comm not in self._readers:  # No callback does these two things for it.
             self._readers[comm] = GlobalReader(None, self._extended.input)
             variables.copy_from_chief(self._model, optimizers.held_by(self._model))
         batch = keras.tree.map_structure(_as_tensor, given[0])
         results = self._runners[comm]([next(GlobalFeeds(self._readers[comm], iter([batch]), 1, 1))])
-        if is_first:
+        calls = self._calls[comm] = self._calls.get(comm, 0) + 1
+        if calls == 1 or (self._method == "train_step" and calls % self._calls_a_check == 0):
             check = self.check()
-            check.judge(comm.count(check.numbers, "variables"), "After the first step")
+            when = "After the first step" if calls == 1 else f"After step {calls}"
+            check.judge(comm.count(check.numbers, "variables"), when)
         return results
+
+    @functools.cached_property
+    def _calls_a_check(self) -> int:
+        return 1 + self._model.count_params() // _WEIGHTS_TO_CHECK_A_CALL
 
     def check(self) -> agreement.Check:
         """Of all that must be the same everywhere. Metrics and generators need not be."""
