@@ -1,8 +1,10 @@
 import os
+import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TF_CONFIG", None)
+os.environ.pop("TF_CROSSDEV_JOB", None)
 
 import hypothesis
 import pytest
@@ -13,6 +15,9 @@ pytest.register_assert_rewrite(
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+_configuration = tempfile.TemporaryDirectory(prefix="tf-crossdev-tests-")  # For the key file.
+os.environ["XDG_CONFIG_HOME"] = _configuration.name
 
 
 def pytest_collection():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 from tf_crossdev.calling import calls
 from tf_crossdev.calling.calls import Call, Failed, Reply
 from tf_crossdev.calling.parcels import Parcel
-from tf_crossdev.cluster.model import JOB_VARIABLE, MAX_WORKERS, Address, free_ports
+from tf_crossdev.cluster.model import JOB_VARIABLE, MAX_WORKERS
+from tf_crossdev.cluster.ports import ReservedPort
 from tf_crossdev.cluster.tf_config import format_tf_config
 from tf_crossdev.errors import ClusterConfigError, WorkerLostError
-from tf_crossdev.launching.workers import settings_for
+from tf_crossdev.launching.workers import addresses_on, settings_for
 
 try:
     import ray
@@ -59,10 +61,11 @@ def launch(
 
     def attempt() -> list[Reply]:
         with _workers(count, resources, timeout) as workers:
-            addresses = _gather([worker.address.remote() for worker in workers], call)
-            job = secrets.token_hex(16)
+            (port,) = _gather([workers[0].reserve_port.remote()], call)
+            hosts = _gather([worker.host.remote() for worker in workers], call)
+            addresses, secret = addresses_on(hosts, port), secrets.token_hex(32)
             places = [
-                {"TF_CONFIG": format_tf_config(addresses, rank), JOB_VARIABLE: job}
+                {"TF_CONFIG": format_tf_config(addresses, rank), JOB_VARIABLE: secret}
                 for rank in range(count)
             ]
             pairs = zip(workers, places, strict=True)
@@ -72,17 +75,20 @@ def launch(
 
 
 class _Worker:
-    def address(self) -> Address:
-        return Address(ray.util.get_node_ip_address(), free_ports(1)[0])
+    def host(self) -> str:
+        return str(ray.util.get_node_ip_address())
+
+    def reserve_port(self) -> int:
+        self._port = ReservedPort()
+        return self._port.number
 
     def answer(self, call: Parcel, environment: dict[str, str]) -> Reply:
         os.environ.update(environment)
         try:
             reply = calls.answer(call)
         finally:  # Ray ends its workers without the handlers for a program's exit.
-            from tf_crossdev.comm import groups
-
-            groups.leave_all()
+            if groups := sys.modules.get("tf_crossdev.comm.groups"):
+                groups.leave_all()
         return reply._replace(parcel=reply.parcel and _for_ray(reply.parcel))
 
 

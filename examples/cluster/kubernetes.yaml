@@ -1,4 +1,6 @@
 # Not run on a real Kubernetes cluster. Two pods of four workers each, as an indexed Job.
+# The pods share no home folder, so they take the job's key from a Secret. Make that first:
+#   openssl rand -hex 32 | kubectl create secret generic fashion --from-file=key=/dev/stdin
 apiVersion: v1
 kind: Service
 metadata:
@@ -36,6 +38,11 @@ spec:
             - examples/fashion_mnist.py
             - --backup_dir=/backup/fashion
           env:
+            - name: TF_CROSSDEV_JOB
+              valueFrom:
+                secretKeyRef:
+                  name: fashion
+                  key: key
             - name: NODE_RANK
               valueFrom:
                 fieldRef:

@@ -11,6 +11,10 @@
 # SIGTERM two minutes before the time limit makes the workers save their place.
 #SBATCH --signal=TERM@120
 
+# The secret that keeps strangers out; srun hands it to every task. Where the nodes share your home
+# folder you can leave this out, and the key file there serves.
+TF_CROSSDEV_JOB=$(python -c "import secrets; print(secrets.token_hex(32))")
+export TF_CROSSDEV_JOB
 export TF_NUM_INTRAOP_THREADS="$SLURM_CPUS_PER_TASK"
 # The backup goes by the job's name, so a job that is submitted again also finds it.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=60 --label \

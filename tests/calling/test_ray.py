@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import keras
 import pytest
 
 import tf_crossdev
+from tests.calling import crowded
 from tests.keras.parity import assert_close, assert_identical, data, network, trained
 
 pytestmark = pytest.mark.integrations
@@ -71,6 +71,11 @@ def test_an_exception_and_a_want_of_resources_are_named(ray):
         tf_crossdev.ray.launch(print, 2, resources_per_worker={"CPU": 2}, timeout=2)
 
 
+def test_64_actors_of_one_node_meet(ray):
+    met = tf_crossdev.ray.launch(crowded.meet, 64, resources_per_worker={"CPU": 0.01})
+    assert met == [list(range(64))] * 64
+
+
 def test_inside_ray_train(ray, tmp_path):
     import numpy as np
     from ray.train import RunConfig, ScalingConfig
@@ -88,16 +93,18 @@ def test_inside_ray_train(ray, tmp_path):
 
 
 def test_the_manuals_lines_for_spark(tmp_path):
-    (lines,) = re.findall(r"\n(import json.*?)```", (ROOT / "docs/launching.md").read_text(), re.S)
     script = f"""
 import pyspark, tf_crossdev
 from tests.calling import test_ray
-sc = pyspark.SparkContext("local[2]", conf=pyspark.SparkConf().set("spark.ui.enabled", "false"))
+sc = pyspark.SparkContext("local[64]", conf=pyspark.SparkConf().set("spark.ui.enabled", "false"))
 def train():
     strategy = tf_crossdev.MultiWorkerStrategy(timeout=60)
     return strategy.num_workers, test_ray.train(strategy.scope)
-{lines}
+{crowded.SPARK_RECIPE}
 test_ray.assert_close(results, [(2, test_ray.train())] * 2)
+from tests.calling.crowded import meet as train
+results = sc.parallelize(range(64), 64).barrier().mapPartitions(task).collect()
+assert results == [list(range(64))] * 64
 """
     own = {"PYTHONPATH": str(ROOT), "PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
     subprocess.run(

@@ -13,6 +13,7 @@ import pytest
 
 from tests.keras.parity import assert_close, data, network, trained
 from tests.workers import wait_for
+from tf_crossdev.cluster import keys
 from tf_crossdev.launching.output import LabelledStream, WholeLines
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
@@ -278,27 +279,26 @@ def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script):
     assert_undisturbed()
 
 
-def test_launchers_with_different_numbers_of_workers(script, hosts):
-    name = script("print(rank, cluster.identity, *cluster.addresses)")
-    cluster = ["--nnodes", 2, "--master-addr", hosts.addresses[0]]
-    launchers = [
-        start(
-            "run",
-            "--nproc_per_node",
-            count,
-            *cluster,
-            "--node-rank",
-            host,
-            name,
-            before=hosts.command_on(host),
-        )
-        for host, count in enumerate([2, 1])
-    ]
+def test_launchers_with_the_same_key_file_give_their_workers_a_new_secret(script, hosts, tmp_path):
+    name = script("print(rank, cluster.secret, *cluster.addresses)")
+
+    def launcher(host, count, *environment):
+        cluster = ["--nnodes", 2, "--master-addr", hosts.addresses[0], "--node-rank", host]
+        before = hosts.command_on(host, "env", *environment)
+        return start("run", "--nproc_per_node", count, *cluster, name, before=before)
+
+    first = launcher(0, 2)
+    stranger = launcher(1, 1, f"XDG_CONFIG_HOME={tmp_path}")
+    warning = stranger.stderr.readline()
+    stranger.terminate()
+    assert "has another key" in warning and f"{tmp_path}/tf_crossdev/key" in warning
+    assert finish(stranger)[1] == ""
     lines = sorted(
-        line.split() for launcher in launchers for line in finish(launcher)[1].splitlines()
+        line.split() for x in (launcher(1, 1), first) for line in finish(x)[1].splitlines()
     )
-    addresses = ["10.77.0.1:29500", "10.77.0.1:29501", "10.77.0.2:29502"]
-    assert lines == [[f"[{rank}]", str(rank), lines[0][2], *addresses] for rank in range(3)]
+    secret, addresses = lines[0][2], ["10.77.0.1:29500", "10.77.0.1:29501", "10.77.0.2:29502"]
+    assert lines == [[f"[{rank}]", str(rank), secret, *addresses] for rank in range(3)]
+    assert len(secret) == 64 and secret not in keys.key_file().read_text()
 
 
 def test_a_module_runs_by_name_and_the_chief_reads_the_keyboard(script):

@@ -163,25 +163,6 @@ def test_the_collective_engine_refuses_to_break_earlier_variables(hosts):
         assert "Make the strategy first" in message and intact
 
 
-@pytest.mark.parametrize(("missing", "placement"), [("gloo", [0, 1]), ("shm", [0, 0])])
-def test_without_a_library_collective_serves_after_one_warning(hosts, missing, placement, tmp_path):
-    def work(_):
-        path_of = _native.path_of
-        _native.path_of = lambda name: (
-            tmp_path / "none" if name in (missing, "gloo") else path_of(name)
-        )
-        with workers.logged() as said:
-            for _ in range(2):
-                strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
-                total = int(strategy.reduce("SUM", 1, None))
-                strategy.close()
-        return strategy.engine, total, said
-
-    (*chief, (warning,)), other = hosts.run(work, placement)
-    assert chief == ["collective", 2] and other == ("collective", 2, [])
-    assert f"The {missing} engine's library was not built" in warning and "wheel" in warning
-
-
 def test_a_lone_worker_is_told_once_of_a_library_that_was_not_built(tmp_path):
     def work(_):
         _native.path_of = lambda _: tmp_path / "none"

@@ -27,21 +27,63 @@ def test_a_hosts_gpus_are_divided(offers, shares, by_nccl):
     assert gpus.have_one_owner(shares) == by_nccl
 
 
-@pytest.mark.parametrize(
-    ("visible", "expected"),
-    [("a", [("shm", ["a"], True)] * 2), ("ab", [("collective", [x], False) for x in "ab"])],
-)
-def test_workers_that_share_a_gpu_go_through_host_memory_and_open_only_their_own(visible, expected):
+def test_only_the_collective_engine_by_name_leaves_host_memory_and_it_says_what_it_opens():
     def work(_):
-        opened = []
-        gpus.open_only = lambda own, with_others: opened.extend([own, with_others])
-        wishes = connecting.Wishes("auto", True)
-        group = connecting.connect(find_cluster(), wishes, Offer(list(visible)), 30)
-        assert int(group.comm.all_reduce([tf.constant(1)])[0]) == 2
-        group.close()
-        return group.comm.engine, *opened
+        seen = []
+        gpus.open_only = lambda own, with_others: seen.append((own, with_others))
+        for engine, visible in [("collective", "ab"), ("auto", "a"), ("auto", "ab")]:
+            with workers.logged() as said:
+                wishes = connecting.Wishes(engine, True)
+                group = connecting.connect(find_cluster(), wishes, Offer(list(visible)), 30)
+            assert int(group.comm.all_reduce([tf.constant(1)])[0]) == 2
+            group.close()
+            seen[-1] += (group.comm.engine, any("runs any graph" in line for line in said))
+        return seen
 
-    assert workers.run(work, 2) == expected
+    for own, seen in zip("ab", workers.run(work, 2), strict=True):
+        assert seen == [
+            ([own], False, "collective", True),
+            (["a"], True, "shm", False),
+            ([own], False, "shm", False),
+        ]
+
+
+class Driver:
+    """In place of libcuda: devices 0 and 1 are MIG slices of one GPU, and 2 is another GPU."""
+
+    def cuInit(self, flags):
+        return 0
+
+    def cuDeviceGet(self, device, index):
+        device._obj.value = index
+        return 0
+
+    def cuDeviceGetPCIBusId(self, text, length, device):
+        text.value = b"0000:%02d:00.0" % (device.value // 2)
+        return 0
+
+    def cuDeviceGetUuid_v2(self, uuid, device):
+        uuid.raw = bytes([device.value] * 16)
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("driver", "listed"),
+    [
+        (Driver(), ""),
+        (object(), "MIG-GPU-aa/1/0,MIG-GPU-aa/2/0,MIG-GPU-bb/1/0"),
+        (object(), "MIG-11,MIG-22,GPU-bb"),
+    ],
+)
+def test_mig_slices_are_divided_but_count_as_one_gpu(monkeypatch, driver, listed):
+    devices = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(3)]
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: devices)
+    monkeypatch.setattr(gpus.ctypes, "CDLL", lambda name: driver)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    first, second, other = gpus.visible()
+    assert gpus.divide([Offer([first, second])] * 2) == [[first], [second]]
+    assert not gpus.have_one_owner([[first], [second]])
+    assert gpus.have_one_owner([[first], [other]])
 
 
 def test_floats_stay_on_their_device_and_bfloat16_does_not_reach_nccl():

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tf_crossdev.cli.arguments import seconds
-from tf_crossdev.cluster import Cluster, find_cluster, mpi_world
-from tf_crossdev.cluster.model import ENGINES
+from tf_crossdev.cluster import Cluster, find_cluster, keys, mpi_world
+from tf_crossdev.cluster.model import ENGINES, JOB_VARIABLE
 from tf_crossdev.errors import CrossDevError
 
 _MOST_WORKERS_SHOWN = 16
@@ -75,7 +75,7 @@ def _check_libraries(report: _Report) -> None:
     with report.checking("shm"):
         instructions = _native.load("shm").functions.crossdev_vector_instructions()
         report.line("shm", f"built; sums with {instructions.decode()}")
-    # These two are needed only between hosts, and only for speed.
+    # These two are needed only between hosts.
     report.line("gloo", _native.why_unavailable("gloo") or "built")
     why = mpi_world.why_unavailable()
     report.line("mpi", f"not in use. {why}" if why else "available")
@@ -89,6 +89,9 @@ def _show(report: _Report, cluster: Cluster) -> None:
     report.line(
         "cluster", "\n".join([f"{cluster.size} workers; this is worker {cluster.rank}", *names])
     )
+    with contextlib.suppress(CrossDevError):  # If the job needs the key, the trial says so.
+        source = f"the launcher or {JOB_VARIABLE}" if cluster.secret else keys.key_file()
+        report.line("key", f"from {source}")
 
 
 def _try_a_round(report: _Report, arguments: argparse.Namespace) -> None:

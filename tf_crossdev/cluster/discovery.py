@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tf_crossdev.cluster import mpi_world, nesting, slurm
-from tf_crossdev.cluster.model import JOB_VARIABLE, MAX_WORKERS, Address, Cluster, free_ports
+from tf_crossdev.cluster.model import JOB_VARIABLE, MAX_WORKERS, Address, Cluster
+from tf_crossdev.cluster.ports import ReservedPort
 from tf_crossdev.cluster.tf_config import from_jobs, parse_tf_config
 from tf_crossdev.errors import ClusterConfigError
 
@@ -29,7 +30,8 @@ def find_cluster(resolver: Any = None, environ: Environment = os.environ) -> Clu
     innermost that has started more than one process counts.
     """
     cluster = _from_resolver(resolver) if resolver is not None else _from_environment(environ)
-    return dataclasses.replace(cluster, job=environ.get(JOB_VARIABLE) or cluster.job)
+    secret = cluster.secret or environ.get(JOB_VARIABLE, "").strip()
+    return dataclasses.replace(cluster, secret=secret)
 
 
 class _Source(NamedTuple):
@@ -125,8 +127,8 @@ def _from_mpi(names: Sequence[str], environ: Environment) -> Cluster:
     if environ.get("MASTER_ADDR", "").strip():
         return dataclasses.replace(cluster, addresses=(_master(environ),))
     if not mpi_world.why_unavailable(environ):
-        address, job = _announced_by_mpi(cluster.size)
-        return dataclasses.replace(cluster, addresses=(address,), job=job)
+        address, secret, _ = _announced_by_mpi(cluster.size)
+        return dataclasses.replace(cluster, addresses=(address,), secret=secret)
     if (listed := parse_tf_config(environ.get("TF_CONFIG", ""))).size == cluster.size:
         return dataclasses.replace(cluster, addresses=listed.addresses, chief_job=listed.chief_job)
     raise ClusterConfigError(
@@ -146,10 +148,13 @@ def _size_by_mpi(environ: Environment) -> int:
 
 
 @functools.cache
-def _announced_by_mpi(size: int) -> tuple[Address, str]:
-    own = socket.gethostname(), free_ports(1)[0], secrets.token_hex(16)
-    host, port, job = mpi_world.world_of(size).bcast(own)
-    return Address(host, port), job
+def _announced_by_mpi(size: int) -> tuple[Address, str, ReservedPort | None]:
+    """Returns worker 0's address and a new secret. The cache keeps that worker's port reserved."""
+    world = mpi_world.world_of(size)
+    reserved = ReservedPort() if world.rank == 0 else None
+    own = reserved and (socket.gethostname(), reserved.number, secrets.token_hex(32))
+    host, port, secret = world.bcast(own)
+    return Address(host, port), secret, reserved
 
 
 def _from_slurm(environ: Environment) -> Cluster:

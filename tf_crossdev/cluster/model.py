@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
+import hmac
+import json
 import re
 import socket
 
@@ -47,21 +48,26 @@ class Cluster:
     addresses: tuple[Address, ...] = ()
     rank: int = 0
     chief_job: str = ""  # If worker 0 has a job of its own, TensorFlow's name for that.
-    job: str = ""  # Tells apart jobs that were given the same addresses.
+    job: str = ""  # The launcher's public id, which tells apart jobs with the same addresses.
     size: int = 0  # By default, the number of addresses.
     one_host: bool = False  # The launcher says so.
     spare_ports: int = 0  # After worker 0's own, for when another job has that.
     is_evaluator: bool = False  # A lone worker beside a job that has its own chief.
     launcher: str = dataclasses.field(default="", compare=False)  # Whose variables describe it.
+    secret: str = dataclasses.field(default="", repr=False)  # Without one, the key file serves.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", self.size or len(self.addresses) or 1)
 
     @property
+    def description(self) -> str:
+        """What all workers of the job agree on, and anyone may know."""
+        return json.dumps([self.job, self.size, *map(str, self.addresses)])
+
+    @property
     def identity(self) -> str:
-        """The same on all workers of one job, and on no others."""
-        text = " ".join([self.job, str(self.size), *map(str, self.addresses)])
-        return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
+        """A name that tells this job from others on its host. It is no secret."""
+        return derive(self.secret, "identity", self.description)[:32]
 
     def name(self, rank: int) -> str:
         """How messages speak of a worker."""
@@ -92,10 +98,7 @@ def _is_this_host(host: str) -> bool:
     return False
 
 
-def free_ports(count: int) -> list[int]:
-    """Different TCP ports that nothing on this machine uses just now."""
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for unused in sockets:
-            unused.bind(("127.0.0.1", 0))
-        return [unused.getsockname()[1] for unused in sockets]
+def derive(secret: str, *purpose: str | int) -> str:
+    """Returns a key for one purpose, which reveals neither the secret nor its other keys."""
+    key = secret.encode(errors="surrogatepass")
+    return hmac.digest(key, json.dumps(purpose).encode(), "sha256").hex()

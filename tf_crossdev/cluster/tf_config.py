@@ -10,6 +10,7 @@ from tf_crossdev.cluster.model import MAX_WORKERS, Address, Cluster
 from tf_crossdev.errors import ClusterConfigError
 
 MAX_CHARACTERS = 1 << 20
+_FIRST_EPHEMERAL_PORT = 32768
 
 
 def format_tf_config(addresses: Sequence[object], rank: int) -> str:
@@ -58,7 +59,9 @@ def from_jobs(jobs: object, task_type: object, task_index: object) -> Cluster:
             f"cluster has {len(addresses)} workers; the limit is {MAX_WORKERS}."
         )
     for address, count in Counter(addresses).items():
-        if count > 1:
+        # Where each worker has asked the system for a port, as under Ray Train, two may have got
+        # the same. That does no harm, since only worker 0's is opened.
+        if count > 1 and address.port < _FIRST_EPHEMERAL_PORT:
             raise ClusterConfigError(
                 f"cluster lists {address} {count} times; each worker needs a port of its own."
             )

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from absl import logging
 
 from tf_crossdev import _native
-from tf_crossdev.cluster import Cluster, mpi_world
+from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster, mpi_world
 from tf_crossdev.comm import cpus, gpus
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
@@ -18,8 +18,15 @@ from tf_crossdev.comm.engines.shm import ShmCommunicator
 from tf_crossdev.comm.layers.hierarchical import HierarchicalCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
 from tf_crossdev.launching import cores
+from tf_crossdev.membership import schemas
 from tf_crossdev.membership.generation import Generation
 from tf_crossdev.membership.watchdog import Watchdog
+
+_OFFER = schemas.tuple_of(schemas.list_of(schemas.text), schemas.boolean)
+_ABILITIES = schemas.record(
+    wishes=schemas.tuple_of(schemas.text, schemas.boolean),
+    lacks=schemas.dict_of(schemas.optional(schemas.text)),
+)
 
 
 class Wishes(NamedTuple):
@@ -72,7 +79,8 @@ def connect(cluster: Cluster, wishes: Wishes, offer: gpus.Offer, timeout: float)
 
 def _divide_gpus(generation: Generation, offer: gpus.Offer) -> tuple[list[str], bool]:
     """This worker's, and whether all workers have their own."""
-    offers = [gpus.Offer(*theirs) for theirs in generation.share("gpus", offer)]
+    everyones = generation.share("gpus", [list(offer.gpus), offer.is_chosen], _OFFER)
+    offers = [gpus.Offer(*theirs) for theirs in everyones]
     shares = [gpus.divide([offers[rank] for rank in host]) for host in generation.hosts]
     here = shares[generation.hosts.index(generation.own_host)]
     own = here[generation.own_host.index(generation.rank)]
@@ -93,7 +101,7 @@ def _choose(generation: Generation, wishes: Wishes, by_nccl: bool, by_mpiexec: b
     if len(hosts) > 1 or lacks["shm"] or not wishes.hierarchical or wishes.engine != "auto":
         lacks["gloo"] = _native.why_unavailable("gloo")
     lacks["mpi"] = lacks["shm"] or mpi_world.why_unavailable()
-    everyone = generation.share("abilities", {"wishes": list(wishes), "lacks": lacks})
+    everyone = generation.share("abilities", {"wishes": list(wishes), "lacks": lacks}, _ABILITIES)
     if differing := [r for r, one in enumerate(everyone) if one["wishes"] != everyone[0]["wishes"]]:
         versions = [f"{names[r]}: {Wishes(*everyone[r]['wishes'])}" for r in (0, differing[0])]
         raise ClusterConfigError(f"The workers ask for different engines. {'; '.join(versions)}.")
@@ -102,14 +110,12 @@ def _choose(generation: Generation, wishes: Wishes, by_nccl: bool, by_mpiexec: b
         reasons = ((r, one["lacks"].get(engine)) for r, one in enumerate(everyone))
         return next((f"{names[r]}: {why}" for r, why in reasons if why), None)
 
-    say: Callable[[str], None] = _advise if generation.rank == 0 else lambda _: None
     insists = wishes.engine == "shm"
-    by_nccl &= wishes.engine in ("auto", "collective")
+    by_nccl &= wishes.engine == "collective"
     shares = wishes.hierarchical or (wishes.engine == "auto" and len(hosts) == 1)
     shares = (insists or (shares and not by_nccl)) and len(hosts) < generation.size
-    if shares and (why := lacking("shm")):
-        say(f"the workers of a host cannot use the fast shm engine. {why}")
-        shares = False
+    why_not_shm = lacking("shm") if shares else None
+    shares &= not why_not_shm
     if shares and len(hosts) == 1:
         return _Route(True, None)
     if insists:
@@ -117,17 +123,20 @@ def _choose(generation: Generation, wishes: Wishes, by_nccl: bool, by_mpiexec: b
             f'engine="shm" needs all workers on one host, but {names[hosts[1][0]]} cannot '
             f'share memory with {names[0]}. Use engine="auto".'
         )
-    if wishes.engine != "auto":
-        if why := lacking(wishes.engine):
-            raise CrossDevError(f'engine="{wishes.engine}" is not available on {why}')
-        return _Route(shares, wishes.engine)
-    if by_nccl:
-        return _Route(shares, "collective")
-    if by_mpiexec and not lacking("mpi"):
-        return _Route(shares, "mpi")
-    if (why := lacking("gloo")) and len(hosts) > 1:
-        say(f"between hosts, the collective engine serves instead of the faster gloo. {why}")
-    return _Route(shares, "collective" if why else "gloo")
+    engine = wishes.engine
+    if engine == "auto":
+        engine = "mpi" if by_mpiexec and not lacking("mpi") else "gloo"
+        if why := lacking(engine):
+            raise CrossDevError(
+                f"No engine that keeps strangers out is available on {why}\nOn a network that you "
+                f'trust, pass engine="collective" or set {ENGINE_VARIABLE}=collective. It opens '
+                "TensorFlow's gRPC server on every interface, which runs any graph that it is sent."
+            )
+    elif why := lacking(engine):
+        raise CrossDevError(f'engine="{engine}" is not available on {why}')
+    if why_not_shm and generation.rank == 0:
+        _advise(f"the workers of a host cannot use the fast shm engine. {why_not_shm}")
+    return _Route(shares, engine)
 
 
 def _join(generation: Generation, wishes: Wishes, route: _Route, timeout: float) -> Group:

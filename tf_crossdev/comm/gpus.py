@@ -11,7 +11,10 @@ import tensorflow as tf
 
 
 class Offer(NamedTuple):
-    """The GPUs that a worker could use, by names that mean the same in all processes."""
+    """The GPUs that a worker could use, by names that mean the same in all processes.
+
+    The name of a MIG slice is that of its GPU, a slash, and more.
+    """
 
     gpus: Sequence[str] = ()
     is_chosen: bool = False  # By the user, so they are not divided further.
@@ -32,9 +35,14 @@ def divide(offers: Sequence[Offer]) -> list[list[str]]:
 
 
 def have_one_owner(shares: Sequence[Sequence[str]]) -> bool:
-    """NCCL refuses two ranks on one GPU."""
-    owners = Counter(gpu for share in shares for gpu in set(share))
+    """Returns whether each worker has GPUs to itself. NCCL refuses two ranks on one GPU."""
+    owners = Counter(gpu for share in shares for gpu in set(map(physical, share)))
     return all(shares) and max(owners.values()) == 1
+
+
+def physical(gpu: str) -> str:
+    """Returns the name of the whole GPU, which is the same for all its MIG slices."""
+    return gpu.partition("/")[0]
 
 
 def visible() -> dict[str, tf.config.PhysicalDevice]:
@@ -73,7 +81,11 @@ def _identity(index: int) -> str:
     with contextlib.suppress(OSError, AttributeError):  # They are not NVIDIA's.
         cuda, device, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), (ctypes.c_char * 16)()
         failed = cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), index)
+        bus = ctypes.create_string_buffer(32)  # NCCL tells GPUs apart by it; slices share it.
+        failed = failed or cuda.cuDeviceGetPCIBusId(bus, len(bus), device)
         if not (failed or cuda.cuDeviceGetUuid_v2(uuid, device)):
-            return uuid.raw.hex()
+            return f"{bus.value.decode()}/{uuid.raw.hex()}"
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return "".join(listed[index : index + 1]).strip() or str(index)
+    name = "".join(listed[index : index + 1]).strip() or str(index)
+    # "MIG-GPU-<uuid>/1/0" names its GPU. "MIG-<uuid>" does not, so all those count as one.
+    return f"MIG/{name}" if name.startswith("MIG-") and "/" not in name else name

@@ -32,7 +32,7 @@ def sum_across(
     """`all_reduce` is `comm`'s, and divides floats by `divisor`."""
     if not any(isinstance(value, tf.IndexedSlices) for value in values):
         return all_reduce(values)
-    # The collective engine serves GPUs, remote sessions, and installations without our library.
+    # The collective engine serves NCCL, remote sessions, and installations without our library.
     native = comm.engine != "collective"
     shares = [
         _Table(value, merge_rows, native) if isinstance(value, tf.IndexedSlices) else _Dense(value)

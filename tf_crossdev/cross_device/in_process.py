@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev.comm import gpus
 from tf_crossdev.cross_device import algorithms
 from tf_crossdev.cross_device.algorithms import Algorithm
 from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets
@@ -108,11 +109,11 @@ def count_gpus() -> int:
 
 
 def _suits_nccl(devices: Sequence[Place]) -> bool:
-    """NCCL refuses two logical devices of one GPU."""
+    """NCCL refuses two logical devices, or two MIG slices, of one GPU."""
     return (
         all(map(is_gpu, devices))
         and len({task_of(device) for device in devices}) == 1
-        and count_gpus() == len(tf.config.get_visible_devices("GPU"))
+        and count_gpus() == len(set(map(gpus.physical, gpus.visible())))
     )
 
 

@@ -4,14 +4,16 @@ import itertools
 import secrets
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
-from tf_crossdev.cluster import Cluster
-from tf_crossdev.membership.lines import Door, Line
-from tf_crossdev.membership.waiting import running_twice
+from absl import logging
 
-VERSION = 2  # Of the messages between workers, and of their shared memory's layout.
+from tf_crossdev.cluster import Cluster
+from tf_crossdev.membership import messages, schemas
+from tf_crossdev.membership.acceptor import Acceptor
+from tf_crossdev.membership.lines import Line
+from tf_crossdev.membership.waiting import running_twice
 
 
 class Board:
@@ -23,11 +25,12 @@ class Board:
         # With their versions, and in the order of those.
         self._notices: dict[tuple[str, int], tuple[int, Any]] = {}
         self._voices: Counter[str] = Counter()
+        self._topics: defaultdict[int, set[str]] = defaultdict(set)
         self._version = 0
         self._heard: dict[int, float] = {}
         self._gone: set[int] = set()
         self._lines: set[Line] = set()
-        self.door = Door(cluster.identity, self._serve)
+        self.acceptor = Acceptor(self._serve, cluster.size, cluster.description)
 
     def exchange(self, rank: int, request: dict[str, Any]) -> dict[str, Any]:
         """It waits a moment for all workers to speak on the topic that the request awaits."""
@@ -36,6 +39,9 @@ class Board:
             return self._voices[topic] == self._cluster.size
 
         with self._changed:
+            self._topics[rank] |= request["news"].keys()
+            if len(self._topics[rank]) > messages.MAX_TOPICS:
+                raise ValueError(f"it has more than {messages.MAX_TOPICS} topics")
             now = self._heard[rank] = time.monotonic()
             for topic, value in request["news"].items():
                 self._version += 1
@@ -61,14 +67,18 @@ class Board:
         with self._changed:
             self._changed.wait_for(lambda: not self._lines, min(seconds, threading.TIMEOUT_MAX))
 
-    def _serve(self, line: Line, hello: dict[str, Any]) -> None:
-        rank = hello["rank"]
+    def _serve(self, line: Line, hello: Any) -> None:
         if refusal := self._admit(line, hello):
             return line.send(refusal)
+        rank = hello["rank"]
         try:
             line.send({"token": self.token})
             while True:
-                line.send(self.exchange(rank, line.receive()))
+                request = line.receive(messages.MAX_REQUEST_BYTES)
+                schemas.require(request, messages.request, "a request")
+                line.send(self.exchange(rank, request))
+        except ValueError as error:
+            logging.warning("tf_crossdev: dropped %s: %s.", self._cluster.name(rank), error)
         finally:
             with self._changed:
                 self._lines.discard(line)
@@ -76,11 +86,14 @@ class Board:
                 if not self._lines:
                     self._changed.notify_all()
 
-    def _admit(self, line: Line, hello: dict[str, Any]) -> dict[str, Any]:
+    def _admit(self, line: Line, hello: Any) -> dict[str, Any]:
+        if not isinstance(hello, dict) or hello.get("version") != messages.VERSION:
+            return {"error": "worker 0 runs another version of tf_crossdev."}
+        if not messages.hello(self._cluster.size)(hello):
+            last = self._cluster.size - 1
+            return {"error": f"worker 0 admits only well-formed calls from ranks 1 to {last}."}
         rank = hello["rank"]
         with self._changed:
-            if hello["version"] != VERSION:
-                return {"error": "worker 0 runs another version of tf_crossdev."}
             if rank in self._gone or hello["left"] == self.token:
                 return {"later": True}  # It has come for the next generation; ours is ending.
             if rank in self._heard:
@@ -92,7 +105,7 @@ class Board:
             return {}
 
     def close(self) -> None:
-        self.door.close()
+        self.acceptor.close()
         with self._changed:
             for line in self._lines:
                 line.hang_up()

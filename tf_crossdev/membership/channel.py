@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from typing import Any, NamedTuple
 
-from tf_crossdev.cluster import Address, Cluster
+from absl import logging
+
+from tf_crossdev.cluster import Address, Cluster, keys
+from tf_crossdev.cluster.model import derive
 from tf_crossdev.errors import (
     ClusterConfigError,
     CrossDevError,
@@ -15,9 +18,13 @@ from tf_crossdev.errors import (
     WorkerTimeoutError,
     error_named,
 )
-from tf_crossdev.membership import lines, listening
-from tf_crossdev.membership.board import VERSION, Board
+from tf_crossdev.membership import handshake, lines, listening, messages, schemas
+from tf_crossdev.membership.board import Board
 from tf_crossdev.membership.waiting import StartWait
+
+# So long may an earlier job, which had another key, take to leave worker 0's address.
+_SECONDS_WITH_ANOTHER_KEY = 5.0
+_GENERATION = schemas.integer(0, 2**62)
 
 
 class _Past(NamedTuple):
@@ -46,6 +53,8 @@ class Channel:
         self._asked_at: float | None = None
         self._board: Board | None = None
         self._line: lines.Line | None = None
+        self._is_answer = messages.answer(cluster.size)
+        self._key = keys.job_key(cluster, local=local)
         with self.closed_on_error():
             self._meet(local)
 
@@ -59,7 +68,7 @@ class Channel:
         else:
             self._line, self.token = self._call_worker_0(local, past.token)
             _latest[cluster.identity] = past._replace(token=self.token)
-            numbers = self.share("came", past.number)
+            numbers = self.share("came", past.number, _GENERATION)
             own_ends = [] if local else [self._line.socket.getsockname()[0]]
         self.number: int = max(numbers) + 1
         _latest[cluster.identity] = _Past(self.number, self.token)
@@ -67,47 +76,74 @@ class Channel:
         # A worker is reached over the network by which it has reached worker 0. If that was the
         # loopback, it is on worker 0's host.
         outward = next((ip for ip in own_ends if not listening.is_loopback(ip)), None)
-        ips = self.share("address", None if local else listening.interface_address() or outward)
+        own_ip = None if local else listening.interface_address() or outward
+        ips = self.share("address", own_ip, schemas.optional(schemas.ip_address))
         self.ips: list[str] = [ip or ips[0] or "127.0.0.1" for ip in ips]
         if len(cluster.addresses) < cluster.size and not local:
             self.names = [f"worker {rank} ({ip})" for rank, ip in enumerate(self.ips)]
 
+    def key_for(self, purpose: str) -> str:
+        """Returns a key that this generation's workers share without sending it."""
+        return derive(self._key, purpose, self.token)
+
     def _receive_all(self, board: Board, local: bool, number: int) -> list[int]:
+        acceptor, unreachable, refusal = board.acceptor, "", ""
         if local:
-            listening.listen_locally(board.door, self.cluster)
-            return self.share("came", number)
+            listening.listen_locally(acceptor, self.cluster, self._key)
 
         def listen(wait: StartWait) -> None:
-            if wait.hint or not board.door.listeners:
-                wait.hint = listening.listen(board.door, self.cluster)
+            nonlocal unreachable, refusal
+            if unreachable or not acceptor.listeners:
+                unreachable = listening.listen(acceptor, self.cluster, self._key)
+            if acceptor.refused and not refusal:  # It may be a stranger, so we go on waiting.
+                refusal = (
+                    f"A process on {acceptor.refused} was refused, since it has another key. It "
+                    f"may be a worker of this job. {keys.how_to_share(self.cluster)}"
+                )
+                logging.warning("tf_crossdev: %s", refusal)
+            wait.hint = f"{unreachable} {refusal}".strip()
 
         try:
-            return self.share("came", number, meanwhile=listen)
+            return self.share("came", number, _GENERATION, meanwhile=listen)
         except WorkerTimeoutError as error:
-            raise (error if board.door.listeners else ClusterConfigError(str(error))) from None
+            raise (error if acceptor.listeners else ClusterConfigError(str(error))) from None
 
     def _call_worker_0(self, local: bool, left: str) -> tuple[lines.Line, str]:
         cluster, first = self.cluster, self.cluster.addresses[0]
         wait = StartWait(self.names, cluster.rank, self.timeout)
-        ports = itertools.cycle(range(first.port, first.port + 1 + cluster.spare_ports))
-        hello = {"version": VERSION, "rank": cluster.rank, "left": left}
+        places: list[tuple[Address | str, str]] = [
+            (Address(first.host, port), key)
+            for port, key in listening.ports_with_keys(cluster, first.port, self._key)
+        ]
+        if local:
+            places = [(lines.local_name(cluster.identity), self._key)]
+        hello = {"version": messages.VERSION, "rank": cluster.rank, "left": left}
+        refusal, not_refused_at = "", time.monotonic()
+        turns = itertools.cycle(places)
         while True:
-            where = (
-                lines.local_name(cluster.identity) if local else Address(first.host, next(ports))
-            )
+            hint, is_refused = "", False
             try:
-                line, answer = lines.call(where, cluster.identity, hello)
-                if "token" in answer:
-                    return line, answer["token"]
-                line.close()
-                if "error" in answer:
-                    raise ClusterConfigError(answer["error"])
-            except AuthenticationError:
-                wait.hint = "What answers at its address belongs to another job."
+                if welcomed := _ask_to_join(*next(turns), hello):
+                    return welcomed
+            except AuthenticationError as error:
+                hint = "What answers at its address belongs to another job or cluster."
+                is_refused = handshake.is_of_job(error.args[1], cluster.description)
             except lines.BROKEN as error:
-                wait.hint = "" if local else f"Connecting to it failed: {error}."
+                hint = "" if local else f"Connecting to it failed: {error}."
+            if is_refused and not refusal:
+                refusal = (
+                    f"{self.names[0]} has another key than {self.names[cluster.rank]}, or what "
+                    f"answers there belongs to another job. {keys.how_to_share(cluster)}"
+                )
+                logging.warning("tf_crossdev: %s", refusal)
+            # A refusal proves nothing. It is final only if worker 0 has no other place to go to.
+            if not is_refused or len(places) > 1:
+                not_refused_at = time.monotonic()
+            elif time.monotonic() - not_refused_at > _SECONDS_WITH_ANOTHER_KEY:
+                raise ClusterConfigError(refusal)
+            wait.hint = refusal or hint
             wait.check()
-            time.sleep(self.period / (10 if local else 2 + 2 * cluster.spare_ports))
+            time.sleep(self.period / (10 if local else 2 * len(places)))
 
     def post(self, topic: str, value: Any) -> None:
         """It goes out with the next `refresh`."""
@@ -128,13 +164,19 @@ class Channel:
                 if self._asked_at is None:
                     self._line.send(request)
                     self._news, self._asked_at = {}, time.monotonic()
-                if self._line.pipe.poll(self.period):
-                    self._take_in(self._line.receive())
+                try:
+                    answer = self._line.receive(messages.MAX_ANSWER_BYTES, self.period)
+                except lines.NotYet:
+                    if time.monotonic() - self._asked_at > self._silence:
+                        self.silent = {0}
+                else:
+                    self._take_in(schemas.require(answer, self._is_answer, "an answer"))
                     self._asked_at = None
-                elif time.monotonic() - self._asked_at > self._silence:
-                    self.silent = {0}
-            except lines.BROKEN:
+            except lines.BROKEN as error:
+                if isinstance(error, ValueError):
+                    logging.warning("tf_crossdev: dropped %s: %s.", self.names[0], error)
                 self.gone.add(0)
+                self._line.hang_up()
 
     def _take_in(self, answer: dict[str, Any]) -> None:
         self._version = answer["version"]
@@ -143,9 +185,14 @@ class Channel:
         self.gone, self.silent = set(answer["gone"]), set(answer["silent"])
 
     def share(
-        self, topic: str, value: Any, meanwhile: Callable[[StartWait], None] = lambda _: None
+        self,
+        topic: str,
+        value: Any,
+        schema: schemas.Schema = schemas.anything,
+        *,
+        meanwhile: Callable[[StartWait], None] = lambda _: None,
     ) -> list[Any]:
-        """Waits until all workers have said something on the topic, and returns that by rank."""
+        """Waits for every worker's value on the topic, checks them, and returns them by rank."""
         self.post(topic, value)
         wait = StartWait(self.names, self.cluster.rank, self.timeout)
         while True:
@@ -153,9 +200,17 @@ class Channel:
             self.refresh(topic)
             wait.missing = [r for r in range(self.cluster.size) if r not in self.posted(topic)]
             if not wait.missing:
-                return [self.posted(topic)[rank] for rank in range(self.cluster.size)]
+                break
             self.require_all_there()
             wait.check()
+        values = [self.posted(topic)[rank] for rank in range(self.cluster.size)]
+        for name, theirs in zip(self.names, values, strict=True):
+            if not schema(theirs):
+                raise CrossDevError(
+                    f"{name} has sent {theirs!r:.200} for {topic!r}, which is malformed. "
+                    "Install the same version of tf_crossdev on every host."
+                )
+        return values
 
     def require_all_there(self) -> None:
         for rank, (kind, message) in self.posted("error").items():
@@ -187,3 +242,16 @@ class Channel:
             if end is not None:
                 end.close()
         self._board = self._line = None
+
+
+def _ask_to_join(
+    where: Address | str, key: str, hello: dict[str, Any]
+) -> tuple[lines.Line, str] | None:
+    """Returns the line and the generation's token, or None if worker 0 is not ready for us."""
+    line, answer = lines.call(where, key, hello)
+    if messages.welcome(answer) and "token" in answer:
+        return line, answer["token"]
+    line.close()
+    if "error" in schemas.require(answer, messages.welcome, "its answer"):
+        raise ClusterConfigError(answer["error"])
+    return None

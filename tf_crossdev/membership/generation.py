@@ -8,13 +8,16 @@ import contextlib
 import os
 import secrets
 import socket
+import sys
 import time
 from collections.abc import Sequence
+from multiprocessing import AuthenticationError
 from typing import Any
 
 from tf_crossdev.cluster import Address, Cluster
-from tf_crossdev.errors import ClusterConfigError
-from tf_crossdev.membership import lines
+from tf_crossdev.errors import ClusterConfigError, CrossDevError
+from tf_crossdev.membership import lines, messages, schemas
+from tf_crossdev.membership.acceptor import Acceptor
 from tf_crossdev.membership.channel import Channel
 from tf_crossdev.membership.listening import INTERFACE_VARIABLE
 from tf_crossdev.membership.waiting import StartWait
@@ -38,30 +41,34 @@ class Generation:
 
     def _find_leaders(self) -> list[int]:
         """Workers can share memory just if they can reach each other's abstract sockets."""
-        place = secrets.token_hex(8)
-        with socket.socket(socket.AF_UNIX) as beacon:
-            with contextlib.suppress(OSError):  # Only Linux has them.
-                beacon.bind(lines.local_name(place))
-                beacon.listen(1024)
-            places = self.share("beacon", place)[: self.rank]
-            leader = next((r for r, theirs in enumerate(places) if self._reach(theirs)), self.rank)
-            leaders = self.share("leader", leader)
-            beacon.setblocking(False)
-            with contextlib.suppress(OSError):
-                while leader == self.rank:
-                    self._keep(beacon.accept()[0])
-        return leaders
+        place, key = secrets.token_hex(16), self.channel.key_for("host")
 
-    def _reach(self, place: str) -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(lines.local_name(place)) == 0 and self._keep(probe.dup())
+        def take(line: lines.Line, _: Any) -> None:
+            self._neighbourly.append(line.socket.dup())
+            line.send("welcome")
 
-    def _keep(self, connection: socket.socket) -> bool:
-        if lines.is_other_user(connection):
-            connection.close()
-            return False
-        self._neighbourly.append(connection)
-        return True
+        with contextlib.closing(Acceptor(take, self.size)) as beacon:
+            if sys.platform == "linux":  # Only it has abstract sockets.
+                name = lines.local_name(place)
+                beacon.open(socket.create_server(name, family=socket.AF_UNIX), key)
+            places = self.share("beacon", place, messages.token)[: self.rank]
+            leader = next((r for r, x in enumerate(places) if self._reach(r, x, key)), self.rank)
+            return self.share("leader", leader, schemas.integer(0, self.size - 1))
+
+    def _reach(self, rank: int, place: str, key: str) -> bool:
+        """Connects to that worker if it is on this host."""
+        wait = StartWait(self.names, self.rank, self.channel.timeout)
+        wait.missing = [rank]
+        while sys.platform == "linux":
+            try:
+                with contextlib.closing(lines.call(lines.local_name(place), key, None)[0]) as line:
+                    self._neighbourly.append(line.socket.dup())
+                    return True
+            except (ConnectionRefusedError, PermissionError, AuthenticationError, CrossDevError):
+                break
+            except lines.BROKEN:  # It is there, but busy.
+                self._pause(wait)
+        return False
 
     def shared_memory(self, size: int) -> int:
         """A descriptor of the host's anonymous file. All workers call it."""
@@ -76,48 +83,68 @@ class Generation:
                         socket.send_fds(neighbour, [b"memory"], [memory])
             self.share("memory", None)
             on_error.pop_all()
-        if not is_leader:
-            (memory,) = socket.recv_fds(self._neighbourly[0], 16, 1)[1]
-            os.set_inheritable(memory, False)
-        return memory
+        return memory if is_leader else self._received_memory(size)
+
+    def _received_memory(self, size: int) -> int:
+        for connection in self._neighbourly[:1]:
+            connection.setblocking(False)  # The leader has said that it has sent it.
+            with contextlib.suppress(OSError):
+                for memory in socket.recv_fds(connection, 16, 1)[1]:
+                    if os.fstat(memory).st_size >= size:
+                        os.set_inheritable(memory, False)
+                        return memory
+                    os.close(memory)
+        raise CrossDevError(
+            f"{self.names[self.own_host[0]]} has not passed {size} bytes of shared memory to "
+            f"{self.names[self.rank]}. Install the same version of tf_crossdev for both."
+        )
 
     def links(self, members: Sequence[int]) -> list[int]:
         """Descriptors of TCP connections to the other members, who have proved who they are.
 
         All workers call it. This worker's own place holds -1, and all do if it is no member.
         """
-        key, found = self.channel.cluster.identity + self.channel.token, dict[int, int]()
+        key, found = self.channel.key_for("links"), dict[int, int]()
+        is_member = self.rank in members
+        place = members.index(self.rank) if is_member else 0
+        callers = members[place + 1 :] if is_member else ()
 
         def take(line: lines.Line, rank: Any) -> None:
-            if rank in found:  # It did not get our answer, and has called again.
-                os.close(found[rank])
-            found[rank] = os.dup(line.socket.fileno())
-            line.send("welcome")
+            if type(rank) is int and rank in callers:
+                if rank in found:  # It did not get our answer, and has called again.
+                    os.close(found.pop(rank))
+                found[rank] = os.dup(line.socket.fileno())
+                line.send("welcome")
 
-        place = members.index(self.rank) if self.rank in members else 0
         try:
-            with contextlib.closing(lines.Door(key, take)) as door:
-                ports = self.share("port", self._open(door) if self.rank in members else None)
+            with contextlib.closing(Acceptor(take, len(callers))) as acceptor:
+                port = self._open(acceptor, key) if callers else 1  # Nobody will call that.
+                ports = self.share("port", port, schemas.port)
                 for rank in members[:place]:
                     found[rank] = self._call(rank, Address(self.ips[rank], ports[rank]), key)
                 self.share("linked", None)
+            for rank in set(callers) - found.keys():
+                raise CrossDevError(
+                    f"{self.names[rank]} says that it has connected to {self.names[self.rank]}, "
+                    "but has not. Install the same version of tf_crossdev on every host."
+                )
         except BaseException:
             for descriptor in found.values():
                 os.close(descriptor)
             raise
         return [found.get(rank, -1) for rank in members]
 
-    def _open(self, door: lines.Door) -> int:
+    def _open(self, acceptor: Acceptor, key: str) -> int:
         ip = self.ips[self.rank]
         family = socket.AF_INET6 if ":" in ip else socket.AF_INET
         try:
-            door.open(socket.create_server((ip, 0), family=family, backlog=self.size + 16))
+            acceptor.open(socket.create_server((ip, 0), family=family), key)
         except OSError as error:
             raise ClusterConfigError(
                 f"{self.names[self.rank]} cannot listen on {ip} ({error.strerror}). Choose its "
                 f"network with {INTERFACE_VARIABLE}."
             ) from None
-        return int(door.listeners[0].getsockname()[1])
+        return int(acceptor.listeners[0].getsockname()[1])
 
     def _call(self, rank: int, address: Address, key: str) -> int:
         wait = StartWait(self.names, self.rank, self.channel.timeout)
@@ -131,10 +158,13 @@ class Generation:
                     f"It has come, but connecting to it at {address} failed: {error}. Open the "
                     f"ports between the hosts, or choose another network with {INTERFACE_VARIABLE}."
                 )
-            self.channel.refresh()
-            self.channel.require_all_there()
-            wait.check()
-            time.sleep(self.channel.period)
+            self._pause(wait)
+
+    def _pause(self, wait: StartWait) -> None:
+        self.channel.refresh()
+        self.channel.require_all_there()
+        wait.check()
+        time.sleep(self.channel.period)
 
     def settle(self) -> None:
         """Ends the meeting, once all workers have what they need of it."""

@@ -1,32 +1,40 @@
 """Connections whose two ends have proved that they belong to one job.
 
-Python's `multiprocessing.connection` makes the proof, and frames the messages, which are JSON.
+A message is its length, an HMAC and JSON. The HMAC covers the message's number under a key of this
+connection and direction, so whoever passes a handshake on cannot speak in it.
 """
 
 import contextlib
+import hmac
 import json
-import multiprocessing.connection as connections
+import multiprocessing.connection
 import os
 import socket
 import struct
-import threading
+import time
 import weakref
-from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from typing import Any
 
 from tf_crossdev.cluster import Address
 from tf_crossdev.errors import CrossDevError
+from tf_crossdev.membership import handshake
 
-BROKEN = (OSError, EOFError, AuthenticationError, AssertionError, ValueError)
-_MAX_MESSAGE_BYTES = 1 << 30
-_HANDSHAKE_SECONDS = 5.0
+BROKEN = (OSError, EOFError, AuthenticationError, ValueError)
+HANDSHAKE_SECONDS = 5.0
+MAX_HELLO_BYTES = 1 << 10
+_ANSWER_SECONDS = 60.0  # Long, since a worker that hangs up after its hello counts as gone.
+_HEADER = struct.Struct("!I32s")
 
-_sockets: weakref.WeakSet[Any] = weakref.WeakSet()
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def close_after_fork(opened: socket.socket) -> None:
+    """Keeps a forked data loader from holding a dead worker's socket open."""
+    _sockets.add(opened)
 
 
 def _close_in_child() -> None:
-    """A forked data loader must not keep a dead worker's connections open."""
     for inherited in list(_sockets):
         inherited.close()
 
@@ -47,91 +55,103 @@ def is_other_user(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] != os.geteuid())
 
 
-class Line:
+class NotYet(TimeoutError):
+    """A wait of ours is over. Unlike after the system's timeout, the connection is still good."""
+
+
+class _Reader:
+    """Reads no more than it is asked for, since an engine may take the socket over."""
+
     def __init__(self, connected: socket.socket) -> None:
+        self._socket, self.data = connected, bytearray()
+
+    def fill(self, count: int, deadline: float | None) -> None:
+        """Reads until `data` is that long. After `NotYet` it can go on."""
+        while len(self.data) < count:
+            if deadline is not None:
+                seconds = max(0.0, deadline - time.monotonic())
+                if not multiprocessing.connection.wait([self._socket], seconds):
+                    raise NotYet("it does not answer")
+            if not (arrived := self._socket.recv(min(count - len(self.data), 1 << 16))):
+                raise EOFError("it has closed the connection")
+            self.data += arrived
+
+    def take(self, count: int, deadline: float | None) -> bytes:
+        self.fill(count, deadline)
+        data, self.data = self.data, bytearray()
+        return bytes(data)
+
+
+class Line:
+    def __init__(self, connected: socket.socket, session: handshake.Session) -> None:
         connected.settimeout(None)
         if connected.family != socket.AF_UNIX:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket = connected
-        self.pipe = connections.Connection(os.dup(connected.fileno()))
-        _sockets.update([self.socket, self.pipe])
-
-    def prove(self, key: str, *, accepting: bool) -> None:
-        steps = [connections.deliver_challenge, connections.answer_challenge]
-        impatient = threading.Timer(_HANDSHAKE_SECONDS, self.hang_up)
-        impatient.start()
-        try:
-            for step in steps if accepting else reversed(steps):
-                step(self.pipe, key.encode())
-        finally:
-            impatient.cancel()
+        self.socket, self._session, self._reader = connected, session, _Reader(connected)
+        self._sent = self._received = 0
 
     def send(self, message: Any) -> None:
-        self.pipe.send_bytes(json.dumps(message).encode())
+        self.send_bytes(json.dumps(message).encode())
 
-    def receive(self) -> Any:
-        return json.loads(self.pipe.recv_bytes(_MAX_MESSAGE_BYTES))
+    def send_bytes(self, text: bytes) -> None:
+        signature = _signature(self._session.sending_key, self._sent, text)
+        self._sent += 1
+        self.socket.sendall(_HEADER.pack(len(text), signature) + text)
+
+    def receive(self, max_bytes: int, seconds: float | None = None) -> Any:
+        """Returns the next message. After `NotYet`, a further call goes on with it."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        self._reader.fill(_HEADER.size, deadline)
+        length, signature = _HEADER.unpack_from(self._reader.data)
+        if length > max_bytes:
+            raise ValueError(f"it has sent {length} bytes, and the limit is {max_bytes}")
+        text = self._reader.take(_HEADER.size + length, deadline)[_HEADER.size :]
+        expected = _signature(self._session.receiving_key, self._received, text)
+        if not hmac.compare_digest(signature, expected):
+            raise ValueError("a message was changed on its way")
+        self._received += 1
+        try:
+            return json.loads(text)
+        except RecursionError:
+            raise ValueError("a message is nested too deeply") from None
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.pipe.close()
         self.socket.close()
 
 
+def _signature(key: bytes, number: int, text: bytes) -> bytes:
+    return hmac.digest(key, number.to_bytes(8, "big") + text, "sha256")
+
+
 def call(where: Address | str, key: str, hello: Any) -> tuple[Line, Any]:
-    """With the answer to `hello`. A text is a `local_name`. Raises one of `BROKEN`."""
+    """Connects, and returns the line with the answer to `hello`. A text is a `local_name`.
+
+    Raises one of `BROKEN`. If the keys differ, that is an AuthenticationError whose second
+    argument is the server's greeting.
+    """
     with contextlib.ExitStack() as on_error:
         if isinstance(where, Address):
             connected = socket.create_connection((where.host, where.port), 1.0)
             on_error.enter_context(connected)
         else:
             connected = on_error.enter_context(socket.socket(socket.AF_UNIX))
+            connected.settimeout(1.0)
             connected.connect(where)
+        close_after_fork(connected)
         if is_other_user(connected):
-            raise CrossDevError("Another user's process poses as worker 0; use other ports.")
-        line = on_error.enter_context(contextlib.closing(Line(connected)))
-        line.prove(key, accepting=False)
+            raise CrossDevError("Another user's process poses as a worker; use other ports.")
+        reader, deadline = _Reader(connected), time.monotonic() + HANDSHAKE_SECONDS
+        greeting = reader.take(handshake.GREETING_BYTES, deadline)
+        response, session = handshake.respond(key, greeting)
+        connected.sendall(response)
+        if not session.accepts(reader.take(handshake.PROOF_BYTES, deadline)):
+            raise AuthenticationError("it has another key", greeting)
+        line = Line(connected, session)
         line.send(hello)
-        answer = line.receive()
+        answer = line.receive(MAX_HELLO_BYTES, _ANSWER_SECONDS)
         on_error.pop_all()
     return line, answer
-
-
-class Door:
-    """Lets in who proves the key. Each caller has a thread, so a stray one delays nobody."""
-
-    def __init__(self, key: str, serve: Callable[[Line, Any], None]) -> None:
-        """`serve` gets a line with its `hello`. The line is closed when that returns."""
-        self._key, self._serve = key, serve
-        self.listeners: list[socket.socket] = []
-        self._porters: list[threading.Thread] = []
-
-    def open(self, listener: socket.socket) -> None:
-        self.listeners.append(listener)
-        _sockets.add(listener)
-        self._porters.append(threading.Thread(target=self._accept, args=(listener,), daemon=True))
-        self._porters[-1].start()
-
-    def _accept(self, listener: socket.socket) -> None:
-        while listener in self.listeners:
-            with contextlib.suppress(OSError):  # The caller has gone again, or we have closed.
-                connected, _ = listener.accept()
-                threading.Thread(target=self._greet, args=(connected,), daemon=True).start()
-
-    def _greet(self, connected: socket.socket) -> None:
-        with connected, contextlib.suppress(*BROKEN), contextlib.closing(Line(connected)) as line:
-            if not is_other_user(connected):
-                line.prove(self._key, accepting=True)
-                self._serve(line, line.receive())
-
-    def close(self) -> None:
-        listeners, self.listeners = self.listeners, []
-        for listener in listeners:
-            with contextlib.suppress(OSError):
-                listener.shutdown(socket.SHUT_RDWR)
-            listener.close()
-        while self._porters:  # An address is taken for as long as a thread waits at it.
-            self._porters.pop().join(1)

@@ -8,8 +8,10 @@ import socket
 import psutil
 
 from tf_crossdev.cluster import Address, Cluster
+from tf_crossdev.cluster.model import derive
 from tf_crossdev.errors import ClusterConfigError
-from tf_crossdev.membership.lines import Door, local_name
+from tf_crossdev.membership.acceptor import Acceptor
+from tf_crossdev.membership.lines import local_name
 from tf_crossdev.membership.waiting import running_twice
 
 LISTEN_VARIABLE = "TF_CROSSDEV_LISTEN"
@@ -46,16 +48,27 @@ def interface_address() -> str | None:
     )
 
 
-def listen_locally(door: Door, cluster: Cluster) -> None:
+def ports_with_keys(cluster: Cluster, first: int, key: str) -> list[tuple[int, str]]:
+    """Returns the ports that worker 0 tries, in order.
+
+    Each has its own key, or a stranger on one could pass callers on to worker 0 on the next.
+    """
+    ports = range(first, min(first + cluster.spare_ports, 65535) + 1)
+    return [(port, derive(key, "port", port - first)) for port in ports]
+
+
+def listen_locally(acceptor: Acceptor, cluster: Cluster, key: str) -> None:
     try:
-        door.open(socket.create_server(local_name(cluster.identity), family=socket.AF_UNIX))
+        acceptor.open(
+            socket.create_server(local_name(cluster.identity), family=socket.AF_UNIX), key
+        )
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
         raise ClusterConfigError(running_twice(cluster.name(0))) from None
 
 
-def listen(door: Door, cluster: Cluster) -> str:
+def listen(acceptor: Acceptor, cluster: Cluster, key: str) -> str:
     """Opens what worker 0's name stands for just now. Says why that may not do, if so.
 
     A name can come to resolve later, or to more, so call it again until it has nothing to say.
@@ -67,12 +80,12 @@ def listen(door: Door, cluster: Cluster) -> str:
         return f"Its own name {wanted.host} does not resolve ({error}). {_ADVICE}"
     families = {str(where[0]): family for family, *_, where in found}
     for ip, family in families.items():
-        if ip not in _open_addresses(door):
-            _open(door, cluster, Address(ip, wanted.port), family)
-    if not door.listeners:
+        if ip not in _open_addresses(acceptor):
+            _open(acceptor, cluster, Address(ip, wanted.port), family, key)
+    if not acceptor.listeners:
         ips = ", ".join(families)
         return f"It cannot listen on {wanted}, since {ips} is not an address of its host. {_ADVICE}"
-    if all(map(is_loopback, ips_open := _open_addresses(door))):
+    if all(map(is_loopback, ips_open := _open_addresses(acceptor))):
         return (
             f"It listens only on the loopback address {ips_open[0]}, to which {wanted.host} "
             f"resolves there, and which other hosts cannot reach. {_ADVICE}"
@@ -80,8 +93,8 @@ def listen(door: Door, cluster: Cluster) -> str:
     return ""
 
 
-def _open_addresses(door: Door) -> list[str]:
-    return [listener.getsockname()[0] for listener in door.listeners]
+def _open_addresses(acceptor: Acceptor) -> list[str]:
+    return [listener.getsockname()[0] for listener in acceptor.listeners]
 
 
 def _wanted(cluster: Cluster) -> Address:
@@ -93,17 +106,15 @@ def _wanted(cluster: Cluster) -> Address:
     return Address.parse(text, LISTEN_VARIABLE)
 
 
-def _open(door: Door, cluster: Cluster, address: Address, family: socket.AddressFamily) -> None:
-    for port in range(address.port, address.port + 1 + cluster.spare_ports):
+def _open(
+    acceptor: Acceptor, cluster: Cluster, address: Address, family: socket.AddressFamily, key: str
+) -> None:
+    for port, port_key in ports_with_keys(cluster, address.port, key):
         try:
-            return door.open(
-                socket.create_server(
-                    (address.host, port),
-                    family=family,
-                    backlog=cluster.size + 16,
-                    dualstack_ipv6=address.host == "::",
-                )
+            listener = socket.create_server(
+                (address.host, port), family=family, dualstack_ipv6=address.host == "::"
             )
+            return acceptor.open(listener, port_key)
         except OSError as error:
             if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                 return

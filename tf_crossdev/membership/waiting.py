@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from absl import logging
 
+from tf_crossdev.cluster import JOB_VARIABLE
 from tf_crossdev.errors import WorkerTimeoutError
 
 WARN_EVERY_SECONDS = 30.0
@@ -32,7 +33,8 @@ class StartWait:
         )
         if waited >= self._timeout:
             raise WorkerTimeoutError(
-                f"{report.strip()}\nStart every worker, as the same user and with the same cluster."
+                f"{report.strip()}\nStart every worker, as the same user, with the same cluster "
+                f"and with the same {JOB_VARIABLE} if any has it."
             )
         logging.warning("tf_crossdev: %s", report.strip())
         self._warn_at += WARN_EVERY_SECONDS

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tf_crossdev.cluster import free_ports
+from absl import logging
+
+from tf_crossdev.cluster import ReservedPort
 
 # With TensorFlow's default of one thread a core, ops that wait for each other can use them all up.
 _INTER_OP_THREADS = 16
@@ -16,6 +18,8 @@ def create_in_process_cluster(
     """Starts TensorFlow servers, ready for collectives, and returns their addresses by job.
 
     They run until the process ends. The chief and each worker have `devices_per_worker` CPUs.
+    TensorFlow's servers listen on every interface and run any graph that they are sent, so call
+    this only on a machine that strangers cannot reach.
     """
     import tensorflow as tf
 
@@ -25,7 +29,8 @@ def create_in_process_cluster(
     require_count("num_ps", num_ps, 0)
     require_count("devices_per_worker", devices_per_worker, 1)
     sizes = {"chief": int(has_chief), "worker": num_workers, "ps": num_ps}
-    ports = iter(free_ports(sum(sizes.values())))
+    reserved = [ReservedPort() for _ in range(sum(sizes.values()))]
+    ports = (port.number for port in reserved)
     spec = {job: [f"localhost:{next(ports)}" for _ in range(n)] for job, n in sizes.items() if n}
     for job, addresses in spec.items():
         config = tf.compat.v1.ConfigProto(
@@ -36,4 +41,9 @@ def create_in_process_cluster(
         config.experimental.collective_group_leader = f"/job:{leader}/replica:0/task:0"
         for index in range(len(addresses)):
             _servers.append(tf.distribute.Server(spec, job, index, "grpc", config))
+    logging.warning(
+        "tf_crossdev: TensorFlow's servers at %s listen on every interface until this process "
+        "ends, and run any graph that anyone sends them.",
+        ", ".join(address for addresses in spec.values() for address in addresses),
+    )
     return spec

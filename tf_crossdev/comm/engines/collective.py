@@ -1,4 +1,4 @@
-"""The engine between hosts that needs nothing installed: TensorFlow's own collectives."""
+"""TensorFlow's collectives as an engine. Its server admits anyone, so "auto" never takes it."""
 
 import gc
 import os
@@ -11,11 +11,12 @@ import tensorflow as tf
 from absl import logging
 
 from tf_crossdev import _tf
-from tf_crossdev.cluster import Address, Cluster, free_ports
+from tf_crossdev.cluster import Address, Cluster, ReservedPort
 from tf_crossdev.comm.communicator import Communicator, Tensors
 from tf_crossdev.comm.engines.collective_ops import CollectiveRound
 from tf_crossdev.comm.order import Order
 from tf_crossdev.errors import ClusterConfigError, CrossDevError, WorkerLostError
+from tf_crossdev.membership import schemas
 from tf_crossdev.membership.generation import Generation
 from tf_crossdev.membership.watchdog import Progress
 
@@ -183,6 +184,7 @@ class _Server:
     def __init__(self) -> None:
         self.port: int | None = None
         self.task: int | None = None
+        self._reserved: ReservedPort | None = None
         self.user: CollectiveCommunicator | None = None
 
     def choose_port(self, task: int) -> int:
@@ -202,7 +204,8 @@ class _Server:
         if self.port is None:
             given = os.environ.get(PORT_VARIABLE, "").strip()
             if not given:
-                return free_ports(1)[0]
+                self._reserved = ReservedPort()
+                return self._reserved.number
             return Address.parse(f"localhost:{given}", f"With {PORT_VARIABLE}, the address").port
         return self.port
 
@@ -236,7 +239,14 @@ class _Server:
             ) from None
         finally:
             logging.get_absl_logger().removeFilter(is_news)
-        self.port, self.task = port, task
+        if self.port is None:
+            logging.warning(
+                'tf_crossdev: engine="collective" has opened TensorFlow\'s gRPC server on port %d '
+                "of every interface, until this process ends. It asks for no key and runs any "
+                "graph that it is sent, so keep strangers from that port.",
+                port,
+            )
+        self.port, self.task, self._reserved = port, task, None
 
 
 _server = _Server()
@@ -245,11 +255,11 @@ _server = _Server()
 def connect(generation: Generation, members: Sequence[int]) -> CollectiveCommunicator | None:
     """All workers call it, but only the members get a Communicator."""
     if generation.rank not in members:
-        generation.share("collective", None)
+        generation.share("collective", 1, schemas.port)  # Nobody will call that.
         generation.share("serving", None)
         return None
     task = members.index(generation.rank)
-    ports = generation.share("collective", _server.choose_port(task))
+    ports = generation.share("collective", _server.choose_port(task), schemas.port)
     _server.join(task, [str(Address(generation.ips[rank], ports[rank])) for rank in members])
     generation.share("serving", None)
     _server.user = CollectiveCommunicator(task, [generation.names[rank] for rank in members])

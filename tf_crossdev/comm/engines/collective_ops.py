@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev.comm.communicator import Tensors
-from tf_crossdev.errors import MismatchError
+from tf_crossdev.errors import CrossDevError, MismatchError
 from tf_crossdev.transforms import packing, wire
 from tf_crossdev.transforms.numbers import HALVES, finish
 
@@ -21,6 +21,7 @@ _SUMMABLE = (tf.float32, tf.float64, tf.int32, tf.int64, tf.float16, tf.bfloat16
 _FIRST_GROUP_KEY = 1 << 24  # Far from the keys of TensorFlow's own strategies.
 _KEYS_A_ROUND = 32
 _MOST_OPTIONAL_IN_A_ROW = 2  # As in the exchange of sparse values.
+_MAX_COUNT = 1 << 46  # The counts of all of a round's tensors add up without overflow.
 _NOT_AS_HERE = "did not ask for what this worker did, which is:"
 
 
@@ -97,7 +98,7 @@ class CollectiveRound:
         def gather() -> list[tf.Tensor]:
             own = [wire.to_words(tensor) for tensor in tensors]
             sizes = [[shape[0], tf.size(x, tf.int64)] for shape, x in zip(shapes, own, strict=True)]
-            counts = self._gather(tf.reshape(tf.convert_to_tensor(sizes), [-1]), _Use.ROWS)
+            counts = self._gather_counts(tf.reshape(tf.convert_to_tensor(sizes), [-1]))
             rows, lengths = counts[:, 0::2], counts[:, 1::2]
             everyones = self._gather_ragged(packing.join(own), tf.reduce_sum(lengths, 1))
             pieces = [tf.split(x, lengths[r], num=len(own)) for r, x in enumerate(everyones)]
@@ -155,8 +156,9 @@ class CollectiveRound:
     def _mismatch(self, text: tf.Tensor) -> MismatchError:
         """Words the error as _native/core/round.cc does."""
         letters = tf.cast(tf.io.decode_raw(text, tf.uint8), tf.int32)
-        lengths = self._gather(tf.size(letters, tf.int64)[None], _Use.ROWS)[:, 0]
-        texts = [wire.to_string(x).numpy().decode() for x in self._gather_ragged(letters, lengths)]
+        lengths = self._gather_counts(tf.size(letters, tf.int64)[None])[:, 0]
+        everyones = self._gather_ragged(letters, lengths)
+        texts = [wire.to_string(x).numpy().decode(errors="replace") for x in everyones]
         headings, *tensors = itertools.zip_longest(
             *map(str.splitlines, texts), fillvalue="no such tensor"
         )
@@ -198,6 +200,19 @@ class CollectiveRound:
         """A row from each worker. All vectors are equally long, and not empty."""
         joined = self._collective(tf.raw_ops.CollectiveGatherV2, vector, use, "ring")
         return tf.reshape(joined, [self._size, vector.shape.num_elements() or -1])
+
+    def _gather_counts(self, own: tf.Tensor) -> tf.Tensor:
+        """Gathers sizes and checks them. TensorFlow would take -1 for "whatever is left"."""
+        counts = self._gather(own, _Use.ROWS)
+        is_wrong = tf.reduce_any((counts < 0) | (counts >= _MAX_COUNT), 1)
+        words = f"has announced an impossible size in round {self._number}."
+        if tf.executing_eagerly():
+            for rank in tf.where(is_wrong)[:, 0]:
+                raise CrossDevError(f"{self._names[int(rank)]} {words}")
+            return counts
+        report = [tf.boolean_mask(self._names, is_wrong), words]
+        with tf.control_dependencies([tf.Assert(~tf.reduce_any(is_wrong), report)]):
+            return tf.identity(counts)
 
     def _gather_ragged(self, words: tf.Tensor, lengths: tf.Tensor) -> list[tf.Tensor]:
         padding = tf.reduce_max(lengths) - lengths[self._rank] + 1
