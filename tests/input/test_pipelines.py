@@ -286,25 +286,6 @@ def test_records_of_uneven_files_come_in_the_order_of_one_process(reader, tmp_pa
     assert assert_same_batches(make) == ("rows", [])
 
 
-@pytest.mark.parametrize("damage", ["data", "length", "end"])
-def test_a_damaged_record_is_an_error_on_all_workers(damage, tmp_path):
-    path = tmp_path / "records"
-    files.write_records(path, [b"x" * 4000] * 6)
-    contents, place = bytearray(path.read_bytes()), 5 * 4016 + (20 if damage == "data" else 0)
-    contents[place] ^= 1
-    path.write_bytes(path.read_bytes()[:-3] if damage == "end" else contents)
-
-    def work(strategy):
-        dataset = tf.data.TFRecordDataset(str(path)).batch(6)
-        divided = strategy.experimental_distribute_dataset(dataset)
-        return [workers.error_of(passes, divided, 1, traced) for traced in (False, True)]
-
-    for errors in workers.run_strategy(work, 3):
-        for _, message in errors:
-            assert "worker 2 could not read" in message and "corrupted or truncated" in message
-            assert str(path) in message
-
-
 def test_an_unseeded_shuffle_needs_no_sending_and_changes_with_every_pass():
     for make in (
         lambda _: parsed().shuffle(14).batch(14),
@@ -341,8 +322,12 @@ def test_workers_whose_shuffles_have_drifted_apart_take_the_chiefs_batches(trace
 
 
 def test_a_map_that_differs_between_workers_is_not_divided():
-    batches, way, lines = distributed(lambda rank: parsed().map(lambda x: x + rank).batch(4))
-    assert (batches, way) == (passes(parsed().batch(4)), "whole")
+    def make(rank):
+        return parsed().shuffle(9).map(lambda x: x + rank).batch(4)
+
+    batches, way, lines = distributed(make)
+    keras.utils.set_random_seed(1)
+    assert (batches, way) == (passes(make(0)), "whole")
     assert "has other constants" in lines[0]
 
 

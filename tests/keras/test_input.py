@@ -181,7 +181,7 @@ def counting_model(strategy, count):
 
 class Reshuffled(Batches):
     def on_epoch_end(self):
-        order = np.random.default_rng().permutation(len(self.x))
+        order = np.random.default_rng(int(self.y[0, 0])).permutation(len(self.x))
         self.x, self.y = self.x[order], self.y[order]
 
 

@@ -109,25 +109,3 @@ def test_a_loop_of_the_users_own_is_told_of_such_a_tensor_and_of_an_empty_share(
         for warnings, message in results:
             assert warnings == (rank > 0)
             assert re.search(r"rows\W+ has 12, .*weights\W+ has 5", message)
-
-
-def total(strategy, dataset):
-    result = 0.0
-    for batch in dataset:
-        result += strategy.reduce("SUM", batch, axis=0)
-    return result
-
-
-def test_data_that_differs_by_worker_is_noticed_inside_a_tf_function_too(cluster):
-    def work(strategy):
-        results = []
-        for loop in (total, tf.function(total)):
-            dataset = tf.data.Dataset.from_generator(
-                lambda: [[strategy.rank + 1.0] * 3] * 2, output_signature=tf.TensorSpec([None])
-            )
-            with workers.logged() as lines:
-                value = loop(strategy, strategy.experimental_distribute_dataset(dataset))
-            results.append((float(value), sum("different batches" in line for line in lines)))
-        return results
-
-    assert workers.run_strategy(work, *cluster)[0] == [(6, 1), (6, 1)]

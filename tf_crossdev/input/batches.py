@@ -9,6 +9,7 @@ from tf_crossdev import _tf
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.input import failures
 from tf_crossdev.input.setting import Setting
+from tf_crossdev.input.variation import Variation
 from tf_crossdev.transforms import rows
 from tf_crossdev.transforms.packing import Count
 
@@ -16,9 +17,8 @@ from tf_crossdev.transforms.packing import Count
 _READS_BEFORE_TRACING = 32
 
 _DIFFERENT_BATCHES = (
-    "the workers read different batches, so worker 0 sends its own to all. After an unseeded "
-    "random stage that is right, and seeding it (keras.utils.set_random_seed) saves the sending. "
-    f"But {failures.PER_WORKER_ADVICE}, or only worker 0's is used."
+    "the workers read different batches, so worker 0 sends its own to all. Seeding the random "
+    "stages of the input alike on all workers (keras.utils.set_random_seed) saves the sending."
 )
 _EMPTY = (
     "a replica of this worker gets an empty share: a batch with no rows. TensorFlow's "
@@ -36,6 +36,7 @@ class Shares(NamedTuple):
     whole: Any = None  # The global batch, unless the data differs by worker.
     rows_agree: Any = True  # Otherwise the global batch cannot be cut, and `batches` mean nothing.
     failure: Any = None  # The text of an error in any worker's part, or an empty one.
+    raw: Any = None  # What the parts are made from.
 
 
 def describe_rows(batch: Any) -> Any:
@@ -52,7 +53,7 @@ class Notice:
     """A warning that is given once, from eager code or from inside a `tf.function`."""
 
     def __init__(self, message: str) -> None:
-        self._message, self._given = message, False
+        self.message, self._given = message, False
 
     def give(self) -> tf.Tensor:
         return tf.numpy_function(self._log, [], tf.bool)
@@ -60,13 +61,14 @@ class Notice:
     def _log(self) -> bool:
         if not self._given:
             self._given = True
-            logging.warning("tf_crossdev: %s", self._message)
+            logging.warning("tf_crossdev: %s", self.message)
         return True
 
 
 class Reader:
-    def __init__(self, spec: Any, setting: Setting) -> None:
+    def __init__(self, spec: Any, setting: Setting, variation: Variation | None = None) -> None:
         self.spec, self.setting = spec, setting
+        self.variation = variation or Variation(setting.comm, setting.takes_chiefs)
         self.comm, self.devices = setting.comm, setting.devices
         self._eager_reads = 0
         self._traced: Any = None
@@ -106,7 +108,7 @@ class Reader:
             is_empty = tf.logical_and(shares.exists, tf.reduce_min(counts) == 0)
             checks = []
             if shares.failure is not None:
-                checks.append(tf.Assert(shares.failure == "", [shares.failure]))
+                checks.append(self._require_no_failure(shares))
             with tf.control_dependencies(checks):
                 checks.append(tf.cond(is_empty, self._empty_share.give, lambda: True))
             if shares.rows_agree is not True:
@@ -117,6 +119,9 @@ class Reader:
             return batches[0]
         return tf.nest.map_structure(lambda *parts: _tf.PerReplica(parts), *batches)
 
+    def _require_no_failure(self, shares: Shares) -> Any:
+        return tf.Assert(shares.failure == "", [shares.failure])
+
     def elements(self, head: tf.data.Dataset, skip: int) -> tf.data.Dataset:
         """What there is to read, after `skip` steps."""
         return head.skip(skip) if skip else head
@@ -124,7 +129,8 @@ class Reader:
     def _read(self, iterator: tf.data.Iterator) -> Shares:
         raise NotImplementedError  # By a reader that only Keras's loops use.
 
-    def _nothing(self) -> Any:
+    def nothing(self) -> Any:
+        """Returns what stands in for an element after the last."""
         return rows.no_rows(self.spec)
 
     def _next(self, iterator: tf.data.Iterator) -> tuple[Any, Any]:
@@ -133,22 +139,30 @@ class Reader:
             try:
                 return True, self.setting.clock.timed(iterator.get_next)
             except tf.errors.OutOfRangeError:
-                return False, self._nothing()
+                return False, self.nothing()
         optional = self.setting.clock.timed(iterator.get_next_as_optional)
         exists = optional.has_value()
-        return exists, tf.cond(exists, optional.get_value, self._nothing)
+        return exists, tf.cond(exists, optional.get_value, self.nothing)
 
-    def _everyones(self, exists: Any, numbers: tf.Tensor) -> tf.Tensor:
-        """The numbers of each worker, as rows. All must have a batch, or none."""
-        own = tf.concat([tf.cast([exists], tf.int64), numbers], 0)
+    def _compare(self, exists: Any, digest: tf.Tensor, more: Any = ()) -> tuple[Any, Any, Any]:
+        """Returns whether the chief has a batch, whether all have the same, and everyone's `more`.
+
+        Raises `MismatchError` for a difference that the pipeline does not explain.
+        """
+        compared = tf.concat([tf.cast([exists], tf.int64), digest], 0)
+        own = tf.concat([compared, tf.cast(more, tf.int64)], 0)
         (table,), _ = self.comm.all_gather([own[None]], label="next batch")
+        agree = tf.reduce_all(table[:, : tf.size(compared)] == compared)
 
-        def mismatch() -> tf.Tensor:  # As a round, it is a MismatchError inside a graph too.
-            shaped = tf.zeros([1, own[0]], tf.int64)
-            self.comm.all_gather([shaped], label=f"end of the data: {failures.EQUALLY_LONG}")
-            return table
+        def judge() -> Any:
+            return tf.cond(
+                tf.reduce_all(table[:, 0] == own[0]),
+                lambda: self.variation.require_harmless(failures.DIFFERENT_BATCHES),
+                lambda: self.variation.require_harmless(failures.DIFFERENT_LENGTHS),
+            )
 
-        return tf.cond(tf.reduce_all(table[:, 0] == own[0]), lambda: table, mismatch)[:, 1:]
+        tf.cond(agree, lambda: True, judge)
+        return table[0, 0] > 0, agree, table[:, tf.size(compared) :]
 
 
 def after(checks: list[Any], structure: Any) -> Any:
@@ -161,24 +175,20 @@ def after(checks: list[Any], structure: Any) -> Any:
 class GlobalReader(Reader):
     """Every worker reads the global batch and keeps its replicas' rows.
 
-    The workers compare what they have read. If it differs, as after a random map without a seed,
-    all take the chief's batch, so each example is still used once.
+    The workers compare them. If a random stage makes them differ, all take the chief's.
     """
 
     def _read(self, iterator: tf.data.Iterator) -> Shares:
         exists, batch = self._next(iterator)
         if self.comm.size > 1:
-            batch = self._agreed(exists, batch)
+            own = batch
+            exists, agree, _ = self._compare(exists, tf.reshape(rows.digest(own), [-1]))
+            batch = tf.cond(agree | ~exists, lambda: own, lambda: self.chiefs(own))
         total, here = rows.count_rows(batch), len(self.devices)
         replicas = self.comm.size * here
         shares = [rows.share_of(batch, self.comm.rank * here + i, replicas) for i in range(here)]
         agree = replicas == 1 or rows.rows_agree(batch)
         return Shares(exists, shares, total, total >= replicas, batch, agree)
-
-    def _agreed(self, exists: Any, batch: Any) -> Any:
-        own = tf.reshape(rows.digest(batch), [-1])
-        same = tf.reduce_all(self._everyones(exists, own) == own)
-        return tf.cond(same, lambda: batch, lambda: self.chiefs(batch))
 
 
 class PerWorkerReader(Reader):

@@ -12,11 +12,12 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.input import autotuning
 from tf_crossdev.input.aligning import Aligned
-from tf_crossdev.input.batches import GlobalReader, Reader, Shares, after
+from tf_crossdev.input.batches import GlobalReader, PerWorkerReader, Reader, Shares, after
 from tf_crossdev.input.feeds import Feeds, GlobalFeeds, PartFeeds, PerWorkerFeeds
 from tf_crossdev.input.parts import PartReader
+from tf_crossdev.input.read_ahead import ReadAhead
 from tf_crossdev.input.setting import plain_variable
-from tf_crossdev.input.stages import Stage, why_unreadable
+from tf_crossdev.input.stages import Stage, is_symbolic
 from tf_crossdev.transforms.rows import any_rows_spec
 
 
@@ -24,6 +25,8 @@ class Stream(NamedTuple):
     reader: Reader
     head: tf.data.Dataset  # What every worker goes through.
     aligned: Aligned | None = None
+    cores: int | None = None  # That the default length of an interleave's cycle goes by.
+    reads_ahead: bool = False  # Whether feeds do, in place of a `prefetch`.
 
 
 class DistributedDataset(tf.distribute.DistributedDataset):
@@ -43,18 +46,25 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         return _Resumable(iterator, reader, self, len(self._counters) - 1)
 
     def _elements(self, skip: int) -> tf.data.Dataset:
-        reader = self._stream.reader
-        return autotuning.for_worker(reader.elements(self._stream.head, skip), reader.setting)
+        return self._for_worker(self._stream.reader.elements(self._stream.head, skip))
+
+    def _for_worker(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        stream = self._stream
+        return (
+            dataset if stream.reads_ahead else autotuning.for_worker(dataset, stream.reader.setting)
+        )
 
     def feeds(self, group: int, period: int | None, skip: int) -> Feeds:
         """One pass but for `skip` steps, for a loop that looks after the replicas itself."""
         reader = self._stream.reader
         kind = GlobalFeeds if isinstance(reader, GlobalReader) else PerWorkerFeeds
         chosen = PartFeeds if isinstance(reader, PartReader) else kind
-        return chosen(reader, iter(self._elements(skip)), group, period, skip)
+        elements = iter(self._elements(skip))
+        ahead = ReadAhead(elements, period, skip) if self._stream.reads_ahead else elements
+        return chosen(reader, ahead, group, period, skip)
 
     def order(self) -> Any:
-        return self._stream.aligned and self._stream.aligned.order()
+        return self._stream.aligned and self._stream.aligned.order() | {"cores": self._stream.cores}
 
     def follow(self, order: Any) -> None:
         if order and self._remake:
@@ -63,11 +73,13 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     def pass_over(self, steps: int) -> None:
         """Leaves the pipeline as a pass of so many steps would. A shuffle counts its passes."""
         head, aligned = self._stream.head, self._stream.aligned
-        top = aligned.top if aligned else None if why_unreadable(head) else Stage(head)
+        top = aligned.top if aligned else None if is_symbolic(head) else Stage(head)
         remembers = top is None or top.remembers_passes()
-        each = 1 if aligned else len(self._stream.reader.devices)
-        count = steps * each + 1 if remembers and steps else min(steps, 1)
-        head = autotuning.for_worker(head, self._stream.reader.setting)
+        reader = self._stream.reader
+        each = len(reader.devices) if isinstance(reader, PerWorkerReader) else 1
+        beyond = not self._stream.reads_ahead
+        count = steps * each + beyond if remembers and steps else min(steps, 1)
+        head = self._for_worker(head)
         collections.deque(itertools.islice(iter(head), count), 0)
 
     @property

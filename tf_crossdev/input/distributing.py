@@ -7,16 +7,27 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.input import failures, randomness, stages
+from tf_crossdev.errors import MismatchError
+from tf_crossdev.input import caching, interleaving, randomness
 from tf_crossdev.input.aligning import Aligned
 from tf_crossdev.input.batches import GlobalReader, PerWorkerReader
+from tf_crossdev.input.contents import Files
 from tf_crossdev.input.datasets import DistributedDataset, Stream
 from tf_crossdev.input.functions import mapped
 from tf_crossdev.input.pipelines import PipelineReader
+from tf_crossdev.input.rebuilding import Rebuilt, rebuilt
 from tf_crossdev.input.setting import Setting
 from tf_crossdev.input.splitting import Split, Splitter
+from tf_crossdev.input.stages import Stage, is_symbolic
+from tf_crossdev.input.variation import Variation, holds_other_examples, variation_of
 from tf_crossdev.transforms import rows
 from tf_crossdev.transforms.packing import even_bounds
+
+_MOST_LEVELS = 200  # To split a pipeline takes recursion, and Python's stack is not much deeper.
+_CHIEF_ALONE = (
+    "only one process may write a cache file or a snapshot, so worker 0 runs the input pipeline "
+    "alone and sends its batches to all. A loop that finds a cache file complete divides the rest."
+)
 
 
 def from_global(dataset: Any, setting: Setting) -> DistributedDataset:
@@ -28,27 +39,67 @@ def from_global(dataset: Any, setting: Setting) -> DistributedDataset:
             f"The dataset yields scalars ({dataset.element_spec}), which cannot be divided among "
             "replicas. Batch it, by the global batch size."
         )
-    policy = dataset.options().experimental_distribute.auto_shard_policy
-    if policy == tf.data.experimental.AutoShardPolicy.OFF and setting.comm.size > 1:
-        return from_per_worker(_in_pieces(without_optionals(dataset), setting.replicas), setting)
-    if why := stages.why_unreadable(dataset):
-        if setting.comm.size > 1 and setting.divide:
-            not_divided(setting, why)
-        return DistributedDataset(_whole(dataset, setting), tf.data.UNKNOWN_CARDINALITY)
+    if is_symbolic(dataset):
+        if _divides(setting):
+            not_divided(setting, "it was made inside a graph. Make it eagerly.")
+        return DistributedDataset(_whole(dataset, setting, None), tf.data.UNKNOWN_CARDINALITY)
     with tf.init_scope():  # Even if a tf.function is dividing it.
         make = functools.partial(_stream, dataset, setting)
-        return DistributedDataset(make(None), int(dataset.cardinality()), make)
+        try:
+            return DistributedDataset(make(None), int(dataset.cardinality()), make)
+        except MismatchError:
+            if not (_is_off(dataset) and holds_other_examples(Stage(dataset), setting.comm)):
+                raise
+    return from_per_worker(_in_pieces(without_optionals(dataset), setting.replicas), setting)
 
 
-def _stream(dataset: tf.data.Dataset, setting: Setting, earlier: Any) -> Stream:
-    aligned = Aligned(dataset, setting.comm, earlier)
-    split = _split(aligned, setting) if setting.divide and setting.comm.size > 1 else None
-    if split is None:
-        return _whole(aligned.whole(aligned.top), setting)._replace(aligned=aligned)
+def from_python(dataset: tf.data.Dataset, setting: Setting) -> DistributedDataset:
+    """For the dataset that Keras makes of a generator or a `PyDataset`."""
+    top = Stage(dataset)
+    if setting.comm.size == 1:
+        return from_global(dataset, setting)
+    if prefetches := top.kind == "prefetch":
+        options = tf.data.Options()
+        options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+        dataset = top.inputs[0].dataset.with_options(options)
+
+    def make(earlier: Any) -> Stream:
+        return _stream(dataset, setting, earlier, taps=False)._replace(reads_ahead=prefetches)
+
+    return DistributedDataset(make(None), int(dataset.cardinality()), make)
+
+
+def _stream(dataset: tf.data.Dataset, setting: Setting, earlier: Any, taps: bool = True) -> Stream:
+    comm = setting.comm
+    aligned = Aligned(dataset, comm, earlier)
+    top, cores = aligned.top, interleaving.set_cycle_lengths(aligned.top, comm, earlier)
+    variation = variation_of(top, setting, taps)
+    whole = rebuilt(top)
+    stream = _whole(whole[top], setting, variation)._replace(aligned=aligned, cores=cores)
+    if comm.size == 1:
+        return stream
+    files = Files(top, comm)
+    if not setting.takes_chiefs or _is_off(dataset):
+        files.require_same_sample()
+    if caching.has_shared_writer(top, comm):
+        stream.reader.variation = Variation(comm, True)
+        stream.reader.different_batches.message = _CHIEF_ALONE
+        return stream if comm.rank == 0 else stream._replace(head=stream.head.take(0))
+    if not _divides(setting) or (split := _split(aligned, whole, files, setting)) is None:
+        return stream
     for function in split.functions:
-        randomness.give_own_seeds(function, setting.comm.rank if function.impurity() else 0)
-    reader = PipelineReader(dataset.element_spec, setting, split, aligned.folders_differ)
-    return Stream(reader, split.head, aligned)
+        randomness.give_own_seeds(function, comm.rank if function.impurity() else 0)
+    reader = PipelineReader(dataset.element_spec, setting, split, variation, aligned.folders_differ)
+    return stream._replace(reader=reader, head=split.head)
+
+
+def _is_off(dataset: tf.data.Dataset) -> bool:
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    return bool(policy == tf.data.experimental.AutoShardPolicy.OFF)
+
+
+def _divides(setting: Setting) -> bool:
+    return bool(setting.divide) and setting.is_users and setting.comm.size > 1
 
 
 def from_per_worker(dataset: Any, setting: Setting) -> DistributedDataset:
@@ -65,17 +116,20 @@ def not_divided(setting: Setting, why: str) -> None:
     setting.warn_once(f"every worker runs the whole input pipeline, because {why}")
 
 
-def _whole(dataset: tf.data.Dataset, setting: Setting) -> Stream:
+def _whole(dataset: tf.data.Dataset, setting: Setting, variation: Variation | None) -> Stream:
     dataset = without_optionals(dataset)
-    return Stream(GlobalReader(dataset.element_spec, setting), dataset)
+    return Stream(GlobalReader(dataset.element_spec, setting, variation), dataset)
 
 
-def _split(aligned: Aligned, setting: Setting) -> Split | None:
+def _split(aligned: Aligned, whole: Rebuilt, files: Files, setting: Setting) -> Split | None:
     """None if the pipeline runs whole. All workers decide alike."""
     trusts = setting.divide is True
-    split = Splitter(aligned, trusts).split(aligned.top).of_batches()
+    if aligned.top.depth > _MOST_LEVELS:
+        not_divided(setting, f"it is more than {_MOST_LEVELS} stages long.")
+        return None
+    split = Splitter(whole, trusts).split(aligned.top).of_batches()
     obstacles = sorted(split.obstacles, key=lambda obstacle: not obstacle.is_costly)
-    why = _difference(aligned, split, setting)
+    why = _difference(aligned, split, files, setting)
     if not split.put_off and not obstacles:  # There is no work to divide.
         return None
     if obstacles and (not split.put_off or (trusts and obstacles[0].is_costly)):
@@ -89,6 +143,8 @@ def _split(aligned: Aligned, setting: Setting) -> Split | None:
     if why:
         not_divided(setting, why)
         return None
+    if not trusts and _reads_files(split):
+        files.require_same(setting.warn_once)
     if obstacles and obstacles[0].is_costly:
         setting.warn_once(f"only the end of the input pipeline is divided: {obstacles[0].message}")
     elif split.needs_all_rows:
@@ -100,7 +156,7 @@ def _split(aligned: Aligned, setting: Setting) -> Split | None:
     return split
 
 
-def _difference(aligned: Aligned, split: Split, setting: Setting) -> str:
+def _difference(aligned: Aligned, split: Split, files: Files, setting: Setting) -> str:
     """Why it may matter which worker does the work."""
     trusts = setting.divide is True
     plan = [stage.kind for stage in split.put_off], split.needs_all_rows is None
@@ -111,13 +167,18 @@ def _difference(aligned: Aligned, split: Split, setting: Setting) -> str:
     for i, stage in enumerate(split.put_off):
         if any(theirs[i] != chiefs[i] for _, theirs in others):
             return f"{stage} has other constants or tables on some workers. Make them alike."
-    if split.put_off and (file := aligned.file_that_differs()):
-        if trusts:
-            raise failures.different_data([], f": {file!r} is not the same on all")
-        return f"the file {file!r} is not the same on all workers."
+    if not trusts and _reads_files(split) and not files.can_be_compared():
+        return (
+            "its files get their names in a map, so the workers cannot compare them. Put the whole "
+            "names into the source, or pass divide_input=True."
+        )
     if aligned.folders_differ and not trusts:
         return "the workers' files lie in different folders. For copies, pass divide_input=True."
     return ""
+
+
+def _reads_files(split: Split) -> bool:
+    return any(function.kinds & {"ReadFile", "TFRecordDataset"} for function in split.functions)
 
 
 def _can_be_compared(spec: Any) -> bool:

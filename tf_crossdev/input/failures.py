@@ -9,7 +9,13 @@ from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import MismatchError
 
 PER_WORKER_ADVICE = "for data that differs by worker, use distribute_datasets_from_function"
-EQUALLY_LONG = f"datasets must be equally long; {PER_WORKER_ADVICE}"
+DIFFERENT_BATCHES = "The workers read different batches"
+DIFFERENT_LENGTHS = "The workers' datasets are not equally long"
+WAYS_OUT = (
+    "If they are meant to be the same, seed the data alike on all workers "
+    "(keras.utils.set_random_seed). For per-worker data, use distribute_datasets_from_function. "
+    "To take worker 0's batches and drop the others', pass divide_input=False to the strategy."
+)
 
 
 def different_data(ranks: Sequence[int], detail: str = "") -> MismatchError:

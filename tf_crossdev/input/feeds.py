@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.errors import MismatchError
 from tf_crossdev.input import failures
 from tf_crossdev.input.batches import Reader
 from tf_crossdev.input.parts import PartReader
@@ -100,13 +99,24 @@ class Feeds(Iterator[Feed]):
     @abc.abstractmethod
     def _feed(self, taken: list[Any], own: Sequence[int], sums: Sequence[int]) -> Feed | None: ...
 
-    def _require_equally_long(self, has: int, count: int) -> None:
+    def _numbers(self, digest: int | None) -> list[int]:
+        """Returns what `_compare` needs of a global batch. None stands for the end of the data."""
+        has = digest is not None
+        # 48 bits, so that the sum over all workers fits.
+        return [has, has and self.comm.rank == 0, (digest or 0) >> 16]
+
+    def _compare(self, own: Sequence[int], sums: Sequence[int]) -> tuple[bool, bool]:
+        """Returns whether the chief has a batch, and whether all have the same.
+
+        Raises `MismatchError` for a difference that the pipeline does not explain.
+        """
+        count, chief_has, digest_sum, *_ = sums
         if 0 < count < self.comm.size:
-            haves = any_tensor.share(self.comm, has, "who has a batch")
-            ended = ", ".join(f"worker {rank}" for rank, one in enumerate(haves) if not one)
-            raise MismatchError(
-                f"the data has ended on {ended}, but not on all workers: {failures.EQUALLY_LONG}."
-            )
+            self.reader.variation.require_harmless(failures.DIFFERENT_LENGTHS)
+            return bool(chief_has), False
+        if not (agree := digest_sum == self.comm.size * own[2]):
+            self.reader.variation.require_harmless(failures.DIFFERENT_BATCHES)
+        return bool(chief_has), agree
 
     def _whole(self, batch: Any) -> Feed:
         total = int(rows.count_rows(batch))
@@ -114,44 +124,42 @@ class Feeds(Iterator[Feed]):
 
 
 class GlobalFeeds(Feeds):
-    """If the workers' batches differ, all take the chief's, so each example is still used once."""
-
-    _NUMBERS = 2
+    _NUMBERS = 3
 
     def _take(self) -> tuple[list[Any], list[int]]:
         if (batch := self._next()) is None:
-            return [], [0, 0]
-        # 48 bits, so that the sum over all workers fits.
-        return [batch], [1, digests.of_batch(batch) >> 16 if self.comm.size > 1 else 0]
+            return [], self._numbers(None)
+        return [batch], self._numbers(digests.of_batch(batch) if self.comm.size > 1 else 0)
 
     def _feed(self, taken: list[Any], own: Sequence[int], sums: Sequence[int]) -> Feed | None:
-        self._require_equally_long(own[0], sums[0])
-        if not taken:
+        exists, agree = self._compare(own, sums)
+        if not exists:
             return None
-        agree = sums[1] == self.comm.size * own[1]
-        return self._whole(taken[0] if agree else self.reader.chiefs(taken[0]))
+        batch = taken[0] if taken else self.reader.nothing()
+        return self._whole(batch if agree else self.reader.chiefs(batch))
 
 
 class PartFeeds(Feeds):
-    _NUMBERS = 3
+    _NUMBERS = 4
     reader: PartReader
 
     def _take(self) -> tuple[list[Any], list[int]]:
         if (part := self._next()) is None:
-            return [], [0, 0, 0]
+            return [], [*self._numbers(None), 0]
         facts = self.reader.facts_of(part)
-        return [part, facts], [1, facts.digest >> 16, facts.has_failed]
+        return [part, facts], [*self._numbers(facts.digest), facts.has_failed]
 
     def _feed(self, taken: list[Any], own: Sequence[int], sums: Sequence[int]) -> Feed | None:
-        self._require_equally_long(own[0], sums[0])
-        if not taken:
+        exists, agree = self._compare(own, sums)
+        if not exists:
             return None
-        (part, facts), reader = taken, self.reader
-        if sums[1] != self.comm.size * own[1]:
+        reader = self.reader
+        part, facts = taken or [nothing := reader.nothing(), nothing.numbers]
+        if not agree:
             batch, failure = reader.from_chief(part)
             failures.raise_if_any(failure)
             return self._whole(batch)
-        if sums[2]:
+        if sums[3]:
             failures.raise_if_any(reader.failure(part))
         if facts.is_cut:
             return Feed([part.batch], True, facts.total, True, weakref.ref(self), is_cut=True)

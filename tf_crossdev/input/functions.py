@@ -1,6 +1,5 @@
 """The traced functions that a pipeline's stages apply: what they do, and how to call them."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -20,29 +19,54 @@ _COSTLY = re.compile(
 _DRAWS = re.compile("Random|TruncatedNormal|Multinomial|Distorted|Rng")
 
 
-def nodes_in(graph: Any) -> Iterator[Any]:
-    """Of a `GraphDef`, and of the functions that it calls."""
-    yield from graph.node
-    for function in graph.library.function:
-        yield from function.node_def
-
-
 class Function:
     def __init__(self, wrapper: Any) -> None:
         """`wrapper` is what tf.data has made of the user's function."""
-        self.trace = wrapper.function
+        self.wrapper, self.trace = wrapper, wrapper.function
         self.takes, self.gives = wrapper._input_structure, wrapper.output_structure
         self.name = getattr(wrapper._func, "__name__", type(wrapper._func).__name__)
-        self.flat_call: Callable[[list[Any]], Any] = functools.partial(_tf.call_flat, self.trace)
+        self._call: Callable[[list[Any]], Any] = functools.partial(_tf.call_flat, self.trace)
 
     def __call__(self, element: Any) -> Any:
         """Calls the trace. The user's Python, whose variables may have changed, does not run."""
-        flat = self.flat_call(_tf.data_structure.to_tensor_list(self.takes, element))
+        flat = self._call(_tf.data_structure.to_tensor_list(self.takes, element))
         return _tf.data_structure.from_compatible_tensor_list(self.gives, flat)
 
     @functools.cached_property
+    def _graph(self) -> Any:
+        return self.trace.graph.as_graph_def()
+
+    def _bodies(self) -> list[Any]:
+        return [self._graph.node, *(x.node_def for x in self._graph.library.function)]
+
+    @functools.cached_property
     def nodes(self) -> list[Any]:
-        return list(nodes_in(self.trace.graph.as_graph_def()))
+        """Copies of its ops, and of those of the functions that it calls."""
+        return [node for body in self._bodies() for node in body]
+
+    def constant_inputs(self, pattern: str) -> Iterator[tuple[Any, list[Any]]]:
+        """Yields each node of a matching op, and its inputs: a `Const` node, or else None."""
+        for body in self._bodies():
+            constants = {node.name: node for node in body if node.op == "Const"}
+            for node in (node for node in body if re.fullmatch(pattern, node.op)):
+                names = [name.split(":")[0] for name in node.input if not name.startswith("^")]
+                yield node, [constants.get(name) for name in names]
+
+    def use_changes(self, ending: str) -> None:
+        """Has later calls run `nodes` as they are now. `ending` must stand for the changes."""
+        # TensorFlow knows a function by its name, and would run the unchanged one.
+        library = self._graph.library.function
+        names = {function.signature.name for function in library}
+        for function in library:
+            function.signature.name += ending
+        for attribute in (x for node in self.nodes for x in node.attr.values()):
+            for called in (attribute.func, *attribute.list.func):
+                if called.name in names:
+                    called.name += ending
+        for function in library:
+            if not _tf.context().has_function(function.signature.name):
+                _tf.context().add_function_def(function)
+        self._call = functools.partial(_call_graph, self.trace, self._graph)
 
     @functools.cached_property
     def kinds(self) -> set[str]:
@@ -84,11 +108,30 @@ class Function:
             return
         finds = [node.attr for node in self.nodes if node.op == "LookupTableFindV2"]
         for keys, values in sorted({(find["Tin"].type, find["Tout"].type) for find in finds}):
-            with contextlib.suppress(tf.errors.OpError):  # It is not a table of these types.
+            if _is_table_of(captured, keys, values):
                 entries = tf.raw_ops.LookupTableExportV2(
                     table_handle=captured, Tkeys=keys, Tvalues=values
                 )
                 yield digests.of_table(*entries)
+
+
+def _is_table_of(handle: tf.Tensor, keys: Any, values: Any) -> bool:
+    """Exporting a table with other types would abort the process. A lookup checks them first."""
+    try:
+        tf.raw_ops.LookupTableFindV2(
+            table_handle=handle, keys=tf.zeros([0], keys), default_value=tf.zeros([], values)
+        )
+    except tf.errors.OpError as error:  # Its shapes are checked last.
+        return isinstance(error, tf.errors.InvalidArgumentError) and "shape" in error.message
+    return True
+
+
+def _call_graph(trace: Any, graph: Any, arguments: Any) -> list[tf.Tensor]:
+    given = [tf.convert_to_tensor(x) for x in (*arguments, *trace.captured_inputs)]
+    capture = tf.compat.v1.get_default_graph().capture
+    inputs = {x.name: capture(value) for x, value in zip(trace.inputs, given, strict=True)}
+    outputs = [x.name for x in trace.outputs]
+    return list(tf.graph_util.import_graph_def(graph, inputs, outputs))
 
 
 def _keeps_state(kind: str) -> bool:
@@ -96,11 +139,11 @@ def _keeps_state(kind: str) -> bool:
     return not _HARMLESS.fullmatch(kind) and (definition is None or definition.is_stateful)
 
 
-def on_elements(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> Callable[..., Any]:
+def on_elements(spec: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:
     """`function` as `dataset.map` and its like want it: they take a tuple apart."""
-    is_tuple = type(dataset.element_spec) is tuple
+    is_tuple = type(spec) is tuple
     return _tf.unconverted(lambda *parts: function(parts if is_tuple else parts[0]))
 
 
 def mapped(dataset: tf.data.Dataset, function: Callable[[Any], Any], calls: Any = None) -> Any:
-    return dataset.map(on_elements(dataset, function), num_parallel_calls=calls)
+    return dataset.map(on_elements(dataset.element_spec, function), num_parallel_calls=calls)

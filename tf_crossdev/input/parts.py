@@ -35,6 +35,9 @@ class PartReader(Reader, abc.ABC):
     def whole_from(self, part: Part) -> Part:
         """A part like it, with all rows."""
 
+    def nothing(self) -> Part:
+        return Part(Facts(0, 0, False, False, False), super().nothing(), None)
+
     def explain(self, part: Part) -> Any:
         """The text of its failure."""
         return failures.describe(self.comm.rank, part.raw)

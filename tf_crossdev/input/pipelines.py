@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from tf_crossdev import _tf
 from tf_crossdev.input import failures
@@ -16,6 +17,7 @@ from tf_crossdev.input.parts import Facts, Part, PartReader
 from tf_crossdev.input.setting import Setting
 from tf_crossdev.input.splitting import Split
 from tf_crossdev.input.stages import Dataset
+from tf_crossdev.input.variation import Variation
 from tf_crossdev.transforms import rows
 
 _MOST_NAMES = 256
@@ -23,8 +25,10 @@ _NAME = re.compile(r"[^\x00-\x1f\ufffd]{1,1024}")
 
 
 class PipelineReader(PartReader):
-    def __init__(self, spec: Any, setting: Setting, split: Split, folders_differ: bool) -> None:
-        super().__init__(spec, setting)
+    def __init__(
+        self, spec: Any, setting: Setting, split: Split, variation: Variation, folders_differ: bool
+    ) -> None:
+        super().__init__(spec, setting, variation)
         assert split.build is not None
         self._build, self._folders_differ = split.build, folders_differ
         self.by_turns = split.needs_all_rows is not None
@@ -114,7 +118,7 @@ class PipelineReader(PartReader):
             return error
         return None
 
-    def _nothing(self) -> Part:
+    def nothing(self) -> Part:
         return rows.no_rows(self._parts.element_spec)._replace(
             numbers=tf.zeros([len(Facts._fields)], tf.int64)
         )
@@ -122,10 +126,10 @@ class PipelineReader(PartReader):
     def _read(self, iterator: tf.data.Iterator) -> Shares:
         exists, part = self._next(iterator)
         own = Facts(*tf.unstack(part.numbers))
-        everyones = Facts(*tf.unstack(self._everyones(exists, part.numbers), len(own), 1))
+        exists, agree, failed = self._compare(exists, own.digest[None], own.has_failed[None])
 
         def as_made() -> tuple[Any, tf.Tensor]:
-            is_bad = tf.reduce_any(everyones.has_failed > 0)
+            is_bad = exists & tf.reduce_any(failed > 0)
             failure = tf.cond(is_bad, lambda: self.failure(part), lambda: tf.constant(""))
             if not self.by_turns:
                 return part.batch, failure
@@ -134,8 +138,7 @@ class PipelineReader(PartReader):
             )
             return sent, failure
 
-        agree = tf.reduce_all(everyones.digest == own.digest)
-        batch, failure = tf.cond(agree, as_made, lambda: self.from_chief(part))
+        batch, failure = tf.cond(agree | ~exists, as_made, lambda: self.from_chief(part))
         is_cut = tf.logical_and(agree, tf.cast(own.is_cut, tf.bool))
         total = tf.where(is_cut, own.total, tf.cast(rows.count_rows(batch), tf.int64))
         here = tf.cond(
@@ -143,7 +146,26 @@ class PipelineReader(PartReader):
         )
         shares = [rows.share_of(here, i, len(self.devices)) for i in range(len(self.devices))]
         all_have_rows = total >= self.setting.replicas
-        return Shares(exists, shares, total, all_have_rows, batch, rows.rows_agree(batch), failure)
+        rows_agree = rows.rows_agree(batch)
+        return Shares(exists, shares, total, all_have_rows, batch, rows_agree, failure, part.raw)
+
+    def _require_no_failure(self, shares: Shares) -> Any:
+        """An assertion has one class of error. For any other, all workers make the batch again."""
+
+        def fail_alike() -> Any:
+            logged = tf.numpy_function(_log_error, [shares.failure], tf.bool)
+            with tf.control_dependencies([logged]):
+                batches = self._build(rows.map_tensors(tf.identity, shares.raw))
+                return batches.reduce(True, _tf.unconverted(lambda state, _: state))
+
+        fits = tf.strings.regex_full_match(shares.failure, "(?s)((InvalidArg|OutOfRange).*)?")
+        with tf.control_dependencies([tf.cond(fits, lambda: True, fail_alike)]):
+            return super()._require_no_failure(shares._replace(failure=tf.identity(shares.failure)))
+
+
+def _log_error(text: bytes) -> bool:
+    logging.error("tf_crossdev: %s", text.decode(errors="replace"))
+    return True
 
 
 def _names_in(raw: Any) -> Iterator[str]:

@@ -4,10 +4,9 @@ TensorFlow's reader cannot skip a record. In a file, each is a length of 8 bytes
 the data, and the data's checksum of 4.
 """
 
-import contextlib
+import itertools
 import os
 import struct
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -60,8 +59,11 @@ def can_seek(stage: Stage) -> bool:
 
 def places_in(file: tf.Tensor) -> Dataset:
     def step(offset: tf.Tensor, _: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        following, places = tf.numpy_function(_find, [file, offset], [tf.int64, tf.int64])
-        return tf.ensure_shape(following, []), tf.ensure_shape(places, [None, 3])
+        found = tf.numpy_function(_find, [file, offset], [tf.int64, tf.int64, tf.string])
+        following, places, error = map(tf.ensure_shape, found, [[], [None, 3], []])
+        is_stuck = (tf.size(places) == 0) & ((following >= 0) | (error != ""))
+        with tf.control_dependencies([_report(is_stuck, file, error)]):
+            return following, tf.identity(places)
 
     runs = Dataset.from_tensors(0).repeat().scan(tf.constant(0, tf.int64), _tf.unconverted(step))
     runs = runs.take_while(_tf.unconverted(lambda places: tf.size(places) > 0))
@@ -70,49 +72,70 @@ def places_in(file: tf.Tensor) -> Dataset:
 
 def fetch(records: Record) -> tf.Tensor:
     names, places = tf.reshape(records.file, [-1]), tf.reshape(records.place, [-1, 3])
-    data = tf.numpy_function(_read, [names, places], tf.string)
-    return tf.ensure_shape(tf.reshape(data, tf.shape(records.file)), records.file.shape)
+    data, *failure = tf.numpy_function(_read, [names, places], [tf.string] * 3)
+    file, error = (tf.ensure_shape(x, []) for x in failure)
+    with tf.control_dependencies([_report(error != "", file, error)]):
+        return tf.ensure_shape(tf.reshape(data, tf.shape(records.file)), records.file.shape)
 
 
-def _find(file: bytes, start: np.int64) -> tuple[np.int64, np.ndarray]:
-    """Where to go on, and some records' places. A damaged one is for its reader to report."""
-    offset = int(start)
+def _report(is_bad: tf.Tensor, file: tf.Tensor, error: tf.Tensor) -> tf.Tensor:
+    """Leaves a bad file to TensorFlow's reader, to fail as in one process; else raises `error`.
+
+    To that reader, a file that is cut inside a header simply ends.
+    """
+
+    def read() -> tf.Tensor:
+        count = _tf.unconverted(lambda count, _: count + 1)
+        with tf.control_dependencies([tf.data.TFRecordDataset(file).reduce(0, count)]):
+            check = tf.Assert(tf.identity(error) == "", [error])
+        with tf.control_dependencies([check]):
+            return tf.constant(True)
+
+    return tf.cond(is_bad, read, lambda: tf.constant(False))
+
+
+def _find(file: bytes, start: np.int64) -> tuple[np.int64, np.ndarray, str]:
+    """Returns where to go on, or -1 at the end; the places of some whole records; and any error."""
+    offset, error = int(start), ""
     places: list[tuple[int, ...]] = []
-    with _opened(file) as descriptor:
-        size = os.fstat(descriptor).st_size
-        header = os.pread(descriptor, _HEADER.size, offset)
-        while offset < size and len(places) < _PLACES_AT_A_TIME:
-            length, checksum = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-            end = offset + _HEADER.size + length
-            if checksum != _checksum(header[:8]) or end + _FOOTER.size > size:
-                places.append((offset, -1, 0))
-                offset = size
-                break
-            around = os.pread(descriptor, _FOOTER.size + _HEADER.size, end)
-            places.append((offset + _HEADER.size, length, *_FOOTER.unpack_from(around)))
-            offset, header = end + _FOOTER.size, around[_FOOTER.size :]
-    return np.int64(offset), np.array(places, np.int64).reshape(-1, 3)
-
-
-def _read(names: np.ndarray, places: np.ndarray) -> np.ndarray:
-    data = np.empty(len(names), object)
-    with contextlib.ExitStack() as stack:
-        descriptors = {file: stack.enter_context(_opened(file)) for file in set(names)}
-        for i, (offset, length, checksum) in enumerate(places.tolist()):
-            data[i] = os.pread(descriptors[names[i]], max(length, 0), offset)
-            if len(data[i]) != length or _checksum(data[i]) != checksum:
-                why = f"corrupted or truncated record at {offset} in {os.fsdecode(names[i])}"
-                raise tf.errors.DataLossError(None, None, why)
-    return data
-
-
-@contextlib.contextmanager
-def _opened(file: bytes) -> Iterator[int]:
     try:
-        with files.opened(file) as descriptor:
-            yield descriptor
-    except FileNotFoundError as error:
-        raise tf.errors.NotFoundError(None, None, str(error)) from None
+        if offset >= 0:
+            with files.opened(file) as descriptor:
+                offset = _add_places(descriptor, offset, places)
+    except OSError as failure:
+        places, error = [], str(failure)
+    return np.int64(offset), np.array(places, np.int64).reshape(-1, 3), error
+
+
+def _add_places(descriptor: int, offset: int, places: list[tuple[int, ...]]) -> int:
+    size = os.fstat(descriptor).st_size
+    header = os.pread(descriptor, _HEADER.size, offset)
+    while len(header) == _HEADER.size and len(places) < _PLACES_AT_A_TIME:
+        length, checksum = _HEADER.unpack(header)
+        end = offset + _HEADER.size + length
+        if checksum != _checksum(header[:8]) or end + _FOOTER.size > size:
+            break
+        around = os.pread(descriptor, _FOOTER.size + _HEADER.size, end)
+        places.append((offset + _HEADER.size, length, *_FOOTER.unpack_from(around)))
+        offset, header = end + _FOOTER.size, around[_FOOTER.size :]
+    return offset if header else -1
+
+
+def _read(names: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, bytes, str]:
+    """Returns the records; and a bad file with its error. It has one file open at a time."""
+    data, rows = np.full(len(names), b"", object), places.tolist()
+    by_file = sorted(range(len(names)), key=names.__getitem__)
+    for file, indices in itertools.groupby(by_file, names.__getitem__):
+        try:
+            with files.opened(file) as descriptor:
+                for i in indices:
+                    offset, length, checksum = rows[i]
+                    data[i] = os.pread(descriptor, length, offset)
+                    if len(data[i]) != length or _checksum(data[i]) != checksum:
+                        return data, file, f"{file!r} has changed while it was read"
+        except OSError as error:
+            return data, file, str(error)
+    return data, b"", ""
 
 
 def _checksum(data: bytes) -> int:

@@ -13,7 +13,7 @@ _BY_ELEMENT = """Abs AddV2 AsString Cast Ceil ClipByValue Cos DivNoNan EnsureSha
     LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual Pow RealDiv Relu Round Rsqrt SelectV2
     Sigmoid Sign Sin Sqrt Square SquaredDifference StaticRegexReplace StopGradient StringJoin
     StringLength StringLower StringStrip StringToHashBucketFast StringToNumber Sub Tanh"""
-_ON_FIRST_INPUT = "Bucketize DecodeRaw ParseExampleV2 ResizeBicubic ResizeBilinear"
+_ON_FIRST_INPUT = "Bucketize DecodeRaw ResizeBicubic ResizeBilinear"
 _ON_SECOND_INPUT = "LookupTableFindV2"
 _ALONG_AXES = "All Any ArgMax ArgMin ExpandDims Max Mean Min Prod ReverseV2 Sum"
 
@@ -55,6 +55,8 @@ def _keeps_rows(op: tf.Operation, has_rows: list[bool]) -> bool:
         return only == 0 and _spares_rows(tf.get_static_value(inputs[1]), rank)
     rank = op.outputs[0].shape.rank if op.outputs else None
     match op.type:
+        case "ParseExampleV2":  # It pads a feature of no fixed length to the batch's longest.
+            return only == 0 and all(x.shape[1:].is_fully_defined() for x in op.outputs)
         case "OneHot":
             return only == 0 and _spares_rows(op.get_attr("axis"), rank)
         case "Squeeze":

@@ -83,6 +83,12 @@ class Setting(NamedTuple):
     divide: bool | str
     warn_once: Callable[[str], None]
     cpus: int  # That this worker has to itself.
+    is_users: bool = True  # Else Keras has made the pipeline, and it has no work to divide.
+
+    @property
+    def takes_chiefs(self) -> bool:
+        """Whether the user accepts the chief's batches in place of any others."""
+        return self.divide is False
 
     @property
     def replicas(self) -> int:

@@ -13,14 +13,16 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.input import records, rowwise
-from tf_crossdev.input.aligning import Aligned
 from tf_crossdev.input.functions import Function, mapped
+from tf_crossdev.input.rebuilding import Rebuilt
 from tf_crossdev.input.stages import CannotMoveError, Dataset, Stage
 from tf_crossdev.transforms import rows
 
 _COUNTING = {"shuffle", "repeat", "take", "skip", "shard", "options", "assert_cardinality"}
+_MOST_TO_REPEAT = 256  # Elements of a tensor.
 _READ_THEN_MAP = "Let it only read, and map its result afterwards."
 _ADVICE = {
+    "batch": "Let the source yield indices or names, and have the map look the examples up.",
     "cache": "Cache before the costly map, or not at all.",
     "filter": "Filter before the costly map, by file name or label.",
     "ignore_errors": "Remove the bad examples beforehand.",
@@ -77,13 +79,13 @@ class Split:
 
 
 class Splitter:
-    def __init__(self, aligned: Aligned, trusts: bool) -> None:
+    def __init__(self, whole: Rebuilt, trusts: bool) -> None:
         """With `trusts`, every map is taken to depend on its argument alone."""
-        self._aligned, self._trusts = aligned, trusts
+        self._undivided, self._trusts = whole, trusts
 
     def split(self, stage: Stage) -> Split:
         if records.can_seek(stage):
-            head = stage.on([self._aligned.whole(stage.inputs[0])], records.places_in)
+            head = stage.on([self._undivided[stage.inputs[0]]], records.places_in)
             return Split(head, (stage,), fetch=records.fetch)
         before = [self.split(one) for one in stage.inputs]
         if stage.kind == "map":
@@ -108,7 +110,7 @@ class Splitter:
 
     def _whole(self, stage: Stage, before: list[Split], obstacle: Obstacle | None) -> Split:
         obstacles = [*(x for one in before for x in one.obstacles), *filter(None, [obstacle])]
-        return Split(self._aligned.whole(stage), obstacles=tuple(obstacles))
+        return Split(self._undivided[stage], obstacles=tuple(obstacles))
 
     def _map(self, stage: Stage, before: Split) -> Split:
         (function,) = stage.functions
@@ -129,7 +131,7 @@ class Splitter:
 
 def _hidden_work(stage: Stage) -> Obstacle | None:
     """Of a stage that does work of its own, which cannot be put off."""
-    if stage.kind == "from_generator":
+    if stage.has_generator:
         advice = "Yield file names or indices, and load the examples in a map."
         return Obstacle(
             f"a Python generator (from_generator) cannot skip examples. {advice}", False
@@ -167,6 +169,8 @@ def _zip(stage: Stage, branches: list[Split]) -> Split:
 def _batch(stage: Stage, before: Split) -> Split:
     if before.build or not all(map(_survives_batching, tf.nest.flatten(before.head.element_spec))):
         raise CannotMoveError(stage.kind)
+    if _repeats_an_array(stage, before.head):
+        raise CannotMoveError(stage.kind)
     calls = [one.parallel_calls for one in before.put_off if one.kind == "map"]
     parallel = (
         tf.data.AUTOTUNE if tf.data.AUTOTUNE in calls else max(filter(None, calls), default=None)
@@ -190,6 +194,13 @@ def _batch(stage: Stage, before: Split) -> Split:
         build=build,
         needs_all_rows=stage if widens and not is_fixed else None,
     )
+
+
+def _repeats_an_array(stage: Stage, head: Dataset) -> bool:
+    """Whether the maps cut examples out of one large tensor, which a batch would hold many times."""
+    specs = [x for x in tf.nest.flatten(head.element_spec) if isinstance(x, tf.TensorSpec)]
+    is_large = any(spec.shape.num_elements() > _MOST_TO_REPEAT for spec in specs)
+    return is_large and any(one.kind == "tensor" for one in stage.walk())
 
 
 def _unknown(count: tf.Tensor) -> tf.Tensor:

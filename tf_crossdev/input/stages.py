@@ -3,9 +3,13 @@
 All that we know of the inside of TensorFlow's dataset classes is here.
 """
 
+import graphlib
+import inspect
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -17,7 +21,11 @@ Dataset: TypeAlias = tf.data.Dataset
 
 # Where the classes keep what decides which examples they hold.
 _SOURCES = ("_tensors", "_filenames", "_index", "_num_shards", "_count", "_start", "_stop", "_step")
-_MOST_LEVELS = 200  # Python's stack is not much deeper.
+# The classes of these keep each argument of their constructor, under its name.
+_KEEP_THEIR_ARGUMENTS = (
+    *("dense_to_sparse_batch", "group_by_window", "parse_example", "rebatch", "restructured"),
+    *("scan", "snapshot", "take_while", "unbatch", "unique", "window"),
+)
 _MOST_BYTES_TO_SERIALISE = 512 << 20
 
 
@@ -26,34 +34,69 @@ class CannotMoveError(Exception):
 
 
 class Stage:
-    def __init__(self, dataset: Dataset, known: dict[int, "Stage"] | None = None) -> None:
-        known = {} if known is None else known
+    def __init__(self, dataset: Dataset, *, with_inputs: bool = True) -> None:
         self.dataset = node = _unwrapped(dataset)
-        known[id(dataset)] = self
-        self.inputs: list[Stage] = [known.get(id(x)) or Stage(x, known) for x in node._inputs()]
+        self.inputs: list[Stage] = []
         self.functions = [Function(wrapper) for wrapper in node._functions()]
         name = re.sub(r"^_|Parallel|Dataset(V\d)?$", "", type(node).__name__)
         is_stock = type(node).__module__.startswith("tensorflow.python.data.")
         self.kind = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower() if is_stock else f"a {name}"
-        if self.kind == "flat_map" and "GeneratorDataset" in self.functions[0].kinds:
-            self.kind, self.inputs = "from_generator", []
+        self.has_generator = any("GeneratorDataset" in f.kinds for f in self.functions)
+        if self.has_generator and type(node._inputs()[0]).__name__ == "_TensorDataset":
+            self.kind = "from_generator"
         self.seeds: tuple[int, int] | None = None  # In place of a shuffle's own.
         self.order: Any = None  # In which to take the rows of `from_tensor_slices`.
+        self.cycle_length: int | None = None  # In place of an interleave's default.
+        self.cores: int | None = None  # For which it, or one in its functions, was given that.
+        self.tap: Any = None  # A function of its dataset that lets the elements through.
+        if with_inputs:
+            self._find_inputs()
+
+    def _find_inputs(self) -> None:
+        """Uses no recursion, for a chain of `concatenate` may be longer than Python's stack."""
+        known: dict[int, Stage] = {}
+        pending = [self]
+        while pending:
+            stage = pending.pop()
+            for dataset in () if stage.kind == "from_generator" else stage.dataset._inputs():
+                if id(dataset) not in known:
+                    known[id(dataset)] = Stage(dataset, with_inputs=False)
+                    pending.append(known[id(dataset)])
+                stage.inputs.append(known[id(dataset)])
 
     def __str__(self) -> str:
         return f"{self.kind}({self.functions[0].name})" if self.kind == "map" else self.kind
 
     def walk(self, *, stop_at: str = "") -> list["Stage"]:
         """This stage and all before it, each once."""
-        inputs = [] if self.kind == stop_at else self.inputs
-        return list(
-            dict.fromkeys([self, *(x for one in inputs for x in one.walk(stop_at=stop_at))])
-        )
+        found: dict[Stage, None] = {}
+        pending = [self]
+        while pending:
+            if (stage := pending.pop()) not in found:
+                found[stage] = None
+                pending += [] if stage.kind == stop_at else reversed(stage.inputs)
+        return list(found)
+
+    def inputs_first(self) -> list["Stage"]:
+        """Returns the stages of `walk`, each after its inputs."""
+        graph = {stage: stage.inputs for stage in self.walk()}
+        return list(graphlib.TopologicalSorter(graph).static_order())
+
+    @property
+    def depth(self) -> int:
+        depths: dict[Stage, int] = {}
+        for stage in self.inputs_first():
+            depths[stage] = 1 + max((depths[one] for one in stage.inputs), default=0)
+        return depths[self]
+
+    @property
+    def is_changed(self) -> bool:
+        return not (self.seeds is None and self.order is None and self.cores is None)
 
     def remembers_passes(self) -> bool:
         """Whether a pass up to here can depend on how far the earlier ones were read."""
         stages = self.walk()
-        if any(stage.kind in ("from_generator", "cache") for stage in stages):
+        if any(stage.has_generator or stage.kind == "cache" for stage in stages):
             return True
         repeated = (x for stage in stages if stage.kind == "repeat" for x in stage.walk())
         in_order = (f for stage in stages if not stage.parallel_calls for f in stage.functions)
@@ -64,6 +107,54 @@ class Stage:
         for leaf in tf.nest.flatten([vars(self.dataset).get(name) for name in _SOURCES]):
             if isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.variant, tf.resource):
                 yield leaf
+
+    def source_strings(self) -> Iterator[tf.Tensor]:
+        """Yields all that may name the files that it reads."""
+        yield from (tensor for tensor in self.source_tensors() if tensor.dtype == tf.string)
+        if self.kind == "sql":
+            yield self.dataset._data_source_name
+        if self.kind == "load":
+            found = [x for x in Path(self.dataset._path).rglob("*") if x.is_file()]
+            yield tf.constant([os.fsencode(x) for x in found], tf.string)
+
+    def composite_sources(self) -> list[Any]:
+        """Returns the ragged and sparse tensors of `from_tensor_slices`."""
+        node = self.dataset
+        if self.kind != "tensor_slice" or all(x.dtype != tf.variant for x in node._tensors):
+            return []
+        specs = _tf.data_nest.map_structure(lambda spec: spec._batch(None), node.element_spec)
+        found = _tf.data_structure.from_compatible_tensor_list(specs, node._tensors)
+        return [
+            x for x in tf.nest.flatten(found) if isinstance(x, tf.RaggedTensor | tf.SparseTensor)
+        ]
+
+    @property
+    def writes_to(self) -> str:
+        """The path of a cache or a snapshot, or else an empty string."""
+        if self.kind == "cache":
+            return os.fsdecode(self.dataset._filename.numpy())
+        is_snapshot = self.kind in ("snapshot", "legacy_snapshot")
+        return os.fsdecode(tf.constant(self.dataset._path).numpy()) if is_snapshot else ""
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether nothing is known of what it does. `enumerate` hides its counter so too."""
+        if self.kind == "variant":
+            return bool(self.dataset.cardinality() < 1 << 62)
+        return self.kind.startswith("a ")
+
+    @property
+    def is_unordered(self) -> bool:
+        """Whether it lets elements overtake each other."""
+        if self.kind == "options":
+            return self.dataset.options().deterministic is False
+        if self.kind == "interleave" and self.parallel_calls:  # It does not keep its setting.
+            return True
+        return vars(self.dataset).get("_deterministic") == "false"
+
+    @property
+    def lacks_cycle_length(self) -> bool:
+        return self.kind == "interleave" and int(self.dataset._cycle_length) == tf.data.AUTOTUNE
 
     @property
     def own_seeds(self) -> tuple[int, int]:
@@ -85,7 +176,7 @@ class Stage:
         apply = (
             self.functions
             and source is not None
-            and on_elements(source, function or self.functions[0])
+            and on_elements(source.element_spec, function or self.functions[0])
         )
         match self.kind:
             case "tensor_slice":
@@ -120,12 +211,39 @@ class Stage:
             case "interleave" if (
                 hasattr(node, "_prefetch_input_elements") and not self.parallel_calls
             ):
-                lengths = node._cycle_length, node._block_length
+                lengths = self.cycle_length or node._cycle_length, node._block_length
                 return type(node)(source, apply, *lengths, False, None, None)
             case "interleave":
-                lengths = node._cycle_length, node._block_length
-                return source.interleave(apply, *lengths, self.parallel_calls)
+                length, calls = self.cycle_length or int(node._cycle_length), self.parallel_calls
+                calls = min(calls, length) if calls and self.cycle_length else calls
+                return source.interleave(apply, length, node._block_length, calls)
+            case "directed_interleave":
+                return type(node)(source, others, node._stop_on_empty_dataset)
+            case "dense_to_ragged":
+                specs = tf.nest.flatten(node.element_spec)
+                types = [x.row_splits_dtype for x in specs if isinstance(x, tf.RaggedTensorSpec)]
+                return type(node)(source, next(iter(types), tf.int64))
+            case kind if kind in _KEEP_THEIR_ARGUMENTS:
+                return type(node)(source, **self._arguments())
         raise CannotMoveError(self.kind)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Returns those that its class was called with, but for its input."""
+        node = self.dataset
+        functions = {id(f.wrapper): on_elements(f.takes, f) for f in self.functions}
+        _, *names = inspect.signature(type(node)).parameters
+        kept = {name: vars(node)[f"_{name}"] for name in names if f"_{name}" in vars(node)}
+        return {name: functions.get(id(value), value) for name, value in kept.items()}
+
+    def cache_for(self, cores: int, source: Dataset) -> Dataset:
+        """Returns this cache on another input. Later loops get the same one, and find it full."""
+        return self.kept(f"cache_{cores}", lambda: source.cache(self.dataset._filename))
+
+    def kept(self, name: str, make: Callable[[], Any]) -> Any:
+        """Returns a value that is made once, and lives as long as the user's dataset."""
+        if (key := f"_crossdev_{name}") not in vars(self.dataset):
+            vars(self.dataset)[key] = make()
+        return vars(self.dataset)[key]
 
     def batches_of(self, source: Dataset, size: Any, drop_remainder: Any) -> Dataset:
         node = self.dataset
@@ -184,14 +302,9 @@ class Stage:
         return result
 
 
-def why_unreadable(dataset: Dataset) -> str:
-    """If it cannot be taken apart into stages."""
-    if tf.is_symbolic_tensor(dataset._variant_tensor):
-        return "it was made inside a graph. Make it eagerly."
-    level = [dataset]
-    for _ in range(_MOST_LEVELS):
-        level = list({id(x): x for node in level for x in node._inputs()}.values())
-    return f"it is more than {_MOST_LEVELS} stages long." if level else ""
+def is_symbolic(dataset: Dataset) -> bool:
+    """Whether it was made inside a graph, and so cannot be taken apart."""
+    return bool(tf.is_symbolic_tensor(dataset._variant_tensor))
 
 
 def ends_with_prefetch(dataset: Dataset) -> bool:

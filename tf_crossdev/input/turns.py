@@ -14,7 +14,7 @@ from tf_crossdev.input import arrays, autotuning, failures
 from tf_crossdev.input.feeds import Feeds, PartFeeds
 from tf_crossdev.input.parts import Facts, Part, PartReader
 from tf_crossdev.input.setting import Setting
-from tf_crossdev.transforms import digests, rows
+from tf_crossdev.transforms import digests
 
 _MOST_BYTES_TO_COMPARE = 64 << 20
 
@@ -28,7 +28,7 @@ class Turns(PartReader):
         """`own` yields this worker's batches, and `count()` is the number of all, if they end."""
         super().__init__(own.element_spec, setting)
         self._own, self._count = autotuning.for_worker(own, setting), count
-        self._idle = Part(Facts(0, 0, False, False, False), rows.no_rows(self.spec), None)
+        self._idle = self.nothing()
 
     def feeds(self, group: int, period: int | None, skip: int) -> Feeds:
         return PartFeeds(self, itertools.islice(self._parts(), skip, None), group, period, skip)

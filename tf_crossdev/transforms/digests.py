@@ -39,4 +39,6 @@ def of_table(keys: tf.Tensor, values: tf.Tensor) -> int:
 
 
 def _of_rows(tensor: Any) -> np.ndarray:
+    if 0 in tensor.shape:  # For rows of no strings, TensorFlow returns whatever the memory held.
+        return np.zeros([tensor.shape[0], 8], np.uint8)
     return np.asarray(tf.raw_ops.Fingerprint(data=tensor, method="farmhash64"))

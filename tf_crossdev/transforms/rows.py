@@ -163,8 +163,14 @@ def no_rows(spec: Any) -> Any:
 def digest(batch: Any) -> tf.Tensor:
     """An int64 vector that differs when the contents of two batches of one structure differ."""
     parts = tf.nest.flatten(tensors_of(batch), expand_composites=True)
-    prints = [tf.fingerprint(tf.reshape(part, [1, -1])) for part in parts]
+    prints = [tf.fingerprint(_as_one_row(part)) for part in parts]
     return tf.bitcast(tf.concat(prints, 0), tf.int64)
+
+
+def _as_one_row(tensor: tf.Tensor) -> tf.Tensor:
+    row = tf.reshape(tensor, [1, -1])
+    # The fingerprint of a row of no strings is whatever the memory held.
+    return tf.concat([row, [[""]]], 1) if tensor.dtype == tf.string else row
 
 
 def rows_first(tensor: tf.Tensor, axis: int) -> tf.Tensor:

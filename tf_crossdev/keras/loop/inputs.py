@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.input import distributing
+from tf_crossdev.input import distributing, randomness
 from tf_crossdev.input.arrays import Column, DividedArrays
 from tf_crossdev.input.datasets import DistributedDataset
 from tf_crossdev.input.setting import Setting
@@ -45,17 +45,21 @@ def init_epochs(
     setting, adapter = extended.input, epochs.data_adapter
     source: Any = _arrays(adapter, setting) if setting.divide else None
     if compat.arrays_of(adapter) is not None:  # Keras's pipeline for other arrays has no work.
-        setting = setting._replace(divide=False)
+        setting = setting._replace(is_users=False)
     if hasattr(adapter, "py_dataset") and setting.comm.size > 1 and setting.divide:
         if setting.divide is True and compat.can_shard(adapter):
             epochs.data_adapter = _ByTurns(adapter, setting)
             source = epochs.data_adapter.turns
         else:
             distributing.not_divided(setting, _BY_INDEX if compat.can_shard(adapter) else _TOO_OLD)
-            setting = setting._replace(divide=False)
+            setting = setting._replace(is_users=False)
+    if hasattr(adapter, "py_dataset") and adapter.shuffle and not compat.can_shard(adapter):
+        randomness.take_chiefs_python_state(setting.comm)  # An older Keras shuffles with that.
     if source is None:
         source = adapter.get_tf_dataset()
-        if not isinstance(source, tf.distribute.DistributedDataset):
+        if hasattr(adapter, "py_dataset") or hasattr(adapter, "generator"):
+            source = distributing.from_python(source, setting)
+        elif not isinstance(source, tf.distribute.DistributedDataset):
             source = distributing.from_global(source, setting)
         compat.count_batches_of(epochs, source)
     is_by_index = hasattr(adapter, "py_dataset") or compat.arrays_of(adapter) is not None
