@@ -197,7 +197,7 @@ def _batch(stage: Stage, before: Split) -> Split:
 
 
 def _repeats_an_array(stage: Stage, head: Dataset) -> bool:
-    """Whether the maps cut examples out of one large tensor, which a batch would hold many times."""
+    """Whether the maps cut examples out of one large tensor, which each row would then hold."""
     specs = [x for x in tf.nest.flatten(head.element_spec) if isinstance(x, tf.TensorSpec)]
     is_large = any(spec.shape.num_elements() > _MOST_TO_REPEAT for spec in specs)
     return is_large and any(one.kind == "tensor" for one in stage.walk())
