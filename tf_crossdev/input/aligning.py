@@ -11,7 +11,9 @@ import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.errors import CrossDevError
 from tf_crossdev.input import failures
+from tf_crossdev.input.shuffles import Shuffles, skip_gaps_when_repeating
 from tf_crossdev.input.stages import CannotMoveError, Dataset, Stage
 from tf_crossdev.transforms import digests
 
@@ -32,6 +34,7 @@ class Aligned:
         self._listing = _Listing.among(stages)
         self._movable = self.top.walk(stop_at="cache")  # What a cache holds has its order for good.
         self._shuffles = shuffles = [stage for stage in self._movable if stage.kind == "shuffle"]
+        self.shuffles = Shuffles(self.top, shuffles, comm)
         own = {
             "kinds": [stage.kind for stage in stages],
             "seeds": [stage.own_seeds for stage in shuffles],
@@ -56,21 +59,31 @@ class Aligned:
         for i, stage in enumerate(shuffles):
             seeds = [tuple(one["seeds"][i]) for one in everyones]
             wanted, afresh = seeds[0], False
+            is_counted = bool(earlier and "counts" in earlier and earlier["counts"][i] is not None)
             if earlier and any(earlier["seeds"][i]):
                 wanted = tuple(earlier["seeds"][i])
                 # That run has moved this very shuffle on, or it does not say.
                 afresh = not earlier["tokens"] or earlier["tokens"][i] == everyones[0]["tokens"][i]
+                afresh &= not is_counted  # Then it is set back.
             elif not any(wanted) and stage.reshuffles:  # One order for good must stay the user's.
                 wanted = everyones[0]["spare"][i], 1
             if any(wanted) and (afresh or set(seeds) != {wanted}):
-                stage.reseed(wanted, goes_on=wanted == seeds[0] and not afresh)
+                stage.reseed(wanted, goes_on=is_counted or (wanted == seeds[0] and not afresh))
         if earlier and not self.obstacle and earlier["listing"] != self._listed:
             wanted_rows = np.frombuffer(base64.b64decode(earlier["listing"]), np.int64)
             if (order := _order_for(self._listing.row_digests(True), wanted_rows)) is not None:
                 self._take(order)
+        gaps = earlier and earlier.get("gaps")
+        must_move = bool(gaps) and skip_gaps_when_repeating(self.top, shuffles, gaps)
         try:
             self.whole(self.top)
-        except CannotMoveError:
+        except CannotMoveError as error:
+            if must_move:
+                raise CrossDevError(
+                    "The job cannot go on exactly from its backup: training and validation share "
+                    f"a repeated shuffle, and the stage {error} comes after it. Shuffle them "
+                    "separately."
+                ) from None
             for stage in stages:
                 stage.seeds = stage.order = None
             self._whole.clear()
@@ -94,7 +107,7 @@ class Aligned:
             is_same = all(
                 new is old.dataset for new, old in zip(inputs, stage.inputs, strict=False)
             )
-            is_same = is_same and stage.seeds is None and stage.order is None
+            is_same = is_same and stage.seeds is stage.order is stage.between is None
             self._whole[stage] = stage.dataset if is_same else stage.on(inputs)
         return self._whole[stage]
 

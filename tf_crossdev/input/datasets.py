@@ -63,6 +63,11 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         ahead = ReadAhead(elements, period, skip) if self._stream.reads_ahead else elements
         return chosen(reader, ahead, group, period, skip)
 
+    @property
+    def aligned(self) -> Aligned | None:
+        """None for per-worker data, and for a pipeline that cannot be taken apart."""
+        return self._stream.aligned
+
     def order(self) -> Any:
         return self._stream.aligned and self._stream.aligned.order() | {"cores": self._stream.cores}
 

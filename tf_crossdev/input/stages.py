@@ -45,6 +45,7 @@ class Stage:
         if self.has_generator and type(node._inputs()[0]).__name__ == "_TensorDataset":
             self.kind = "from_generator"
         self.seeds: tuple[int, int] | None = None  # In place of a shuffle's own.
+        self.between: Callable[[], None] | None = None  # Called after each of a repeat's rounds.
         self.order: Any = None  # In which to take the rows of `from_tensor_slices`.
         self.cycle_length: int | None = None  # In place of an interleave's default.
         self.cores: int | None = None  # For which it, or one in its functions, was given that.
@@ -166,6 +167,12 @@ class Stage:
         return self.dataset._reshuffle_each_iteration is not False
 
     @property
+    def size(self) -> int:
+        """Its batch size, buffer size or count; 0 for a stage that has none."""
+        own = vars(self.dataset)
+        return next((int(own[x]) for x in ("_batch_size", "_buffer_size", "_count") if x in own), 0)
+
+    @property
     def parallel_calls(self) -> int | None:
         calls = vars(self.dataset).get("_num_parallel_calls")
         return None if calls is None else int(calls)
@@ -186,6 +193,8 @@ class Stage:
                 return tf.data.experimental.from_variant(variant, node.element_spec)
             case "shuffle":
                 return self._shuffle(source)
+            case "repeat" if self.between is not None:
+                return _followed_by(self.between, source).repeat(node._count)
             case "repeat" | "take" | "skip":
                 return getattr(source, self.kind)(node._count)
             case "shard":
@@ -272,9 +281,18 @@ class Stage:
             kept[seeds] = self._shuffled(Dataset.range(1), seeds, tf.raw_ops.DummySeedGenerator())
         self.seeds, self._counter = seeds, kept[seeds]
 
-    def _shuffle(self, source: Dataset) -> Dataset:
+    @property
+    def seed_owner(self) -> Dataset:
+        """The dataset that holds this shuffle's generator of seeds."""
+        return self.dataset if self.seeds is None else self._counter
+
+    def probe(self) -> Dataset:
+        """Returns a shuffle of one element with this shuffle's generator."""
+        return self._shuffle(Dataset.range(1), 1)
+
+    def _shuffle(self, source: Dataset, size: int = 0) -> Dataset:
         """A shuffle counts its passes in a generator. The new one shares that of the old."""
-        owner = self.dataset if self.seeds is None else self._counter
+        owner = self.seed_owner
         if "_crossdev_generator" not in vars(owner):
             sources = [] if self.seeds else [x for one in self.walk() for x in one.source_tensors()]
             if (
@@ -283,14 +301,17 @@ class Stage:
             ):
                 raise CannotMoveError(self.kind)
             owner._crossdev_generator = _generator_of(owner)
-        result = self._shuffled(source, self.seeds or self.own_seeds, owner._crossdev_generator)
+        seeds = self.seeds or self.own_seeds
+        result = self._shuffled(source, seeds, owner._crossdev_generator, size)
         result._owner = owner  # The generator goes with it.
         return result
 
-    def _shuffled(self, source: Dataset, seeds: tuple[int, int], generator: tf.Tensor) -> Dataset:
+    def _shuffled(
+        self, source: Dataset, seeds: tuple[int, int], generator: tf.Tensor, size: int = 0
+    ) -> Dataset:
         variant = tf.raw_ops.ShuffleDatasetV3(
             input_dataset=source._variant_tensor,
-            buffer_size=self.dataset._buffer_size,
+            buffer_size=size or self.dataset._buffer_size,
             seed=seeds[0],
             seed2=seeds[1],
             seed_generator=generator,
@@ -305,6 +326,17 @@ class Stage:
 def is_symbolic(dataset: Dataset) -> bool:
     """Whether it was made inside a graph, and so cannot be taken apart."""
     return bool(tf.is_symbolic_tensor(dataset._variant_tensor))
+
+
+def _followed_by(action: Callable[[], None], source: Dataset) -> Dataset:
+    def act() -> int:
+        action()
+        return 0
+
+    def nothing(_: tf.Tensor) -> Dataset:
+        return source.take(tf.ensure_shape(tf.py_function(act, [], tf.int64), []))
+
+    return source.concatenate(Dataset.range(1).flat_map(_tf.unconverted(nothing)))
 
 
 def ends_with_prefetch(dataset: Dataset) -> bool:

@@ -73,6 +73,7 @@ class Backups:
         if chiefs["error"]:
             raise BackupError(chiefs["error"])
         self.are_kept, self._state = chiefs["are_kept"], (state := chiefs["state"])
+        self._loop.inputs[0].is_backed_up = self.are_kept
         if chiefs["is_built"] and not optimizer.built:
             optimizer.build(model.trainable_variables)
         variables.copy_from_chief(model, optimizers.held_by(model))

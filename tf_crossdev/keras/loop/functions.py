@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,7 +53,7 @@ class _Function:
 
     @functools.cached_property
     def _calls_a_check(self) -> int:
-        return 1 + self._model.count_params() // _WEIGHTS_TO_CHECK_A_CALL
+        return 1 + sum(math.prod(x.shape) for x in self._model.weights) // _WEIGHTS_TO_CHECK_A_CALL
 
     def check(self) -> agreement.Check:
         """Of all that must be the same everywhere. Metrics and generators need not be."""

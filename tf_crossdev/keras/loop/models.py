@@ -58,7 +58,7 @@ def _loop(name: str, original: Original, model: Any, /, *args: Any, **kwargs: An
     label = f"Model.{name}; on one worker only, call it inside strategy.alone()"
     draws.agree_on_global_seed(comm, label)
     _adopt_additions(model)
-    with passes.loop_running():
+    with passes.loop_running(model):
         return _hooked(original, model, *args, **kwargs)
 
 

@@ -3,19 +3,28 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from tf_crossdev.errors import CrossDevError
 from tf_crossdev.input.feeds import Feed, Feeds
+from tf_crossdev.input.shuffles import Counts, Shuffles
 from tf_crossdev.keras import compat
+
+_UNCOUNTABLE = (
+    "A backup could not go on exactly: training and validation share a shuffle whose state cannot "
+    "be read, as when over 512 MiB of data in memory come before it. Shuffle them separately."
+)
 
 
 @dataclasses.dataclass
 class Loop:
     """One call of `fit`, `evaluate` or `predict`."""
 
+    model: Any
     ending: contextlib.ExitStack
     inputs: list["Passes"] = dataclasses.field(default_factory=list)  # Training, then validation.
     validation: Any = None  # What a backup has recorded of it. Keras makes that input late.
@@ -29,9 +38,9 @@ def current_loop() -> Loop | None:
 
 
 @contextlib.contextmanager
-def loop_running() -> Iterator[None]:
+def loop_running(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as ending:
-        ending.callback(_loop.reset, _loop.set(Loop(ending)))
+        ending.callback(_loop.reset, _loop.set(Loop(model, ending)))
         yield
 
 
@@ -47,13 +56,33 @@ class Passes:
         self.served: list[int] = []  # By pass.
         self.recorded: list[int] | None = None  # The same of an earlier run, while we follow it.
         self._latest: _Pass | None = None
+        self.is_backed_up = False
+        self._is_in_a_loop = False
+        self._opened: Counts = []  # What the shuffles had drawn before the latest pass.
+        self._resumed: Any = None  # A record of those, until a pass is opened.
         if (loop := current_loop()) is not None:
             loop.inputs.append(self)
-            if len(loop.inputs) == 2 and loop.validation:
-                self._follow_order(loop.validation)
-                self.served = list(loop.validation["served"])
-                for count in self.served:
-                    self._pass_over(count)
+            if len(loop.inputs) == 2 and loop.inputs[0].is_backed_up:
+                self._begin_validation(loop.inputs[0], loop.validation)
+
+    def _begin_validation(self, training: "Passes", record: Any) -> None:
+        self.is_backed_up = True
+        if record:
+            self._follow_order(record)
+        own, theirs = self._shuffles(), training._shuffles()
+        counts = own.counts() if own else []
+        are_shared = own.shared_with(theirs) if own and theirs else [False] * len(counts)
+        if any(x is None and is_shared for x, is_shared in zip(counts, are_shared, strict=True)):
+            raise CrossDevError(_UNCOUNTABLE)
+        if record:
+            self.served = list(record["served"])
+            for count in self.served:
+                self._pass_over(count)
+            if own and "counts" in record:  # Training has already set those that it shares.
+                own.set_counts(counts)
+                pairs = zip(record["counts"], are_shared, strict=False)
+                apart = [None if is_shared else count for count, is_shared in pairs]
+                own.set_counts(apart, gaps=[()] * len(apart))
 
     def __iter__(self) -> Iterator[Feed]:
         if self._latest is not None and self._latest.feeds is None:
@@ -65,15 +94,43 @@ class Passes:
         return self._latest
 
     def open(self, skip: int) -> Feeds:
+        """Opens the latest pass."""
+        if shuffles := self._shuffles():
+            if record := self._resumed:
+                is_continued = len(self.served) == len(record["served"])
+                shuffles.set_counts(record["opened" if is_continued else "counts"], record["gaps"])
+            self._opened, self._resumed = shuffles.begin_pass(), None
+            if not self._is_in_a_loop and (loop := current_loop()):
+                self._is_in_a_loop = True
+                loop.ending.push(functools.partial(self._end_loop, shuffles, self._opened))
         return self._source.feeds(self._group, self._period, skip)
+
+    def _end_loop(self, shuffles: Shuffles, start: Counts, error: Any, *_: Any) -> None:
+        self._is_in_a_loop = False
+        if error is None and self._latest is not None:
+            if shuffles.are_repeated:
+                self._latest.feeds = None  # It reads ahead no further.
+                self._latest = None
+                shuffles.end_pass(self._opened, self.served[-1])
+            shuffles.leave_gap(start)
+
+    def _shuffles(self) -> Shuffles | None:
+        """Returns None where nothing needs their counts, which cost a copy of the dataset."""
+        aligned = getattr(self._source, "aligned", None)
+        is_needed = aligned is not None and (self.is_backed_up or aligned.shuffles.are_repeated)
+        return aligned.shuffles if aligned and is_needed else None
 
     def record(self) -> dict[str, Any]:
         order = self._source.order() if hasattr(self._source, "order") else None
-        return {"served": list(self.served), "order": order}
+        record = {"served": list(self.served), "order": order}
+        if shuffles := self._shuffles():
+            gaps = shuffles.gaps_since(self._opened)
+            record |= {"counts": shuffles.counts(), "opened": self._opened, "gaps": gaps}
+        return record
 
     def go_to(self, record: dict[str, Any], epochs: int, steps: int) -> None:
         """As if Keras had gone through so many epochs, and `steps` more but for their last call."""
-        self._follow_order(record)
+        self._follow_order(record, record.get("gaps"))
         self.recorded = record["served"]
         with compat.loading_paused(self._epochs):
             for _ in range(epochs):
@@ -82,6 +139,9 @@ class Passes:
                         if not list(itertools.islice(batches, self._group)):
                             raise StopIteration
         self.recorded = None
+        if "counts" in record and (shuffles := self._shuffles()):
+            self._resumed = record
+            shuffles.set_counts(record["counts"])  # In case no epoch is left.
 
         def skipping(calls: Iterator[Any]) -> Iterator[Any]:
             self.recorded = []  # A Keras may number a call by its first step, or by its last.
@@ -92,9 +152,10 @@ class Passes:
 
         compat.change_next_epoch(self._epochs, skipping)
 
-    def _follow_order(self, record: dict[str, Any]) -> None:
+    def _follow_order(self, record: dict[str, Any], gaps: Any = None) -> None:
         if record["order"] and hasattr(self._source, "follow"):
-            self._source.follow(record["order"])
+            counted = {"counts": record["counts"], "gaps": gaps} if "counts" in record else {}
+            self._source.follow(record["order"] | counted)
 
     def _pass_over(self, count: int) -> None:
         if not self._is_by_index:
