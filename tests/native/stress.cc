@@ -76,7 +76,7 @@ void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
 }
 
 // One round, drawn alike on all workers. Buffers are of exactly the right size.
-void run_round(Group& group, int rank, int number, unsigned seed, float* slots) {
+void run_round(Group& group, int rank, int number, unsigned seed, float* slots, bool in_background) {
   std::mt19937 random(seed + number);
   const int workers = group.size();
   Round round{static_cast<Operation>(random() % 4), "stress", {}};
@@ -109,7 +109,9 @@ void run_round(Group& group, int rank, int number, unsigned seed, float* slots) 
                              reinterpret_cast<char*>((in_place ? ins : outs)[t].data())});
   }
   switch (round.operation) {
-    case Operation::kAllReduce: group.all_reduce(round); break;
+    case Operation::kAllReduce:  // Started or not, it is the same round to the other workers.
+      in_background ? group.finish(group.start_all_reduce(round, nullptr)) : group.all_reduce(round);
+      break;
     case Operation::kUpdate:
     case Operation::kAllToAll: break;
     case Operation::kBroadcast: group.broadcast(round); break;
@@ -136,7 +138,9 @@ int run_job(unsigned seed, int victim_lives_for) {
     Group group(std::move(medium));
     group.set_chunk_bytes(64 << seed % 5);
     try {
-      for (int number = 0; number < kRounds; ++number) run_round(group, rank, number, seed * 100, slots[number].data());
+      for (int number = 0; number < kRounds; ++number) {
+        run_round(group, rank, number, seed * 100, slots[number].data(), rank != victim && number % 2);
+      }
       group.medium().leave();
     } catch (const Death&) {
       dead = true;

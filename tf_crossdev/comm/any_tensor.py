@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev.comm import checks
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.transforms import wire
 from tf_crossdev.transforms.rows import concat_rows, replace_tensors, tensors_of
@@ -24,7 +25,7 @@ def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
         else:
             places = range(start, start + len(own))
             vectors = [tf.split(gathered[i], rows[i], num=comm.size) for i in places]
-            parts = [wire.decode(iter(theirs), tensor) for theirs in zip(*vectors, strict=True)]
+            parts = [_decoded(theirs, tensor) for theirs in zip(*vectors, strict=True)]
             results.append(concat_rows(parts))
         start += len(own)
     return results
@@ -47,13 +48,33 @@ def batch_from_one(comm: Communicator, batch: Any, label: str, gives: Any) -> An
 
 
 def _from_one(comm: Communicator, tensors: Sequence[Any], label: str, gives: Any) -> list[Any]:
-    vectors = [vector for tensor in tensors for vector in wire.encode(tensor)]
+    pieces = [wire.encode(tensor) for tensor in tensors]
+    vectors = [vector for own in pieces for vector in own]
     if tf.is_tensor(gives):
         vectors = [x[: tf.size(x, tf.int64) * tf.cast(gives, tf.int64)] for x in vectors]
     elif not gives:
         vectors = [x[:0] for x in vectors]
     received = iter(comm.all_gather(vectors, label=label).tensors)
-    return [wire.decode(received, tensor) for tensor in tensors]
+    return [
+        _decoded([next(received) for _ in own], tensor)
+        for own, tensor in zip(pieces, tensors, strict=True)
+    ]
+
+
+def _decoded(vectors: Sequence[tf.Tensor], like: Any) -> Any:
+    """Decodes another worker's tensor, after checking the lengths that TensorFlow would trust."""
+    divided = []  # Lengths, and what they must add up to.
+    if like.dtype == tf.string:
+        divided.append((vectors[-2], tf.size(vectors[-1], tf.int64)))
+    if isinstance(like, tf.RaggedTensor):
+        *splits, shape = vectors[: like.ragged_rank + 1]
+        totals = [*(tf.size(x, tf.int64) - 1 for x in splits[1:]), tf.reduce_sum(shape[:1])]
+        for own, total in zip(splits, totals, strict=True):
+            divided += [(own[1:] - own[:-1], total), (own[:1], 0), (own[-1:], total)]
+    if divided:
+        fit = tf.stack([checks.add_up(*pair) for pair in divided])
+        vectors = checks.required(fit, "lengths that do not fit its values", vectors)
+    return wire.decode(iter(vectors), like)
 
 
 def broadcast(comm: Communicator, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:

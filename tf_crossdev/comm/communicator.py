@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev.comm import checks
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.membership.watchdog import Progress
 from tf_crossdev.transforms.numbers import require_numbers
@@ -21,6 +22,13 @@ Tensors = Sequence[tf.Tensor]
 class Gathered(NamedTuple):
     tensors: list[tf.Tensor]  # The workers' rows, in rank order.
     rows: tf.Tensor  # int64[tensors, workers]: how many rows each worker gave.
+
+
+class Pending(NamedTuple):
+    """An all-reduce in a graph that may still be under way."""
+
+    started: list[tf.Tensor]  # These are ready once it has begun, without waiting for the network.
+    result: Callable[[list[tf.Operation]], list[tf.Tensor]]  # Waits only after those ops have run.
 
 
 # An all-reduce with the signature of `Communicator.all_reduce`, for the stretch between hosts.
@@ -65,6 +73,13 @@ class Communicator(abc.ABC):
             else:
                 sums = self._all_reduce_through(crossing, _listed(tensors), divisor, label)
         return _shaped(sums, tensors)
+
+    def start_all_reduce(
+        self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
+    ) -> Pending:
+        """Begins `all_reduce` in a function's graph. All workers ask for results in one order."""
+        sums = self.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
+        return Pending([], lambda _: sums)
 
     def all_reduce_narrow(self, tensors: Tensors, *, label: str = "") -> list[tf.Tensor]:
         """Sums 16-bit floats that must travel as such, even if that means more rounding."""
@@ -147,6 +162,11 @@ class Communicator(abc.ABC):
     ) -> tuple[Tensors, tf.Tensor]:
         """For an engine that has nothing better: every worker gets all, and keeps its own."""
         (*joined, everyones), _ = self.all_gather([*tensors, counts[None]], label=label)
+        fit = checks.add_up(
+            tf.reshape(tf.transpose(everyones, [1, 0, 2]), [len(tensors), -1]),
+            checks.heights(joined),
+        )
+        (everyones,) = checks.required(fit, "counts that do not fit its rows", [everyones])
         receivers = tf.tile(tf.range(self.size), [self.size])
         are_own = [
             tf.repeat(receivers, tf.reshape(everyones[:, i], [-1])) == self.rank

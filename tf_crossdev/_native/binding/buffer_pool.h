@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <list>
 #include <mutex>
-#include <new>
+#include <stdexcept>
+#include <string>
 
 namespace crossdev {
 
@@ -34,7 +35,7 @@ class BufferPool {
       }
     }
     void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) throw std::bad_alloc();
+    if (data == MAP_FAILED) throw std::runtime_error("there is no memory for a result of " + std::to_string(bytes) + " bytes");
     madvise(data, size, MADV_HUGEPAGE);
     return data;
   }

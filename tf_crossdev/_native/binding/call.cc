@@ -1,7 +1,9 @@
 #include "call.h"
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "buffer_pool.h"
 
@@ -86,13 +88,13 @@ char* Call::allocate(int index, int type, const std::vector<int64_t>& dims) {
   if (bytes < BufferPool::kSmallest) {
     tf::Tensor* output = tf::AllocateOutput(context_, index, type, dims.data(), rank, bytes, status_);
     status_.check();
-    return release(output);
+    return data_of_output(output);
   }
   tf::Tensor* output = tf::NewTensor(
       type, dims.data(), rank, BufferPool::instance().take(bytes), bytes,
       [](void* data, size_t size, void*) { BufferPool::instance().give_back(data, size); }, nullptr);
   tf::SetOutput(context_, index, output, status_);
-  char* data = release(output);
+  char* data = data_of_output(output);
   status_.check();
   return data;
 }
@@ -103,11 +105,40 @@ char* Call::forward(int index, const std::vector<int64_t>& dims, bool* forwarded
                                                         static_cast<int>(dims.size()), &source, status_);
   status_.check();
   *forwarded = source >= 0;
-  return release(output);
+  return data_of_output(output);
 }
 
-void Call::fail(int code, const char* message) {
-  tf::SetStatus(status_, code, message);
+char* Call::data_of_output(tf::Tensor* output) {
+  if (!holds_outputs) return release(output);
+  held_.push_back(output);
+  return static_cast<char*>(tf::TensorData(output));
+}
+
+void Call::pass_on(int index, int source) {
+  tf::Tensor* tensor = nullptr;
+  tf::GetInput(context_, source, &tensor, status_);
+  status_.check();
+  tf::SetOutput(context_, index, tensor, status_);
+  tf::DeleteTensor(tensor);
+  status_.check();
+}
+
+std::shared_ptr<void> Call::keep_alive(int count) {
+  for (int index = 0; index < count; ++index) {
+    tf::Tensor* tensor = nullptr;
+    tf::GetInput(context_, index, &tensor, status_);
+    status_.check();
+    held_.push_back(tensor);
+  }
+  auto kept = std::make_shared<std::vector<std::shared_ptr<tf::Tensor>>>();
+  for (tf::Tensor* tensor : std::exchange(held_, {})) kept->emplace_back(tensor, tf::DeleteTensor);
+  return kept;
+}
+
+void Call::fail(int code, std::string message) {
+  // It may quote a peer's bytes, and TensorFlow cannot raise an error whose text is not UTF-8.
+  std::replace_if(message.begin(), message.end(), [](unsigned char letter) { return letter > 127; }, '?');
+  tf::SetStatus(status_, code, message.c_str());
   tf::OpKernelContext_Failure(context_, status_);
 }
 

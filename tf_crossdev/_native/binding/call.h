@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -26,9 +27,18 @@ class Call {
   Tensor variable(int index);
   // Makes input `value` the value of the variable behind input `index`, whatever its shape.
   void assign(int index, int value);
-  void fail(int code, const char* message);
+  // Output `index` is input `source`.
+  void pass_on(int index, int source);
+  // Keeps the memory of the first `count` inputs, and of the outputs that were made while
+  // `holds_outputs` was set, for as long as the result lives. Inputs cannot be forwarded after it.
+  std::shared_ptr<void> keep_alive(int count);
+  void fail(int code, std::string message);
+
+  bool holds_outputs = false;
 
  private:
+  char* data_of_output(tf::Tensor* output);
+
   tf::Context* const context_;
   tf::OwnedStatus status_;
   std::vector<tf::Tensor*> held_;

@@ -118,7 +118,7 @@ CROSSDEV_EXPORT void crossdev_abort(int64_t id, Fault fault, const char* message
 
 CROSSDEV_EXPORT void crossdev_close(int64_t id) {
   if_open(id, [&](Group& group) {
-    group.medium().leave();
+    group.leave();
     BufferPool::instance().clear();
     std::lock_guard<std::mutex> lock(registry.mutex);
     registry.groups.erase(id);

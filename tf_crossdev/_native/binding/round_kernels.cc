@@ -50,6 +50,15 @@ class RoundCall {
     }
   }
 
+  // The outputs are the buffers that are going to hold the sums, and the ticket.
+  void start(Group& group) {
+    auto* ticket = reinterpret_cast<uint64_t*>(call_.allocate(count(), tf::kInt64, {}));
+    round_.divisor = kernel_.parameter;
+    call_.holds_outputs = true;
+    allocate_like_inputs();
+    *ticket = group.start_all_reduce(std::move(round_), call_.keep_alive(count()));
+  }
+
  private:
   int count() const { return static_cast<int>(types_.size()); }
 
@@ -84,16 +93,32 @@ class RoundCall {
   std::vector<int> types_;
 };
 
-// Blocks one of TensorFlow's threads while it waits, and never more: the handle lets a process
-// run one round at a time. An asynchronous kernel would add two thread switches to each round.
+// Blocks the calling thread while it waits, which spares a small round two thread switches.
 template <Operation operation>
+void run(Kernel& kernel, Call& call, Group& group) {
+  RoundCall(kernel, call, operation).run(group);
+}
+
+// An all-reduce in two ops, between which TensorFlow's thread is free. An asynchronous kernel would
+// not do: an executor with one thread gets to it only when it has nothing else left to compute.
+void start(Kernel& kernel, Call& call, Group& group) { RoundCall(kernel, call, Operation::kAllReduce).start(group); }
+
+void finish(Kernel& kernel, Call& call, Group& group) {
+  const int count = static_cast<int>(kernel.refused.size());
+  const Tensor ticket = call.input(count);
+  if (!ticket.dims.empty()) throw std::runtime_error("a ticket must be a scalar");
+  group.finish(*reinterpret_cast<const uint64_t*>(ticket.in));
+  for (int i = 0; i < count; ++i) call.pass_on(i, i);
+}
+
+template <void (*body)(Kernel&, Call&, Group&)>
 void compute(void* state, tf::Context* context) {
   Kernel& kernel = *static_cast<Kernel*>(state);
   Call call(context);
   std::shared_ptr<Group> group;
   try {
     group = find_group(kernel.group);
-    RoundCall(kernel, call, operation).run(*group);
+    body(kernel, call, *group);
   } catch (const std::exception& error) {
     // The peers must not wait for a round that failed here, say for want of memory.
     if (group) group->medium().fail(Failure(Fault::kOther, error.what()));
@@ -112,22 +137,23 @@ void* create(tf::Construction* construction) {
   return kernel;
 }
 
-template <Operation operation>
-void register_round(const std::string& name, std::vector<const char*> outputs) {
-  std::vector<const char*> inputs{"tensors: T", "order: resource"};
-  if (operation == Operation::kAllToAll) inputs.push_back("counts: int64");
+template <void (*body)(Kernel&, Call&, Group&)>
+void register_round(const std::string& name, std::vector<const char*> inputs, std::vector<const char*> outputs) {
   register_op({name, std::move(inputs), std::move(outputs),
-               {"T: list(type)", "group: int", "parameter: int", "label: string"}, true, compute<operation>,
+               {"T: list(type)", "group: int", "parameter: int", "label: string"}, body != finish, compute<body>,
                create, [](void* kernel) { delete static_cast<Kernel*>(kernel); }});
 }
 
 }  // namespace
 
 void register_round_kernels(const std::string& prefix) {
-  register_round<Operation::kAllReduce>(prefix + "AllReduce", {"results: T"});
-  register_round<Operation::kAllGather>(prefix + "AllGather", {"results: T", "rows: int64"});
-  register_round<Operation::kAllToAll>(prefix + "AllToAll", {"results: T", "rows: int64"});
-  register_round<Operation::kBroadcast>(prefix + "Broadcast", {"results: T"});
+  const char *tensors = "tensors: T", *order = "order: resource", *results = "results: T", *rows = "rows: int64";
+  register_round<run<Operation::kAllReduce>>(prefix + "AllReduce", {tensors, order}, {results});
+  register_round<run<Operation::kAllGather>>(prefix + "AllGather", {tensors, order}, {results, rows});
+  register_round<run<Operation::kAllToAll>>(prefix + "AllToAll", {tensors, order, "counts: int64"}, {results, rows});
+  register_round<run<Operation::kBroadcast>>(prefix + "Broadcast", {tensors, order}, {results});
+  register_round<start>(prefix + "StartAllReduce", {tensors, order}, {"buffers: T", "ticket: int64"});
+  register_round<finish>(prefix + "FinishAllReduce", {"buffers: T", "ticket: int64"}, {results});
 }
 
 }  // namespace crossdev

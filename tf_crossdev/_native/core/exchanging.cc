@@ -14,12 +14,12 @@ void Group::exchange(Round& round, const std::vector<int64_t>& counts, const All
   for (size_t i = 0; i < tensors; ++i) {
     const auto first = counts.begin() + static_cast<ptrdiff_t>(i * workers), last = first + size();
     const std::vector<int64_t>& dims = round.tensors[i].dims;
-    if (dims.empty() || *std::min_element(first, last) < 0 ||
-        std::accumulate(first, last, int64_t{0}) != dims[0]) {
+    if (dims.empty() || *std::min_element(first, last) < 0 || *std::max_element(first, last) > dims[0] ||
+        std::accumulate(first, last, uint64_t{0}) != static_cast<uint64_t>(dims[0])) {
       throw Failure(Fault::kOther, "the counts of an all-to-all do not add up to the rows of its tensors");
     }
   }
-  const std::vector<int64_t> all = gather_numbers(counts);
+  const std::vector<int64_t> all = gather_row_counts(round, counts);
   auto rows = [&](size_t tensor, size_t from, size_t to) { return all[(tensor * workers + to) * workers + from]; };
   auto bytes = [&](size_t tensor, size_t from, size_t to) {
     return static_cast<uint64_t>(rows(tensor, from, to)) * round.tensors[tensor].bytes(1);

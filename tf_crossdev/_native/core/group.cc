@@ -16,6 +16,9 @@ constexpr uint64_t kUncachedFromBytes = 16 << 20;
 
 constexpr uint64_t kDescriptionBytes = 256 << 10;
 
+// More than any process can map, and small enough that no sum of sizes or offsets overflows.
+constexpr uint64_t kMostGatheredBytes = uint64_t{1} << 47;
+
 struct CalledOff {};
 
 // The route on which everyone reads the first `bytes` of everyone's outbox.
@@ -63,6 +66,12 @@ void Group::set_chunk_bytes(uint64_t bytes) {
 
 template <typename Body>
 bool Group::run(Round& round, Body body) {
+  started_.wait_for_all();
+  return run_now(round, body);
+}
+
+template <typename Body>
+bool Group::run_now(const Round& round, Body body) {
   if (busy_.exchange(true)) {
     medium_->fail(Failure(Fault::kOther, medium_->names()[medium_->rank()] +
                   " started two rounds at once, so their order could differ between workers."
@@ -111,8 +120,10 @@ void Group::agree() {
   int optional = 0;
   bool same = true;
   for (int rank = 0; rank < size(); ++rank) {
-    optional += medium_->opening_of(rank).optional != 0;
-    same &= medium_->opening_of(rank).fingerprint == medium_->opening_of(0).fingerprint;
+    const Opening theirs = medium_->opening_of(rank);
+    if (theirs.optional > 1) throw malformed(medium_->names()[rank], "an invalid header of a collective");
+    optional += static_cast<int>(theirs.optional);
+    same &= theirs.fingerprint == medium_->opening_of(0).fingerprint;
   }
   if (optional > 0 && optional < size()) {
     if (round.optional) throw CalledOff();
@@ -209,6 +220,29 @@ void Group::all_reduce(Round& round) {
   run(round, [&] { reduce(round, pack_of(round)); });
 }
 
+uint64_t Group::start_all_reduce(Round round, std::shared_ptr<void> owner) {
+  std::string label(round.label);
+  return started_.add([this, own = std::move(round), text = std::move(label), held = std::move(owner)]() mutable {
+    own.label = text;
+    try {
+      run_now(own, [&] { reduce(own, pack_of(own)); });
+      ++tickets_done_;
+    } catch (const std::exception& error) {
+      medium_->fail(Failure(Fault::kOther, error.what()));  // Unless it has failed already.
+    }
+  });
+}
+
+void Group::finish(uint64_t ticket) {
+  started_.wait(ticket);
+  if (ticket > tickets_done_) throw *medium_->failure();
+}
+
+void Group::leave() {
+  medium_->leave();
+  started_.wait_for_all();
+}
+
 void Group::update(Round& round, size_t riders, const std::vector<Task>& tasks, bool sums,
                    const std::function<void()>& opened) {
   run(round, [&] {
@@ -257,6 +291,26 @@ std::vector<int64_t> Group::gather_numbers(const std::vector<int64_t>& mine) {
   return all;
 }
 
+// gather_numbers() for counts of rows, equally many for each tensor. They are going to be sizes and offsets.
+std::vector<int64_t> Group::gather_row_counts(const Round& round, const std::vector<int64_t>& mine) {
+  const std::vector<int64_t> all = gather_numbers(mine);
+  uint64_t total = 0;
+  for (size_t i = 0; i < all.size(); ++i) {
+    const Tensor& tensor = round.tensors[i / (all.size() / round.tensors.size())];
+    // An empty dimension counts as 1, since TensorFlow aborts on a shape whose leading dimensions overflow.
+    uint64_t bytes = static_cast<uint64_t>(all[i]);
+    bool overflows = __builtin_mul_overflow(bytes, tensor.dtype.bytes, &bytes);
+    for (size_t d = 1; d < tensor.dims.size(); ++d) {
+      overflows |= __builtin_mul_overflow(bytes, std::max<int64_t>(1, tensor.dims[d]), &bytes);
+    }
+    if (all[i] < 0 || overflows || bytes > kMostGatheredBytes - total) {
+      throw malformed(medium_->names()[i % medium_->names().size()], "a count of " + std::to_string(all[i]) + " rows");
+    }
+    total += bytes;
+  }
+  return all;
+}
+
 void Group::gather_rows(Round& round, const std::vector<int64_t>& rows) {
   const size_t workers = static_cast<size_t>(size());
   std::vector<Pack> packs(workers);
@@ -293,7 +347,7 @@ bool Group::all_gather(Round& round, const Allocate& allocate) {
       if (tensor.dims.empty()) throw Failure(Fault::kOther, "a scalar has no rows to gather");
       mine.push_back(tensor.dims[0]);
     }
-    const std::vector<int64_t> rows = gather_numbers(mine);
+    const std::vector<int64_t> rows = gather_row_counts(round, mine);
     allocate(rows);
     gather_rows(round, rows);
   });

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "job_queue.h"
 #include "medium.h"
 #include "pack.h"
 #include "round.h"
@@ -15,12 +16,17 @@ namespace crossdev {
 // Gives an all-gather's or an all-to-all's tensors their `out`, once rows[tensor * workers + rank] is known.
 using Allocate = std::function<void(const std::vector<int64_t>& rows)>;
 
-// A round that cannot finish throws Failure, and so do all later ones.
+// A round that cannot finish throws Failure, and so do all later ones. Rounds run in the order of
+// the calls, whether they are waited for or only started.
 class Group {
  public:
   explicit Group(std::unique_ptr<Medium> medium);
 
   void all_reduce(Round& round);
+  // Queues an all-reduce for the group's own thread, and returns a ticket for finish(). `owner`
+  // keeps the tensors' memory alive, and is let go when the round is over.
+  uint64_t start_all_reduce(Round round, std::shared_ptr<void> owner);
+  void finish(uint64_t ticket);
   void broadcast(Round& round);
   // False if the round was optional and was called off; `allocate` is then not called.
   bool all_gather(Round& round, const Allocate& allocate);
@@ -37,6 +43,9 @@ class Group {
   // The same on all workers, before the first round. Rounded to what an outbox can hold.
   void set_chunk_bytes(uint64_t bytes);
 
+  // Fails the rounds that are still queued, and returns when none uses the medium any more.
+  void leave();
+
   Medium& medium() { return *medium_; }
   int size() const { return medium_->size(); }
   bool busy() const { return busy_; }
@@ -47,6 +56,8 @@ class Group {
  private:
   template <typename Body>
   bool run(Round& round, Body body);
+  template <typename Body>
+  bool run_now(const Round& round, Body body);
   template <typename Fill, typename Where>
   void step(Fill fill, Where route);
   void agree();
@@ -61,6 +72,7 @@ class Group {
   void exchange(Round& round, const std::vector<int64_t>& counts, const Allocate& allocate);
   void gather_rows(Round& round, const std::vector<int64_t>& rows);
   std::vector<int64_t> gather_numbers(const std::vector<int64_t>& mine);
+  std::vector<int64_t> gather_row_counts(const Round& round, const std::vector<int64_t>& mine);
 
   const std::unique_ptr<Medium> medium_;
   uint64_t chunk_bytes_;
@@ -70,6 +82,8 @@ class Group {
   std::atomic<uint64_t> steps_{0};
   std::atomic<uint64_t> rounds_{0};
   std::atomic<uint64_t> bytes_sent_{0};
+  std::atomic<uint64_t> tickets_done_{0};  // Started rounds that have succeeded.
+  JobQueue started_;                       // Last, since its jobs use all the rest.
 };
 
 }  // namespace crossdev

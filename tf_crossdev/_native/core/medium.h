@@ -71,7 +71,7 @@ class Medium {
 
  protected:
   // Called once, when the worker fails or leaves.
-  virtual void stopped(const Failure& failure, bool left) = 0;
+  virtual void stopped(const Failure& /*failure*/, bool /*left*/) {}
   std::optional<Failure> await_failure(double seconds) const;
   void add_waiting(int rank, int64_t nanoseconds) {
     waited_ns_[rank].fetch_add(nanoseconds, std::memory_order_relaxed);

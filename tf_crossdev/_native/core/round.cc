@@ -88,6 +88,11 @@ std::string Round::describe() const {
   return text.str();
 }
 
+Failure malformed(const std::string& worker, const std::string& what) {
+  return Failure(Fault::kOther, worker + " sent malformed data: " + what +
+                 ".\nCheck that all workers run the same version of tf_crossdev, and that host's memory and network.");
+}
+
 Failure mismatch(uint64_t round, const std::vector<std::string>& names,
                  const std::vector<std::string>& descriptions) {
   std::vector<std::vector<std::string>> versions;

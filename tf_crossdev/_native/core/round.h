@@ -55,6 +55,9 @@ struct Failure : std::runtime_error {
   Fault fault;
 };
 
+// The error for bytes from `worker` that no sound worker would send.
+Failure malformed(const std::string& worker, const std::string& what);
+
 // The error for workers whose rounds differ. Both lists are by rank.
 Failure mismatch(uint64_t round, const std::vector<std::string>& names,
                  const std::vector<std::string>& descriptions);

@@ -39,6 +39,8 @@ void MessageMedium::exchange_with_all(Send send, Receive receive) {
   }
   try {
     exchange(sends_, receives_);
+  } catch (const Failure&) {
+    throw;
   } catch (const std::exception& error) {
     throw await_failure(kSecondsForAVerdict)
         .value_or(Failure(Fault::kLost, names()[rank()] + " lost a connection in " + place() + ": " + error.what()));

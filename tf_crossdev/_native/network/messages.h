@@ -23,7 +23,7 @@ class MessageMedium : public Medium {
 
  protected:
   // Sends and receives one message for each rank, except where it has no bytes. Throws if the
-  // engine fails, and soon after stopped() has been called.
+  // engine fails, and soon after failure() has a value.
   virtual void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) = 0;
 
  private:

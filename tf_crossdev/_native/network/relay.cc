@@ -28,7 +28,6 @@ class RelayMedium : public MessageMedium {
     if (outcome == Outcome::kInterrupted) raise(SIGINT);  // Again, for Python to see outside of the callback.
     throw std::runtime_error("MPI failed");
   }
-  void stopped(const Failure&, bool) override {}
 
   const Relay relay_;
 };

@@ -43,6 +43,11 @@ CROSSDEV_EXPORT int64_t crossdev_memory_bytes(int workers) {
   return static_cast<int64_t>(Lockstep::memory_bytes(workers));
 }
 
+// The file that a host's first worker makes and hands to the others.
+CROSSDEV_EXPORT const char* crossdev_new_memory(int workers, int* fd) {
+  return error_of([&] { *fd = new_memory_file(Lockstep::memory_bytes(workers)); });
+}
+
 // Takes over `fd`.
 CROSSDEV_EXPORT const char* crossdev_open_shm(int rank, int workers, const char** names, int64_t* id,
                                               int fd) {

@@ -115,7 +115,9 @@ void Lockstep::step(const Route&, const Opening* opening) {
 }
 
 bool Lockstep::arrived(int worker) const {
-  return static_cast<int32_t>(desk(worker).step.load() - step_) >= 0;
+  const auto lead = static_cast<int32_t>(desk(worker).step.load() - step_);
+  if (lead < -1 || lead > 1) throw malformed(names()[worker], "a step number that is out of turn");
+  return lead >= 0;
 }
 
 int Lockstep::first_missing() const {
@@ -198,7 +200,7 @@ void Lockstep::throw_if_a_missing_worker_is_gone() const {
     }
     if (!second_hand) {
       const Fault fault = desk(worker).fault;
-      second_hand.emplace(fault == Fault::kOther ? Fault::kLost : fault,
+      second_hand.emplace(fault == Fault::kMismatch || fault == Fault::kTimeout ? fault : Fault::kLost,
                           names()[worker] + " has given up: " + load_text(desk(worker).reason));
     }
   }

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <fcntl.h>
+#include <linux/memfd.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,6 +14,19 @@
 
 namespace crossdev {
 
+// A descriptor of an anonymous file of zeros, which can only grow. Some builds of Python, such as
+// conda's, lack os.memfd_create, and so does an old C library.
+inline int new_memory_file(uint64_t bytes) {
+  const int fd = static_cast<int>(syscall(SYS_memfd_create, "tf_crossdev", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (fd >= 0 && fchmod(fd, 0600) == 0 && ftruncate(fd, static_cast<off_t>(bytes)) == 0 &&
+      fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0) {
+    return fd;
+  }
+  const int error = errno;
+  if (fd >= 0) close(fd);
+  throw std::system_error(error, std::generic_category(), "cannot make shared memory");
+}
+
 // Each worker locks the byte of the file that has its rank. The kernel drops a POSIX record lock
 // when its process dies, and a forked data loader does not inherit it, so the lock is there
 // exactly as long as the worker is. Closing any descriptor of the file drops it too, so `fd`,
@@ -18,6 +34,12 @@ namespace crossdev {
 class Segment {
  public:
   Segment(int fd, uint64_t bytes, int rank) : fd_(fd), bytes_(bytes) {
+    // Touching a page beyond the file's end would end the process.
+    struct stat file = {};
+    if (fstat(fd, &file) != 0 || static_cast<uint64_t>(file.st_size) < bytes) {
+      close(fd);
+      throw std::runtime_error("the host's shared memory is too small");
+    }
     struct flock lock = byte(rank);
     if (fcntl(fd, F_SETLK, &lock) == 0) {
       memory_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

@@ -79,8 +79,12 @@ class UpdateCall {
       task.indices = reinterpret_cast<const int64_t*>(indices.in);
       task.touched = indices.bytes() / sizeof(int64_t);
       task.width = std::max<uint64_t>(1, weight.bytes(1) / sizeof(float));
-      require(task.touched == 0 || (task.indices[0] >= 0 && task.indices[task.touched - 1] < weight.dims[0]),
+      const int64_t *first = task.indices, *last = first + task.touched;  // They come from all workers.
+      require(!weight.dims.empty() && (first == last || (*first >= 0 && last[-1] < weight.dims[0])),
               "an index of a sparse gradient is outside of its variable");
+      require(std::adjacent_find(first, last, std::greater_equal<>()) == last,
+              "the indices of a sparse gradient are not ascending");
+      if (task.size == 0) task.touched = 0;  // Its rows are empty.
       round_.tensors.push_back({indices.dtype, indices.dims});
     }
     task.by_rows = read() != 0;
@@ -105,6 +109,7 @@ class UpdateCall {
     require(own.bytes() == bytes || (id && own.bytes() == 0), "a slot does not have the shape of its variable");
     if (!id) return reinterpret_cast<float*>(own.out);
     Slot slot{input, find_region(id), own.bytes() ? own.out : nullptr, false};
+    require(slot.region->bytes() == bytes, "a slot does not have the size of its shared memory");
     // No worker writes to a region before this one has opened the round.
     slot.changed = slot.own && std::memcmp(slot.own, slot.region->data(), bytes) != 0;
     if (slot.changed) {

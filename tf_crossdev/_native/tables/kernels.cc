@@ -99,6 +99,7 @@ void write(const Kernel& kernel, Call& call) {
 void by_owner(const Kernel&, Call& call) {
   const Tensor ids = call.input(0);
   const int64_t workers = *numbers(call.input(1));
+  if (workers < 1 || workers > INT32_MAX) throw std::runtime_error("the number of workers must be positive");
   auto* order = reinterpret_cast<int64_t*>(call.allocate(0, tf::kInt64, {length(ids)}));
   auto* counts = reinterpret_cast<int64_t*>(call.allocate(1, tf::kInt64, {workers}));
   auto owner = [&](int64_t i) { return owner_of(numbers(ids)[i], static_cast<uint64_t>(workers)); };

@@ -24,5 +24,4 @@ class GlooCommunicator(NativeCommunicator):
     def __init__(self, generation: Generation, members: Sequence[int], links: list[int]) -> None:
         names = [generation.names[rank] for rank in members]
         super().__init__("gloo", members.index(generation.rank), names)
-        ip = generation.ips[generation.rank].encode()
-        self._open(self._native.crossdev_open_gloo, ip, (ctypes.c_int * self.size)(*links))
+        self._open(self._native.crossdev_open_gloo, (ctypes.c_int * self.size)(*links))

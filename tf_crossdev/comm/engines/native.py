@@ -1,5 +1,6 @@
 """A Communicator whose rounds are the kernels of one of our native libraries."""
 
+import copy
 import ctypes
 import re
 import signal
@@ -9,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev import _native
-from tf_crossdev.comm.communicator import Communicator, Tensors
+from tf_crossdev.comm.communicator import Communicator, Crossing, Pending, Tensors
 from tf_crossdev.comm.order import Order
 from tf_crossdev.errors import CrossDevError, MismatchError, WorkerLostError, WorkerTimeoutError
 from tf_crossdev.membership.watchdog import Progress
@@ -28,6 +29,8 @@ class NativeCommunicator(Communicator):
             getattr(ops, f"cross_dev_{library}_{name}")
             for name in ("all_reduce", "all_gather", "all_to_all", "broadcast")
         )
+        self._start_op = getattr(ops, f"cross_dev_{library}_start_all_reduce")
+        self._finish_op = getattr(ops, f"cross_dev_{library}_finish_all_reduce")
         self._order = Order()
         self._id = 0
         self._progress = Progress(waited=[0.0] * self.size)
@@ -56,6 +59,28 @@ class NativeCommunicator(Communicator):
 
     def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
         return self._round(self._all_reduce_op, tensors, divisor, label)
+
+    def start_all_reduce(
+        self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
+    ) -> Pending:
+        tickets, waits = [], []
+
+        def in_two_ops(own: list[tf.Tensor], handle: tf.Tensor, *attributes: Any) -> Tensors:
+            buffers, ticket = self._start_op(own, handle, *attributes)
+            sums = self._finish_op(buffers, ticket, *attributes)
+            tickets.append(ticket)
+            waits.append(sums[0].op)
+            return sums
+
+        def result(after: list[tf.Operation]) -> list[tf.Tensor]:
+            for wait in waits:
+                wait._add_control_inputs(after)
+            return sums
+
+        deferring = copy.copy(self)  # Also for the all-reduces that `crossing` makes.
+        deferring._all_reduce_op = in_two_ops
+        sums = deferring.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
+        return Pending(tickets, result)
 
     def _all_gather(
         self, tensors: list[tf.Tensor], optional: bool, label: str

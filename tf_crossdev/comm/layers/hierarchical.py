@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_crossdev.comm.communicator import Communicator, Crossing, Tensors
+from tf_crossdev.comm import checks
+from tf_crossdev.comm.communicator import Communicator, Crossing, Pending, Tensors
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.membership.watchdog import Progress
 from tf_crossdev.transforms.numbers import HALVES, widen
@@ -41,6 +42,27 @@ class HierarchicalCommunicator(Communicator):
         sums = self._local.all_reduce([widen(x) for x in tensors], label=_tagged(label, tensors))
         if self._network is not None:
             sums = crossing(self._network, sums, divisor=divisor, label=_tagged(label, tensors))
+        return self._from_leader(sums, tensors, label)
+
+    def start_all_reduce(
+        self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
+    ) -> Pending:
+        tagged = _tagged(label, tensors)
+        of_host = self._local.all_reduce([widen(x) for x in tensors], label=tagged)
+        across = Pending([], lambda _: of_host)
+        if self._network is not None:
+            across = self._network.start_all_reduce(
+                of_host, divisor=divisor, label=tagged, crossing=crossing
+            )
+
+        def result(after: list[tf.Operation]) -> list[tf.Tensor]:
+            sums = across.result(after)
+            with tf.control_dependencies(after):  # The host's other workers wait in this one.
+                return self._from_leader(sums, tensors, label)
+
+        return Pending([of_host[0], *across.started], result)
+
+    def _from_leader(self, sums: Tensors, tensors: Tensors, label: str) -> list[tf.Tensor]:
         sums = [tf.cast(x, like.dtype) for x, like in zip(sums, tensors, strict=True)]
         return self._local.broadcast(sums, label=label)
 
@@ -72,7 +94,11 @@ class HierarchicalCommunicator(Communicator):
             return self._local.all_gather(everything, label=label).tensors
 
         *joined, rows = tf.cond(host_rows[0, 0] < 0, nothing, across) if optional else across()
-        called_off = tf.shape(rows)[0] == 0
+        count = tf.shape(rows)[0]
+        called_off = count == 0
+        fit = checks.add_up(tf.transpose(rows), checks.heights(joined))
+        fit &= (count == self.size) | (called_off & optional)
+        (rows,) = checks.required(fit, "counts that do not fit its rows", [rows])
         rows = tf.concat([rows, -tf.ones([self.size, len(tensors)], tf.int64)], 0)[: self.size]
         ranks = [rank for host in self._hosts for rank in host]
         if ranks != sorted(ranks):
@@ -104,6 +130,10 @@ class HierarchicalCommunicator(Communicator):
                 sizes = [_histogram(x, level.size) for x in hops]
                 came, _ = level.all_to_all(moved, tf.stack(sizes * 2), label=label)
                 tensors, tags = came[: len(tags)], came[len(tags) :]
+                ranks = tf.concat(tags, 0)
+                fit = tf.reduce_all((ranks >= 0) & (ranks < self.size))
+                fit &= checks.heights(tensors) == checks.heights(tags)
+                tags = checks.required(fit, "rows without a valid sender and receiver", tags)
         senders = [x[:, 0] for x in tags]
         return list(map(_sorted_by, senders, tensors)), tf.stack(
             [_histogram(x, self.size) for x in senders]
