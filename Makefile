@@ -40,7 +40,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wshadow -Wpedantic -Werror \
-		-isystem build/include $(filter %.cc,$(NATIVE)) tests/native/stress.cc
+		-isystem build/include $(filter %.cc,$(NATIVE)) $(wildcard tests/native/*.cc)
 
 test-integrations: $(VENV)/installed
 	$(BIN)/pip install -q "ray[train]" pyspark keras-tuner tensorboard
@@ -54,7 +54,6 @@ wheel: | $(BIN)/pip
 	$(BIN)/pip install -q build auditwheel patchelf
 	rm -rf dist
 	CXX=zig $(BIN)/python -m build
-	for name in shm gloo; do $(BIN)/python -m zipfile -l dist/*.whl | grep libcrossdev_$$name.so || exit 1; done
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --only-plat --plat manylinux_2_27_$$(uname -m) -w dist dist/*.whl
 	rm dist/*-linux_*.whl
 
@@ -63,6 +62,7 @@ test-matrix: wheel
 
 test-install: wheel
 	tests/install.sh
+	tests/conda.sh
 
 bench: $(VENV)/installed
 	$(BIN)/pip install -q torch==2.13.0 matplotlib
@@ -71,15 +71,15 @@ bench: $(VENV)/installed
 soak: $(VENV)/installed
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.resuming
+	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.starting
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+$(VENV)/installed: pyproject.toml setup.py fetch_gloo.py $(NATIVE) | $(BIN)/pip
 	rm -f tf_crossdev/_native/*.so
 	$(BIN)/pip install -q --no-compile -e ".[dev]"
-	@test "$$(uname)" != Linux || ls tf_crossdev/_native/libcrossdev_shm.so tf_crossdev/_native/libcrossdev_gloo.so >/dev/null || \
-		{ echo "A native library did not build; BUILD.md says how to see why."; exit 1; }
 	touch $@
 
 clean:

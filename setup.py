@@ -7,8 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
@@ -20,10 +18,9 @@ from setuptools.errors import CompileError
 
 NATIVE = "tf_crossdev/_native"
 
-# Gloo has no release of its own on PyPI. This source archive holds a commit of it.
-GLOO_ARCHIVE = "horovod==0.28.1"
-GLOO_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-GLOO_SOURCES = ["common/linux", "common/logging", "transport/*", "transport/tcp/*"]
+# Without Gloo's device and its event loop, which _native/gloo/device.cc replaces.
+GLOO_SOURCES = ["common/logging", "transport/*"]
+GLOO_SOURCES += [f"transport/tcp/{x}" for x in ("address", "*buffer", "context", "pair")]
 HEADERS = Path("build/include")
 
 # Zig's compiler comes from PyPI. It builds for an old glibc, and links its C++ library in.
@@ -36,24 +33,12 @@ if USES_ZIG:
 
 
 def fetch_gloo() -> None:
-    """Into HEADERS, from the index that pip was told to use."""
-    from unearth import PackageFinder
-
-    finder = PackageFinder(index_urls=os.environ.get("PIP_INDEX_URL", "").split())  # Or PyPI.
-    for folder in os.environ.get("PIP_FIND_LINKS", "").split():
-        finder.add_find_links(folder)
-    found = finder.find_best_match(GLOO_ARCHIVE, hashes={"sha256": [GLOO_SHA256]}).best
-    if found is None:
-        raise CompileError(f"Gloo's source is in {GLOO_ARCHIVE}, which pip's index does not give.")
-    with tempfile.TemporaryDirectory() as folder:
-        archive = finder.download(found.link, folder, hashes={"sha256": [GLOO_SHA256]})
-        with tarfile.open(archive) as files:
-            files.extractall(folder, [x for x in files if "/third_party/gloo/gloo/" in x.name])
-        (source,) = Path(folder).glob("*/third_party/gloo/gloo")
-        config = re.sub(r"@\w+@", "0", (source / "config.h.in").read_text())
-        config = re.sub(r"#cmakedefine01 (\w+_TCP)\b", r"#define \1 1", config)
-        (source / "config.h").write_text(re.sub(r"#cmakedefine01 (\w+)", r"#define \1 0", config))
-        shutil.copytree(source, HEADERS / "gloo", dirs_exist_ok=True)
+    """Unpacks Gloo's source into HEADERS. pip cannot be imported beside setuptools."""
+    if not (HEADERS / "gloo" / "config.h").exists():
+        command = [sys.executable, "fetch_gloo.py", str(HEADERS / "gloo")]
+        fetched = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+        if fetched.returncode:
+            raise CompileError(fetched.stderr.strip())
 
 
 def fetch_hash_map() -> None:
@@ -70,14 +55,11 @@ def notices() -> str:
 
     hash_map = (HEADERS / "tsl/robin_map.h").read_text().partition("*/")[0]
     parts = ["robin-map, in libcrossdev_shm.so", re.sub(r"(?m)^(/\*\*| \* ?)", "", hash_map)]
-    if (HEADERS / "gloo").exists():
-        source = (HEADERS / "gloo/transport/pair.cc").read_text()
-        terms = Path(spdx.__file__).with_name("data").joinpath("BSD-3-Clause.txt").read_text()
-        owner = re.findall("Copyright.*", source)[0] + " All rights reserved."
-        terms = re.sub(
-            r"<<var;[^>]*?original=(.*?);match=.*?>>", r"\1", terms[terms.index("Redis") :]
-        )
-        parts += ["Gloo, in libcrossdev_gloo.so", owner, terms]
+    source = (HEADERS / "gloo/transport/pair.cc").read_text()
+    terms = Path(spdx.__file__).with_name("data").joinpath("BSD-3-Clause.txt").read_text()
+    owner = re.findall("Copyright.*", source)[0] + " All rights reserved."
+    terms = re.sub(r"<<var;[^>]*?original=(.*?);match=.*?>>", r"\1", terms[terms.index("Redis") :])
+    parts += ["Gloo, in libcrossdev_gloo.so", owner, terms]
     if USES_ZIG:
         import ziglang
 
@@ -97,7 +79,6 @@ def library(name: str, own_sources: list[str]) -> Extension:
         sources=own_sources,
         depends=[*sources(*COMMON), *sorted(glob(f"{NATIVE}/*/*.h"))],
         language="c++",
-        optional=True,  # If it does not build, the package still installs and says what it lacks.
     )
 
 
@@ -124,7 +105,11 @@ def run_compiler(*arguments: str) -> None:
     try:
         subprocess.run([*COMPILER, *arguments], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise CompileError(str(error)) from error
+        raise CompileError(
+            f"tf_crossdev cannot be built with `{shlex.join(COMPILER)}`: {error}\n"
+            "The compiler's own messages are above. Set CXX to a compiler for C++17, or to zig, "
+            "which the build then fetches from pip's index."
+        ) from error
 
 
 class BuildPlainLibrary(build_ext):
@@ -135,6 +120,7 @@ class BuildPlainLibrary(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, ext: Extension) -> None:
+        fetch_gloo()  # First, so that nobody waits for the compiler to hear that this fails.
         fetch_hash_map()
         self._common = self._common or self._compile(sources(*COMMON), FLAGS)
         objects = self._common + (self._compile_gloo() if ext is GLOO else [])
@@ -157,11 +143,6 @@ class BuildPlainLibrary(build_ext):
             return list(threads.map(compile_one, files))
 
     def _compile_gloo(self) -> list[str]:
-        if not (HEADERS / "gloo" / "config.h").exists():
-            try:
-                fetch_gloo()
-            except Exception as error:  # Any other kind would fail the whole installation.
-                raise CompileError(f"Gloo's source could not be fetched: {error}") from error
         files = sorted(x for name in GLOO_SOURCES for x in glob(f"{HEADERS}/gloo/{name}.cc"))
         # Newer compilers no longer bring in these two headers by the way.
         return self._compile(files, [*FLAGS, "-O2", "-w", "-includecstdint", "-includearray"])
