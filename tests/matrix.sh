@@ -10,18 +10,24 @@ declare -A packages=(
   [oldest]="tensorflow-cpu==2.16.2 keras==3.10.0"
   [3.12]="tensorflow==2.20.0 keras==3.12.0 keras-hub tensorflow-text==2.20.1"
   [newest]="tensorflow tf_keras tensorflow-recommenders"
+  [conda]="tensorflow"
 )
 declare -A tests=(
   [oldest]="$parity tests/comm/test_shm.py --ignore tests/keras/test_legacy.py"
   [3.12]="$parity --ignore tests/keras/test_legacy.py"
   [newest]="$parity"
+  [conda]="$parity tests/comm tests/cli --ignore tests/keras/test_legacy.py -k not(mpi)"
 )
 declare -A marks=([3.12]="")
 
-for row in ${@:-oldest 3.12 newest}; do
+for row in ${@:-oldest 3.12 newest conda}; do
   folder=$(mktemp -d)
   trap 'rm -rf "$folder"' EXIT
-  "${pythons[$row]:-python3}" -m venv "$folder/venv"
+  if [ "$row" = conda ]; then  # It is built for an old C library, so its os module lacks functions.
+    micromamba create -q -y -p "$folder/venv" --override-channels -c conda-forge python=3.11 pip
+  else
+    "${pythons[$row]:-python3}" -m venv "$folder/venv"
+  fi
   "$folder/venv/bin/pip" install -q --no-compile ${packages[$row]} "$(echo dist/*.whl)[test]"
   cp -r tests pyproject.toml "$folder"  # So that they import the wheel, and not the checkout.
   left_out="huge or exhaustive or launchers or integrations${marks[$row]- or keras_hub}"
