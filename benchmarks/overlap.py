@@ -60,14 +60,20 @@ def worker(overlaps: bool) -> Prepare:
     return prepare
 
 
-def compare(count: int, further: Any = lambda _: {}) -> None:
-    parts = ["forward", "passes"]
+def shape_like_the_backward_pass(hosts: Hosts, count: int) -> tuple[float, float]:
+    """Slows the links until a transfer takes that long. Returns its seconds, and bits a second."""
     lone = harness.unconnected(count, count, worker, True)  # They share the cores as the hosts do.
+    first = harness.compare({"lone": lone}, ["forward", "passes"], passes=2)["lone"]
+    seconds = min(first["passes"]) - min(first["forward"])
+    rate = 8 * BYTES * 2 * (count - 1) / count / _PAYLOAD / seconds
+    hosts.shape(rate)
+    return seconds, rate
+
+
+def compare(count: int, further: Any = lambda _: {}) -> None:
+    parts, lone = ["forward", "passes"], harness.unconnected(count, count, worker, True)
     with Hosts(count).made() as hosts, Hosts(count).made() as unshaped:
-        first = harness.compare({"lone": lone}, parts, passes=2)["lone"]
-        sent = 8 * BYTES * 2 * (count - 1) / count / _PAYLOAD
-        rate = sent / (min(first["passes"]) - min(first["forward"]))
-        hosts.shape(rate)
+        transfer, rate = shape_like_the_backward_pass(hosts, count)
         ways = [("overlap", hosts, True), ("unshaped", unshaped, False)]
         peers = {
             name: across_hosts.peer(where, list(range(count)), worker, overlaps)._replace(
@@ -77,7 +83,7 @@ def compare(count: int, further: Any = lambda _: {}) -> None:
         }
         results = harness.compare({**peers, **further(hosts), "lone": lone}, ["step", *parts])
     forward, passes, step = (np.array(results["lone"][case]) for case in (*parts, "step"))
-    backward, transfer = passes - forward, sent / rate
+    backward = passes - forward
     results["bound"] = {"step": list(step - backward + np.maximum(backward, transfer))}
     sending = np.array(results["unshaped"]["step"]) - step  # It takes the passes' own core.
     results["model"] = {
