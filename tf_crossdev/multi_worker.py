@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _native, _tf
+from tf_crossdev import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm.groups import Membership
 from tf_crossdev.comm.layers.compressed import Compressor
@@ -95,8 +95,6 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
             self._while_open = contextlib.ExitStack()
-            if cluster.rank == 0 and self.engine in ("local", "shm"):  # Else it has been said.
-                _native.say_what_is_missing()
             weakref.finalize(self, self._while_open.close)
             if cluster.size > 1:
                 self._while_open.enter_context(install.watching_fit(extended))

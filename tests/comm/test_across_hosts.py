@@ -14,7 +14,6 @@ from tests import workers
 from tests.comm import conformance
 from tests.keras import parity
 from tests.marks import exhaustive
-from tf_crossdev import _native
 from tf_crossdev.cluster import JOB_VARIABLE
 from tf_crossdev.membership import lines
 
@@ -161,16 +160,6 @@ def test_the_collective_engine_refuses_to_break_earlier_variables(hosts):
 
     for message, intact in hosts.run(work, [0, 1]):
         assert "Make the strategy first" in message and intact
-
-
-def test_a_lone_worker_is_told_once_of_a_library_that_was_not_built(tmp_path):
-    def work(_):
-        _native.path_of = lambda _: tmp_path / "none"
-        with workers.logged() as said:
-            return [tf_crossdev.MultiWorkerStrategy().engine for _ in range(2)], said
-
-    ((engines, (warning,)),) = workers.run(work, 1)
-    assert engines == ["local"] * 2 and "shm engine's library was not built" in warning
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,11 @@ def test_a_missing_connection_or_too_little_memory_never_reaches_an_engine():
             with pytest.raises(CrossDevError, match="says that it has connected"):
                 first.links([0, 1])
             os.close(linking.result()[0])
-            sharing = threads.submit(first.shared_memory, 4096)
+            sharing = threads.submit(
+                first.shared_memory, 0, lambda: os.open(os.devnull, os.O_RDONLY)
+            )
             with pytest.raises(CrossDevError, match="has not passed 8192 bytes"):
-                second.shared_memory(8192)
+                second.shared_memory(8192, None)
             os.close(sharing.result())
 
 

@@ -11,14 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from absl import logging
 
 from tf_crossdev.errors import CrossDevError
 
-_ADVICE = (
-    "It needs Linux. Install tf_crossdev's wheel; or build it again, with pip's --no-cache-dir and "
-    "-v, which shows what goes wrong."
-)
+_ADVICE = "It needs Linux. There, install tf_crossdev again, with pip's --no-cache-dir."
 
 
 class Message(ctypes.Structure):
@@ -90,12 +86,3 @@ def why_unavailable(name: str) -> str | None:
     except CrossDevError as error:
         return str(error)
     return None
-
-
-@functools.cache
-def say_what_is_missing() -> None:
-    """pip hides the output of a build that has left a library out."""
-    for name in ("shm", "gloo"):
-        if not path_of(name).exists():
-            logging.warning("tf_crossdev: training will be slower. %s", why_unavailable(name))
-            return

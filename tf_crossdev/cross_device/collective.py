@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
-from tf_crossdev.comm import any_tensor, gpus
-from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.comm import any_tensor, gpus, overlap
+from tf_crossdev.comm.communicator import Communicator, Crossing
 from tf_crossdev.comm.groups import Membership
 from tf_crossdev.comm.layers.compressed import Compressor, Residuals
 from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
@@ -67,8 +67,12 @@ class GroupOps(Ops):
         differentiable: bool = True,
         gradient_keys: Sequence[Hashable] | None = None,
         loss_scale: Callable[[], Any] | None = None,
+        schedule: overlap.Schedule | None = None,
     ) -> list[Copies]:
-        """Values with `gradient_keys` may be compressed; residuals are kept under those keys."""
+        """Values with `gradient_keys` may be compressed; residuals are kept under those keys.
+
+        With a `schedule`, the values are dense gradients that leave in its buckets.
+        """
         comm = self._comm
         merge_rows = self._merge_rows if merge_rows is None else merge_rows
         if comm.size == 1 or not values:
@@ -81,14 +85,17 @@ class GroupOps(Ops):
             for value in own:
                 require_numbers(value.dtype)
         else:
-            own, divisor = [copies[0] for copies in self._sum(values, targets, merge_rows)], 1
+            spans = [slice(None)] if schedule is None else schedule.spans()
+            here = [self._sum(values[span], targets[span], merge_rows) for span in spans]
+            own, divisor = [copies[0] for bucket in here for copies in bucket], 1
             label += f", replicas a worker: {counts if min(counts) < max(counts) else counts[0]}"
 
-        crossing = None
-        if self._compressor is not None and gradient_keys is not None:
+        def crossing_of(span: slice) -> Crossing | None:
+            if self._compressor is None or gradient_keys is None:
+                return None
             # The rows in a sparse value's block change from step to step, so it stays exact.
-            keys = zip(gradient_keys, own, strict=True)
-            crossing = self._compressor.crossing(
+            keys = zip(gradient_keys[span], own[span], strict=True)
+            return self._compressor.crossing(
                 [k if isinstance(x, tf.Tensor) else None for k, x in keys], loss_scale
             )
 
@@ -96,7 +103,11 @@ class GroupOps(Ops):
             def backward(_: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
                 return comm.all_reduce(upstream, divisor=divisor, label=f"gradient of {label}")
 
-            sums = comm.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
+            if schedule is None:
+                crossing = crossing_of(slice(None))
+                sums = comm.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
+            else:
+                sums = overlap.all_reduce(comm, tensors, schedule, divisor, label, crossing_of)
             return with_gradient(sums, tensors, backward) if differentiable else sums
 
         results = []

@@ -13,11 +13,20 @@ from tf_crossdev import _tf
 from tf_crossdev.graphs import effects
 
 
-def in_turn(graph: tf.Graph, stages: Sequence[Sequence[tf.Tensor]]) -> None:
-    """What only a later stage needs does not start before the stage before it is complete."""
+def in_turn(
+    graph: tf.Graph, stages: Sequence[Sequence[tf.Tensor]], exact_from: int | None = None
+) -> None:
+    """What only a later stage needs does not start before the stage before it is complete.
+
+    The graph's ops from the index `exact_from` on are known to be ordered by their resources alone.
+    """
     # A function will chain its ops that have effects, so those count as depending on each other.
-    chain = [op for op in graph.get_operations() if _has_effects(op)]
+    ops = graph.get_operations()
+    chain = [op for op in ops[:exact_from] if _has_effects(op)]
     effect_before = {later: [earlier] for earlier, later in itertools.pairwise(chain)}
+    for op in ops[exact_from:] if exact_from is not None else []:
+        users = [user for x in op.inputs if x.dtype == tf.resource for user in x.consumers()]
+        effect_before[op] = [x for x in users if _tf.position_of(x) < _tf.position_of(op)]
     taken: set[tf.Operation] = set()
     gate: list[tf.Operation] = []
     for stage in stages:

@@ -10,7 +10,7 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import AuthenticationError
 from typing import Any
 
@@ -70,14 +70,12 @@ class Generation:
                 self._pause(wait)
         return False
 
-    def shared_memory(self, size: int) -> int:
-        """A descriptor of the host's anonymous file. All workers call it."""
+    def shared_memory(self, size: int, create: Callable[[], int]) -> int:
+        """A descriptor of the file that the host's leader creates. All workers call it."""
         with contextlib.ExitStack() as on_error:
             if is_leader := self.rank == self.own_host[0]:
-                memory = os.memfd_create("tf_crossdev")
+                memory = create()
                 on_error.callback(os.close, memory)
-                os.fchmod(memory, 0o600)
-                os.ftruncate(memory, size)
                 for neighbour in self._neighbourly:
                     with contextlib.suppress(ConnectionError):  # The channel will name it.
                         socket.send_fds(neighbour, [b"memory"], [memory])

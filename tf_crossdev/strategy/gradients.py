@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev import _tf
+from tf_crossdev.comm.overlap import Schedule
 from tf_crossdev.graphs.lookups import Lookup
 from tf_crossdev.strategy import buckets
 from tf_crossdev.strategy.replica import Replica
@@ -38,12 +39,17 @@ def summed(
     distinct = [i for i in tables if lookups.get(keys[i]) is Lookup.DISTINCT]
     early = buckets.lead(own, {i: sources[i] for i in keys}) if overlaps else []
     late = sorted(set(own).difference(distinct, *early))
-    rounds = [(bucket, merge_rows, f"{label} {bucket}") for bucket in early]
-    for chosen, merge, name in (*rounds, (distinct, True, label), (late, merge_rows, label)):
+    later = [own[i].values if _is_sparse(own[i]) else own[i] for i in (*distinct, *late)]
+    rounds: list[tuple[list[int], bool, dict[str, Any]]] = [
+        (list(itertools.chain(*early)), merge_rows, {"schedule": Schedule(early, later)}),
+        (distinct, True, {}),
+        (late, merge_rows, {}),
+    ]
+    for chosen, merge, options in rounds:
         if chosen:
             values = [own[i].values if i in shared else own[i] for i in chosen]
             compressed = [None if i in shared else keys.get(i) for i in chosen]
-            sums = add_up(values, name, merge_rows=merge, gradient_keys=compressed)
+            sums = add_up(values, label, merge_rows=merge, gradient_keys=compressed, **options)
             for i, total in zip(chosen, sums, strict=True):
                 results[i] = total
     for i in shared:

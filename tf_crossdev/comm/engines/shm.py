@@ -49,9 +49,14 @@ class ShmCommunicator(NativeCommunicator):
         self.local_rank, self.local_size = self.rank, self.size
         masks = generation.share("cores", f"{sum(1 << core for core in os.sched_getaffinity(0)):x}")
         cores = functools.reduce(operator.or_, (int(masks[r], 16) for r in ranks)).bit_count()
-        memory = generation.shared_memory(self._native.crossdev_memory_bytes(self.size))
-        self._open(self._native.crossdev_open_shm, memory)
+        size = self._native.crossdev_memory_bytes(self.size)
+        self._open(self._native.crossdev_open_shm, generation.shared_memory(size, self._new_memory))
         self.set_chunk_bytes(_CHUNK_BYTES if cores >= self.size else _CHUNK_BYTES_ON_SHARED_CORES)
+
+    def _new_memory(self) -> int:
+        descriptor = ctypes.c_int()
+        self._check(self._native.crossdev_new_memory(self.size, descriptor))
+        return descriptor.value
 
     @property
     def host(self) -> "ShmCommunicator":
