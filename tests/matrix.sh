@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-parity="tests/test_contracts.py tests/keras tests/tables"
+parity="tests/test_contracts.py tests/keras tests/tables tests/saving"
 declare -A pythons=([oldest]="${OLDEST_PYTHON:-python3.10}")
 declare -A packages=(
   [oldest]="tensorflow-cpu==2.16.2 keras==3.10.0"

@@ -52,6 +52,7 @@ LAYERS = [
     {"transforms"},
     {"graphs"},
     {"comm"},
+    {"saving"},
     {"input", "tables", "update"},
     {"cross_device", "compression"},
     {"strategy"},
@@ -88,6 +89,7 @@ def test_imports_point_down_and_private_ones_stay_in_their_files():
 KERAS_LAYERS = [
     {"compat"},
     {"pickling", "stand_ins"},
+    {"loading", "saving"},
     {"step"},
     {"adapters"},
     {"loop"},

@@ -19,6 +19,7 @@ from tf_crossdev.cross_device.in_process import choose_the_best
 from tf_crossdev.keras import install
 from tf_crossdev.keras.step.plan import Settings
 from tf_crossdev.legacy import install as legacy
+from tf_crossdev.saving import receipts
 from tf_crossdev.strategy import checkpoints
 from tf_crossdev.strategy.extended import Extended
 
@@ -84,8 +85,13 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         compressor = None if compression is None else Compressor(compression)
         self._membership, names = join(cluster, devices, engine, hierarchical, timeout)
         with self._membership.closed_on_error():
-            self._membership.comm.barrier(
+            self._while_open = contextlib.ExitStack()
+            weakref.finalize(self, self._while_open.close)
+            label = (
                 f"a new strategy with {len(names)} devices a worker, divide_input={divide_input}"
+            )
+            self._while_open.enter_context(
+                receipts.joined(self._membership.comm, label, timeout, compresses=bool(compressor))
             )
             local_ops = cross_device_ops or choose_the_best(names)
             ops = GroupOps(self._membership, local_ops, bool(merge_rows), compressor)
@@ -94,11 +100,9 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
-            self._while_open = contextlib.ExitStack()
-            weakref.finalize(self, self._while_open.close)
+            self._while_open.enter_context(_saves_served())
             if cluster.size > 1:
                 self._while_open.enter_context(install.watching_fit(extended))
-                self._while_open.enter_context(checkpoints.saving_together(self.is_chief))
 
     @property
     def rank(self) -> int:
@@ -166,7 +170,13 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
 
 @contextlib.contextmanager
 def _in_scope() -> Iterator[None]:
-    with install.active(), legacy.active():
+    with _saves_served(), install.active(), legacy.active():
+        yield
+
+
+@contextlib.contextmanager
+def _saves_served() -> Iterator[None]:
+    with checkpoints.served(), install.saves_served(), legacy.saves_served():
         yield
 
 

@@ -75,11 +75,8 @@ class Patches:
     def applied(self) -> Iterator[None]:
         with _lock:
             if not self._users:
-                self._made = list(self._patches())
-                for owner, name, replacement in self._made:
-                    site = _sites.setdefault((owner, name), _Site(vars(owner)[name], []))
-                    site.replacements.append(replacement)
-                    _rebuild(owner, name)
+                self._made = []
+                self._add_missing()
             self._users += 1
         try:
             yield
@@ -89,3 +86,18 @@ class Patches:
                 for owner, name, replacement in () if self._users else self._made:
                     _sites[owner, name].replacements.remove(replacement)
                     _rebuild(owner, name)
+
+    def refresh(self) -> None:
+        """Adds the patches for what has been imported or defined since they came into force."""
+        with _lock:
+            if self._users:
+                self._add_missing()
+
+    def _add_missing(self) -> None:
+        made = {(owner, name) for owner, name, _ in self._made}
+        for patch in [x for x in self._patches() if (x.owner, x.name) not in made]:
+            owner, name, replacement = patch
+            site = _sites.setdefault((owner, name), _Site(vars(owner)[name], []))
+            site.replacements.append(replacement)
+            self._made.append(patch)
+            _rebuild(owner, name)

@@ -10,6 +10,9 @@ import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_close, assert_identical, data
+from tests.marks import exhaustive
+from tests.saving.together import assert_one_writer, saved_by_all
+from tests.saving.ways import OF_TF_KERAS
 
 _pool, _plain = workers.Pool(), workers.Pool()
 
@@ -177,6 +180,30 @@ def test_only_the_chief_writes_and_a_stop_reaches_all(tmp_path):
     assert chief[1] == 2 and {"weights.index", "log.csv", "model.h5"} <= set(chief[2])
     assert other[2] == []
     assert "synchronized=True" in chief[3] and "dropout" in chief[3]
+
+
+@pytest.mark.parametrize(
+    "names", [["save to m.h5", "save_weights to m"], exhaustive(list(OF_TF_KERAS))]
+)
+def test_all_save_to_one_path_and_one_writes(names, tmp_path):
+    chosen = {key: way for key, way in OF_TF_KERAS.items() if key.endswith(tuple(names))}
+    assert_one_writer(on_workers(lambda s: saved_by_all(s, chosen, tmp_path)), tmp_path)
+
+
+def test_a_load_that_fails_changes_nothing(tmp_path):
+    def work(strategy):
+        keras = legacy()
+        with strategy.scope():
+            saved, model = (
+                keras.Sequential([keras.Input([2]), *map(keras.layers.Dense, [2, last])])
+                for last in (1, 3)
+            )
+        saved.save_weights(path := str(tmp_path / "m.weights.h5"))
+        before = model.get_weights()
+        assert workers.error_of(model.load_weights, path)[0] == "ValueError"
+        np.testing.assert_equal(model.get_weights(), before)
+
+    on_workers(work)
 
 
 def test_what_has_no_guarantee_is_refused_by_name():

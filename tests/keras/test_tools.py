@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, data, network, trained
+from tests.saving import watching
 
 
 def test_messages_and_progress_bars_show_once():
@@ -100,3 +101,31 @@ def test_a_text_classifier_of_keras_hub():
         return history, model.get_weights(), model.predict(texts, verbose=0)
 
     assert_equals_one_process(script, (2, 1))
+
+
+@pytest.mark.keras_hub
+def test_all_workers_save_one_whole_preset_of_keras_hub(tmp_path):
+    def work(strategy):
+        import keras_hub
+
+        models, texts = keras_hub.models, ["good film", "bad"]
+        with strategy.scope():
+            words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+            preprocessor = models.BertTextClassifierPreprocessor(models.BertTokenizer(words), 8)
+            backbone = models.BertBackbone(len(words), 1, 2, 8, 16, max_sequence_length=8)
+            model = models.BertTextClassifier(backbone, 2, preprocessor)
+        found = []
+        for folder, gigabytes in [("whole", 10), ("in shards", 1e-6)] * 2:
+            for weight in model.trainable_weights:
+                weight.assign(weight * 2)
+            with watching.commits() as commits:
+                model.save_to_preset(tmp_path / folder, gigabytes)
+            loaded = models.TextClassifier.from_preset(str(tmp_path / folder))
+            expected, outputs = (x(x.preprocessor(texts)).numpy() for x in (model, loaded))
+            assert expected.any()
+            np.testing.assert_allclose(outputs, expected, rtol=1e-5)
+            found.append(len(commits))
+            strategy.barrier()
+        return found
+
+    assert np.sum(workers.run_strategy(work, 2), 0).tolist() == [1] * 4

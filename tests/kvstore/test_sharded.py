@@ -75,3 +75,22 @@ def test_its_optimizer_goes_on_from_a_checkpoint_with_other_workers(restores_fir
         squares += summed(count) ** 2
         expected -= 0.5 * summed(count) / np.sqrt(squares + 1e-7)
     assert_close(on_workers(after, 2), [expected] * 2)
+
+
+def test_states_that_do_not_fit_are_refused_on_all_workers(tmp_path):
+    def work(store):
+        store.init("w", FIRST, sharded=True)
+        store.set_optimizer(keras.optimizers.Adagrad(0.5))
+        store.push("w", pushed(store.rank))
+        store.save_optimizer_states(path := tmp_path / f"{store.rank}.npz")
+        saved = dict(np.load(path))
+        if store.rank == 1:
+            np.savez(path, **saved | {"0/indices/0": saved["0/indices/0"] + len(FIRST)})
+        store.push("w", pushed(store.rank))
+        error = workers.error_of(store.load_optimizer_states, path)
+        store.save_optimizer_states(after := tmp_path / "after.npz")
+        return error, np.load(after)["0/rows/0"].sum() - saved["0/rows/0"].sum()
+
+    for (kind, message), growth in on_workers(work, 2):
+        assert kind == "ValueError" and "1.npz' has too many rows" in message
+        assert_close(growth, (summed(2) ** 2).sum())

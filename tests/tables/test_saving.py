@@ -1,9 +1,15 @@
 import contextlib
+import copy
+import errno
 import os
+import pickle
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -12,9 +18,12 @@ import tensorflow as tf
 import tf_crossdev
 from tests import workers
 from tests.keras.parity import assert_close, assert_identical
-from tests.marks import IS_OLD_KERAS, exhaustive
-from tests.tables.models import X, build, fit, rows_of
+from tests.marks import exhaustive
+from tests.saving import watching
+from tests.tables.models import START, X, build, fit, rows_of
 from tf_crossdev import ShardedEmbedding
+from tf_crossdev.files import stores
+from tf_crossdev.keras import compat
 from tf_crossdev.tables import archive
 
 
@@ -110,42 +119,149 @@ def test_a_save_on_one_worker_is_an_error_and_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_kill_during_a_save_leaves_the_one_before_whole(tmp_path):
-    path = tmp_path / "m.weights.h5"
+@pytest.mark.parametrize("scheme", [exhaustive(""), "file://"])
+def test_a_kill_during_a_save_leaves_the_one_before_whole(scheme, tmp_path):
+    path = tmp_path / "m.keras"
 
     def work(rank):
         model = adam_model(tf_crossdev.MultiWorkerStrategy().scope)
-        model.save_weights(path)
+        pieces, stores.plain = archive.pieces, os.fspath  # So `file://` counts as remote.
+        with watching.commits() as commits:
+            model.save(f"{scheme}{path}")
+        assert len(commits) == (rank == 0)
         model.get_layer("words").set_rows([0], [[9, 9]])
-        pieces = archive.pieces
 
         def dying(table, names):
-            if rank == 0 and "places" in table.name:
+            assert not compat.saving_lib.is_memory_sufficient(model)  # So it goes to the disk.
+            if rank == 1 and "places" in table.name:
                 os.kill(os.getpid(), signal.SIGKILL)
             return pieces(table, names)
 
         archive.pieces = dying
-        return workers.error_of(model.save_weights, path)[0]
+        return workers.error_of(model.save, f"{scheme}{path}")[0]
 
     with workers.started(work, 2) as processes:
-        assert processes[1].result() == "WorkerLostError"
+        assert processes[0].result() == "WorkerLostError"
+    assert os.listdir(tmp_path) == ["m.keras"]
+    assert_close(
+        rows_of(keras.saving.load_model(path)), rows_of(adam_model(contextlib.nullcontext))
+    )
+
+
+def test_a_write_that_fails_halfway_fails_on_all_and_they_go_on(tmp_path):
+    def work(strategy):
+        def full(store, key, value):
+            if key == "1.ids":
+                raise OSError(errno.ENOSPC, "No space left on device", "m")
+            write(store, key, value)
+
+        model, write = adam_model(strategy.scope), compat.saving_lib.H5IOStore.__setitem__
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(archive, "PIECE_BYTES", 32)
+            patch.setattr(compat.saving_lib.H5IOStore, "__setitem__", full)
+            error = workers.error_of(model.save_weights, tmp_path / "m.weights.h5")
+        return error, model.get_layer("words").get_rows([1]).tolist()
+
+    expected = ("OSError", "[Errno 28] No space left on device: 'm'"), START["words"][1:2].tolist()
+    assert workers.run_strategy(work, 2) == [expected] * 2 and not os.listdir(tmp_path)
+
+
+def damaged_files(folder):
+    """In each, only the last piece of the last table is at fault, which one worker reads."""
+    source = folder / "m.weights.h5"
+
+    def zero(group, name):
+        group[name][...] = 0
+
+    def lengthen(group, name):
+        group[name] = np.tile(group.pop(name)[()], [2, 1])
+
+    for damage in (h5py.Group.__delitem__, zero, lengthen):
+        with h5py.File(shutil.copy(source, folder / f"{damage.__name__}.weights.h5"), "a") as file:
+            group = file["layers/sharded_embedding_1/vars"]
+            damage(group, max(x for x in group if x[0].isdigit() and x.endswith(".0")))
+            yield file.filename
+    for damage in ("missing", "zeroed"):
+        shutil.copytree(folder / "tf", folder / damage)
+        last = sorted((folder / damage).glob("c.data-*"))[-3]  # Before a manifest and the rest.
+        last.write_bytes(bytes(last.stat().st_size)) if damage == "zeroed" else last.unlink()
+        yield str(folder / damage / "c")
+    yield from (str(folder / x) for x in ("higher.weights.h5", "higher/c"))
+
+
+def test_a_file_that_cannot_load_gives_all_one_error_and_changes_nothing(tmp_path):
+    def work(strategy):
+        def other(height):
+            with strategy.scope():
+                tables = ShardedEmbedding(9, 2), ShardedEmbedding(height, 2)
+                ids = keras.Input([1], dtype="int64")
+                top = keras.layers.Dense(1, bias_initializer="random_normal")
+                model = keras.Model(ids, tables[1](keras.ops.cast(top(tables[0](ids)), "int64")))
+            for table in tables:
+                rows = np.random.default_rng().normal(size=[table.input_dim, 2])
+                table.set_rows(range(table.input_dim), rows)
+            return model, tables
+
+        def state():
+            return [x.get_rows(range(9)) for x in tables], [x.numpy() for x in model.weights]
+
+        for height, weights, folder in [(9, "m", "tf"), (30, "higher", "higher")]:
+            model = other(height)[0]
+            model.save_weights(tmp_path / f"{weights}.weights.h5")
+            tf.train.Checkpoint(model=model).write(tmp_path / folder / "c")
+        if strategy.is_chief:
+            (tmp_path / "list").write_text("\n".join(damaged_files(tmp_path)))
+        model, tables = other(9)
+        before, errors = state(), {}
+        for path in (tmp_path / "list").read_text().splitlines():
+            load = model.load_weights if ".h5" in path else tf.train.Checkpoint(model=model).restore
+            errors[path] = workers.error_of(load, path)
+            np.testing.assert_equal(state(), before)
+        with pytest.warns(UserWarning, match="do not fit"):
+            model.load_weights(tmp_path / "higher.weights.h5", skip_mismatch=True)
+        kept = [np.array_equal(*pair) for pair in zip(state()[0], before[0], strict=True)]
+        return errors, kept
+
+    (errors, kept), other = workers.run_strategy(work, 2)
+    assert (errors, kept) == other and kept == [False, True] and len(errors) == 7
+    assert all(kind == "TableFileError" and x in text for x, (kind, text) in errors.items())
+
+
+def test_files_of_format_1_load():
+    folder = Path(__file__).parents[1] / "data" / "table_format_1"
+    model = keras.saving.load_model(folder / "model.keras")
+    for load in [
+        lambda: None,
+        lambda: model.load_weights(folder / "model.weights.h5"),
+        lambda: tf.train.Checkpoint(model=model).read(folder / "checkpoint").assert_consumed(),
+    ]:
+        load()
+        assert model.layers[0].get_rows(range(9)).tolist() == [[i, -i] for i in range(9)]
+        model.layers[0].set_rows(range(9), np.ones([9, 2]))
+
+
+def test_a_pickle_or_a_copy_has_the_rows():
+    def work(strategy):
+        return pickle.dumps(adam_model(strategy.scope))
+
     model = adam_model(contextlib.nullcontext)
-    before = rows_of(model)
-    fit(model, epochs=1)
-    with pytest.warns(UserWarning, match="optimizer"):
-        model.load_weights(path)
-    assert_close(rows_of(model), before)
+    for made in (pickle.loads(workers.run_strategy(work, 2)[1]), copy.deepcopy(model)):
+        assert_close(rows_of(made), rows_of(model))
 
 
 def test_what_would_leave_out_the_rows_is_refused(tmp_path):
     model = adam_model(contextlib.nullcontext)
     for call in [
         lambda: model.save(tmp_path / "m.h5"),
-        lambda: model.set_weights(model.get_weights()),
+        model.get_weights,
+        model.get_layer("words").get_weights,
+        model.get_state_tree,
+        lambda: model.set_weights([x.numpy() for x in model.weights]),
+        lambda: tf.saved_model.save(model, tmp_path / "saved"),
         lambda: fit(
             model, callbacks=[keras.callbacks.EarlyStopping("loss", restore_best_weights=True)]
         ),
-        *[lambda: model.export(tmp_path / "exported", verbose=False)] * (not IS_OLD_KERAS),
+        lambda: model.export(tmp_path / "exported", verbose=False),
     ]:
         kind, message = workers.error_of(call)
         assert kind == "CrossDevError" and "the layer '" in message

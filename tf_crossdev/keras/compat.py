@@ -73,6 +73,15 @@ LOAD_WEIGHTS = Seam(saving_lib, "load_weights_only", "model filepath skip_mismat
 SAVE_LEGACY = Seam(
     legacy_h5_format, "save_model_to_hdf5", "model filepath overwrite include_optimizer"
 )
+SAVE_STREAM = Seam(saving_lib, "_save_model_to_fileobj", "model fileobj weights_format?")
+LOAD_LEGACY = Seam(
+    legacy_h5_format, "load_weights_from_hdf5_group", "f? group? model skip_mismatch?"
+)
+LOAD_LEGACY_BY_NAME = Seam(
+    legacy_h5_format, "load_weights_from_hdf5_group_by_name", "f? group? model skip_mismatch"
+)
+ASSIGN = Seam(keras.Variable, "_direct_assign", "self value")
+STOCK_ATTRIBUTES = Seam(saving_lib, "get_attr_skipset", "obj_type")
 NAME_OF = Seam(object_registration, "get_registered_name", "obj")
 PRINT = Seam(io_utils, "print_msg", "message line_break")
 FITS_IN_MEMORY = Seam(saving_lib, "is_memory_sufficient", "model")
@@ -338,9 +347,9 @@ class _Nowhere(_Collector):
         pass
 
 
-def pretend_to_save(model: Any) -> None:
+def pretend_to_save(model: Any, skipped: Any = None) -> None:
     """Has each of its layers save itself, in Keras's order, and keeps nothing."""
-    saving_lib._save_state(model, _Nowhere(), None, "", set())
+    saving_lib._save_state(model, _Nowhere(), None, "", set(map(id, skipped or ())))
 
 
 def file_of(store: Any) -> str:

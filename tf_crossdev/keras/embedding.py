@@ -187,16 +187,24 @@ class ShardedEmbedding(keras.Layer):
         return self.table.count() if self.input_dim is None else self.input_dim
 
     def save_own_variables(self, store: Any) -> None:
-        super().save_own_variables(store)
-        for part in archive.arrays(self.table) if stand_ins.takes_rows.get() else ():
-            for name, tensor in part.items():
-                store[name] = tensor.numpy()
+        values = {name: variable.numpy() for name, variable in self._saved_variables().items()}
+        for name, value in values.items():
+            store[name] = value
+        if stand_ins.takes_rows.get():
+            for part in archive.arrays(self.table, values):
+                for name, tensor in part.items():
+                    store[name] = tensor.numpy()
 
     def load_own_variables(self, store: Any) -> None:
-        for i, variable in enumerate([self.stand_in, self.sample]):
-            variable.assign(store[str(i)])
+        variables = self._saved_variables()
         if stand_ins.takes_rows.get():
-            archive.load(self.table, store.__getitem__, compat.file_of(store))
+            load = stand_ins.row_loader.get()
+            load(self.table, store.__getitem__, compat.file_of(store), variables)
+        for name, variable in variables.items():
+            variable.assign(store[name])
+
+    def _saved_variables(self) -> dict[str, Any]:
+        return {"0": self.stand_in, "1": self.sample}
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {

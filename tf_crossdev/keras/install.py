@@ -16,6 +16,7 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.patching import Original, Patch, Patches, definer
+from tf_crossdev.strategy import checkpoints
 from tf_crossdev.strategy.extended import Extended, current_strategy
 
 _FOREIGN = (
@@ -46,6 +47,9 @@ def why_unsupported() -> str | None:
     return None
 
 
+_cannot_be_served = functools.cache(why_unsupported)
+
+
 @functools.cache
 def _keras_patches() -> list[Patch]:
     import keras
@@ -62,16 +66,18 @@ def _keras_patches() -> list[Patch]:
         optimizers,
         updates,
     )
-    from tf_crossdev.keras.loop import callbacks, inputs, models, saving
+    from tf_crossdev.keras.loop import callbacks, inputs, models
+
+    def new_model(original: Original, model: Any) -> None:
+        _saves.refresh()  # Its class may have ways to save of its own.
+        models.init(original, model)
 
     replacements: dict[Any, Original] = {
-        compat.NEW_MODEL: models.init,
+        compat.NEW_MODEL: new_model,
         compat.EARLY_BUILD: models.build_early,
         compat.FORBIDS_XLA: models.forbids_xla,
         compat.IS_DATASET: inputs.is_dataset,
         compat.NEW_EPOCHS: inputs.init_epochs,
-        (keras.Model, "save"): saving.save,
-        (keras.Model, "save_weights"): saving.save,
         (keras.callbacks.CallbackList, "set_model"): callbacks.set_model,
         **{(keras.callbacks.CallbackList, f"on_{k}_begin"): callbacks.begin for k in models.KINDS},
         (keras.Layer, "__call__"): layers.call,
@@ -130,6 +136,14 @@ def _fit_patches() -> list[Patch]:
     return [Patch(definer(keras.Model, "fit"), "fit", fit), Patch(*compat.PRINT[:2], say)]
 
 
+def _saving_patches() -> list[Patch]:
+    if _cannot_be_served():
+        return []
+    from tf_crossdev.keras import loading, saving
+
+    return [*saving.patches(), *loading.patches()]
+
+
 def _table_patches() -> list[Patch]:
     import keras
 
@@ -139,14 +153,15 @@ def _table_patches() -> list[Patch]:
     replacements: dict[Any, Original] = {
         compat.APPLY: training.apply,
         (keras.optimizers.LossScaleOptimizer, "apply"): training.apply,
-        compat.SAVE_MODEL: saving.save,
-        compat.SAVE_WEIGHTS: saving.save,
-        compat.LOAD_WEIGHTS: saving.load,
         compat.FITS_IN_MEMORY: saving.fits_in_memory,
-        compat.SAVE_LEGACY: saving.refusing("The legacy format .h5", "Save to a .keras file."),
+        (keras.Layer, "get_weights"): saving.refusing(
+            "get_weights", "Use get_rows, save_weights, or tf_crossdev.unshard."
+        ),
         (keras.Layer, "set_weights"): saving.refusing(
             "set_weights", "Use load_weights, or set_rows."
         ),
+        (keras.Model, "get_state_tree"): saving.refusing("get_state_tree", "Use save_weights."),
+        (keras.Model, "set_state_tree"): saving.refusing("set_state_tree", "Use load_weights."),
         (keras.callbacks.EarlyStopping, "on_train_begin"): saving.watch_early_stopping,
     }
     return [Patch(seam[0], seam[1], replacement) for seam, replacement in replacements.items()]
@@ -157,11 +172,14 @@ def for_tables(layer: Any) -> None:
     if message := why_unsupported():
         raise CrossDevError(message)
     stack = contextlib.ExitStack()
-    stack.enter_context(_tables_served())
+    for served in (_tables_served, saves_served, checkpoints.served):
+        stack.enter_context(served())
     weakref.finalize(layer, stack.close).atexit = False
 
 
 _tables_served = Patches(_table_patches).applied
+_saves = Patches(_saving_patches)
+saves_served = _saves.applied
 active = Patches(_keras_patches).applied
 _fit_watched = Patches(_fit_patches).applied
 _watching: weakref.WeakSet[Extended] = weakref.WeakSet()

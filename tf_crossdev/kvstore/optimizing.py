@@ -16,7 +16,7 @@ class KeyOptimizer:
     def __init__(self, optimizer: Any, key: object, stored: Stored) -> None:
         from tf_crossdev.keras import compat  # A store without an optimizer loads no Keras.
 
-        self._stored = stored
+        self.stored = stored
         self.row_tables: list[RowTable] = []
         with tf.device(stored.device):
             self._copy = type(optimizer).from_config(optimizer.get_config())
@@ -56,11 +56,11 @@ class KeyOptimizer:
 
     def apply(self, merged: Value) -> None:
         def update(gradient: Value, variable: tf.Variable) -> None:
-            if isinstance(self._stored, ByRow) and isinstance(gradient, tf.IndexedSlices):
+            if isinstance(self.stored, ByRow) and isinstance(gradient, tf.IndexedSlices):
                 gradient = gradient.values  # It has every row of the window.
             self._copy.apply([gradient], [variable])
 
-        self._stored.update(merged, update, self.row_tables)
+        self.stored.update(merged, update, self.row_tables)
 
 
 AnyOptimizer = KeyOptimizer | ShardedOptimizer

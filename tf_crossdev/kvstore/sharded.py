@@ -103,6 +103,7 @@ class ShardedOptimizer:
         from tf_crossdev.keras import compat  # A store without an optimizer loads no Keras.
         from tf_crossdev.keras.adapters.row_optimizers import RowOptimizer
 
+        self.stored = stored
         table = self._table = stored.table
         if optimizer.clipnorm or optimizer.global_clipnorm:
             raise ValueError(

@@ -8,18 +8,21 @@ floats are saved as float32.
 
 import json
 import os
-import secrets
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev import files
+from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.kvstore.optimizing import AnyOptimizer
+from tf_crossdev.kvstore.sharded import Sharded
+from tf_crossdev.saving import outcomes, writing
 from tf_crossdev.transforms.numbers import widen
 
 FORMAT = 1
@@ -27,31 +30,43 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeE
 
 
 def save(path: Any, name: str, optimizers: Mapping[Any, AnyOptimizer]) -> None:
-    manifest = {"format": FORMAT, "optimizer": name, "keys": list(optimizers)}
-    arrays: dict[str, Any] = {"manifest": np.array(json.dumps(manifest))}
-    for k, optimizer in enumerate(optimizers.values()):
-        for i, variable in enumerate(optimizer.variables):
-            arrays[f"{k}/variable/{i}"] = widen(variable.value()).numpy()
-        for i, table in enumerate(optimizer.row_tables):
-            indices, rows = table.all()
-            arrays[f"{k}/indices/{i}"], arrays[f"{k}/rows/{i}"] = (
-                indices.numpy(),
-                widen(rows).numpy(),
-            )
-    target = Path(path).resolve()
-    scratch = target.with_name(f".saving-{secrets.token_hex(8)}")
-    try:
-        with scratch.open("wb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    def arrays() -> dict[str, Any]:
+        manifest = {"format": FORMAT, "optimizer": name, "keys": list(optimizers)}
+        found: dict[str, Any] = {"manifest": np.array(json.dumps(manifest))}
+        for k, optimizer in enumerate(optimizers.values()):
+            for i, variable in enumerate(optimizer.variables):
+                found[f"{k}/variable/{i}"] = widen(variable.value()).numpy()
+            for i, table in enumerate(optimizer.row_tables):
+                indices, rows = table.all()
+                found[f"{k}/indices/{i}"] = indices.numpy()
+                found[f"{k}/rows/{i}"] = widen(rows).numpy()
+        return found
+
+    def write(draft: str) -> None:
+        found = arrays()
+        with open(draft, "wb") as file:
+            np.savez(file, **found)
+
+    writing.save(os.fspath(path), write, team=writing.Team(_holders(optimizers), arrays))
 
 
 def load(path: Any, name: str, optimizers: Mapping[Any, AnyOptimizer]) -> None:
-    """Changes nothing unless the whole file fits."""
+    """Changes nothing unless the whole file fits, on every worker that holds a part of a key."""
+    with outcomes.shared(_holders(optimizers)):
+        changes = _changes(path, name, optimizers)
+    for change in changes:
+        change()
+
+
+def _holders(optimizers: Mapping[Any, AnyOptimizer]) -> Communicator:
+    sharded = (x.stored for x in optimizers.values() if x.row_tables)
+    comms = (x.table.comm for x in sharded if isinstance(x, Sharded))
+    return next(comms, LocalCommunicator())
+
+
+def _changes(
+    path: Any, name: str, optimizers: Mapping[Any, AnyOptimizer]
+) -> list[Callable[[], Any]]:
     shown = repr(os.fspath(path))
     manifest, arrays = _read(path, shown)
     if manifest["optimizer"] != name:
@@ -72,6 +87,8 @@ def load(path: Any, name: str, optimizers: Mapping[Any, AnyOptimizer]) -> None:
             changes.append(partial(variable.assign, value))
         for i, table in enumerate(optimizers[key].row_tables):
             indices = take(f"{k}/indices/{i}", [None], tf.int64, key)
+            if not np.all((indices >= 0) & (indices < optimizers[key].stored.shape[0])):
+                raise ValueError(f"The state of key {key!r} in {shown} has too many rows.")
             shape = [len(indices), *table.window.shape[1:]]
             changes.append(
                 partial(
@@ -80,12 +97,11 @@ def load(path: Any, name: str, optimizers: Mapping[Any, AnyOptimizer]) -> None:
             )
     if arrays:
         raise ValueError(f"{shown} holds more state than this {name} keeps; its settings differ.")
-    for change in changes:
-        change()
+    return changes
 
 
 def _read(path: Any, shown: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    with open(path, "rb") as file:
+    with files.local_copy(path) as local, open(local, "rb") as file:
         try:
             with np.load(file, allow_pickle=False) as archive:
                 arrays = dict(archive)

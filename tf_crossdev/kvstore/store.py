@@ -1,6 +1,8 @@
 """The KVStore itself."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,8 @@ from tf_crossdev.kvstore.merging import Merger
 from tf_crossdev.kvstore.optimizing import AnyOptimizer, optimizer_for
 from tf_crossdev.kvstore.sharded import Sharded, ShardedOptimizer
 from tf_crossdev.kvstore.tables import ByRow, Stored, Whole, plain_variable
+from tf_crossdev.saving import receipts
+from tf_crossdev.strategy import checkpoints
 from tf_crossdev.transforms import sparse
 from tf_crossdev.transforms.numbers import Value, require_numbers
 
@@ -72,6 +76,12 @@ class KVStore(tf.__internal__.tracking.Trackable):
         on_devices, is_distributed = _TYPES[self._type]
         cluster = find_cluster(cluster_resolver) if is_distributed else Cluster()
         self._membership = Membership(cluster, engine, timeout)
+        self._while_open = contextlib.ExitStack()
+        weakref.finalize(self, self._while_open.close)
+        with self._membership.closed_on_error():
+            comm = self._membership.comm
+            self._while_open.enter_context(receipts.joined(comm, "a new KVStore", timeout))
+            self._while_open.enter_context(checkpoints.served())
         self._merger = Merger(self._membership, is_distributed)
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         self._load = dict.fromkeys(map(full_name, devices if on_devices else ["/cpu:0"]), 0)
@@ -237,6 +247,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
 
     def close(self) -> None:
         """Leaves the group of workers, unless something else in this process still uses it."""
+        self._while_open.close()
         self._membership.close()
 
     def _keys(self, key: Any) -> list[Key]:

@@ -11,18 +11,24 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.legacy import step
+from tf_crossdev.legacy import saving, step
 from tf_crossdev.patching import Original, Patch, Patches, override
 from tf_crossdev.strategy.extended import current_strategy
 
 _KINDS = ("train", "test", "predict")
 
 
-def active() -> contextlib.AbstractContextManager[None]:
+def _is_used() -> bool:
     """With that variable, `tf.keras` would load tf_keras only when it is first used."""
     is_wanted = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
-    is_used = "tf_keras" in sys.modules or (is_wanted and importlib.util.find_spec("tf_keras"))
-    return _applied() if is_used else contextlib.nullcontext()
+    return bool("tf_keras" in sys.modules or (is_wanted and importlib.util.find_spec("tf_keras")))
+
+
+def active() -> contextlib.AbstractContextManager[None]:
+    if not _is_used():
+        return contextlib.nullcontext()
+    _saves.refresh()
+    return _applied()
 
 
 def _patches() -> list[Patch]:
@@ -62,6 +68,8 @@ def _patches() -> list[Patch]:
 
 
 _applied = Patches(_patches).applied
+_saves = Patches(lambda: saving.patches() if _is_used() else [])
+saves_served = _saves.applied
 
 
 def _refuse(what: str, advice: str) -> None:
@@ -89,7 +97,7 @@ def _make_function(original: Original, model: Any, *args: Any, **kwargs: Any) ->
     if (strategy := current_strategy()) is not None:
         _require_supported(strategy.extended, model)
         steps = {f"{kind}_step": functools.partial(step.run, kind) for kind in _KINDS}
-        override(model, save=_alone, save_weights=_alone, **steps)
+        override(model, save=_served, save_weights=_served, **steps)
     return original(model, *args, **kwargs)
 
 
@@ -114,9 +122,9 @@ def _require_supported(extended: Any, model: Any) -> None:
         )
 
 
-def _alone(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Metrics are saved too, and reading them would be a round."""
-    with model.distribute_strategy.extended.alone():
+def _served(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a model that outlives its strategy."""
+    with model.distribute_strategy.extended.scope_hook():
         return original(model, *args, **kwargs)
 
 

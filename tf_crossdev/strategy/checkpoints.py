@@ -1,72 +1,218 @@
-"""Lets all workers save a `tf.train.Checkpoint` to one path."""
+"""Sends TensorFlow's checkpoints and SavedModels through the one way to save."""
 
 import contextlib
 import contextvars
 import copy
 import functools
-import glob
 import inspect
 import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import files
+from tf_crossdev import _tf
+from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.comm.engines.local import LocalCommunicator
+from tf_crossdev.files import Target, stores
 from tf_crossdev.patching import Original, Patch, Patches
-from tf_crossdev.tables.checkpoints import left_to_the_first
+from tf_crossdev.saving import outcomes, reading, writing
+from tf_crossdev.saving.writing import Layout, Team
+from tf_crossdev.strategy import checkpoint_checks
+from tf_crossdev.strategy.variables import SyncOnReadVariable
+from tf_crossdev.tables import checkpoints as table_checkpoints
+from tf_crossdev.tables.table import Table
 
-# Inside a manager's `save`: what keeps the folder's lock until the manager has swept it.
-_held: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar(
-    "", default=None
-)
-
-
-def saving_together(is_chief: bool) -> contextlib.AbstractContextManager[None]:
-    return _patches(is_chief).applied()
-
-
-@functools.cache
-def _patches(is_chief: bool) -> Patches:
-    write = Patch(tf.train.Checkpoint, "_write", functools.partial(_write, is_chief))
-    return Patches(lambda: [write, Patch(tf.train.CheckpointManager, "save", _managed)])
+_STATE_FILE = "checkpoint"
+_only_in_memory = contextvars.ContextVar("only_in_memory", default=False)
 
 
-def _managed(original: Original, *args: Any, **kwargs: Any) -> Any:
-    with contextlib.ExitStack() as held:
-        held.callback(_held.reset, _held.set(held))
-        return original(*args, **kwargs)
+def _patches() -> list[Patch]:
+    checkpoint, management = tf.train.Checkpoint, _tf.checkpoint_management
+    return [
+        Patch(checkpoint, "_write", _write),
+        Patch(checkpoint, "read", _read),
+        Patch(checkpoint, "save", _without_async),
+        Patch(checkpoint, "restore", _without_async),
+        Patch(checkpoint, "_maybe_create_save_counter", _without_strategy),
+        Patch(management, "update_checkpoint_state_internal", _unless_only_in_memory),
+        Patch(management, "_delete_file_if_exists", _unless_only_in_memory),
+        Patch(_tf.saved_model_save, "save_and_return_nodes", _export),
+    ]
+
+
+served = Patches(_patches).applied
+
+
+def group_that_holds(objects: Iterable[Any]) -> Communicator:
+    """Returns the workers that must all take part in reading the objects."""
+    for one in objects:
+        variable = getattr(one, "__dict__", {}).get("_value", one)  # Keras's variables wrap one.
+        if isinstance(one, Table) and one.comm.size > 1:
+            return one.comm
+        if isinstance(variable, SyncOnReadVariable):
+            comm: Communicator = variable.distribute_strategy.extended.comm
+            if comm.size > 1:
+                return comm
+    return LocalCommunicator()
+
+
+def _objects_of(checkpoint: Any) -> list[Any]:
+    return list(checkpoint._saver._graph_view.breadth_first_traversal()[0])
+
+
+def _synchronous(options: Any) -> Any:
+    """When a save returns, every worker may load it, so none can go on in the background."""
+    options = copy.copy(options) or tf.train.CheckpointOptions()
+    options.enable_async = options.experimental_enable_async_checkpoint = False
+    return options
+
+
+def _without_async(original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    options = args[1] if args[1:] else kwargs.pop("options", None)
+    return original(checkpoint, *args[:1], options=options and _synchronous(options), **kwargs)
+
+
+def _without_strategy(original: Original, checkpoint: Any) -> None:
+    """One worker alone may save, also inside the scope."""
+    with _tf.without_strategy() if tf.executing_eagerly() else contextlib.nullcontext():
+        original(checkpoint)
+
+
+def _unless_only_in_memory(original: Original, *args: Any, **kwargs: Any) -> None:
+    if not _only_in_memory.get():
+        original(*args, **kwargs)
 
 
 def _write(
-    is_chief: bool,
-    original: Original,
-    checkpoint: Any,
-    file_prefix: Any,
-    options: Any = None,
-    **more: Any,
+    original: Original, checkpoint: Any, file_prefix: Any, options: Any = None, **more: Any
 ) -> Any:
-    is_local = isinstance(file_prefix, str | os.PathLike) and "://" not in str(file_prefix)
-    if not (is_local and tf.executing_eagerly()) or getattr(options, "enable_async", False):
+    options = _synchronous(options)
+    if tf.inside_function() and not (writing.is_saving() or _tf.is_compiling_or_exporting()):
+        return _write_in_graph(lambda x: original(checkpoint, x, options, **more), file_prefix)
+    if not tf.executing_eagerly():
         return original(checkpoint, file_prefix, options, **more)
-    prefix, plain, held = os.fspath(file_prefix), copy.copy(options), _held.get()
-    folder, name = os.path.split(prefix)
-    afterwards = [*(getattr(options, "experimental_write_callbacks", None) or ()), *more.values()]
-    if options is not None:
-        plain.experimental_write_callbacks = None
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    with files.replacing(Path(folder, "draft")) as draft:
-        with left_to_the_first(prefix) as turn:  # It may make rounds, so it comes before the lock.
-            original(checkpoint, os.path.join(draft.parent, name), plain)
-        if held and not turn.tables:
-            held.enter_context(files.locked(Path(folder)))
-            turn.writes = is_chief or not Path(f"{prefix}.index").exists()
-        for own in () if turn.writes else draft.parent.glob(f"{glob.escape(name)}.[di]*"):
-            own.unlink()
-    if turn.tables:
-        turn.tables[0].meet("saving")
-        if held:
-            held.enter_context(files.locked(Path(folder)))
-    for callback in filter(None, afterwards):  # The manager's notes and sweeps are among them.
-        callback(*[prefix][: len(inspect.signature(callback).parameters)])
+    prefix = _as_text(file_prefix)
+    callbacks = [*(options.experimental_write_callbacks or ()), *filter(None, more.values())]
+    options.experimental_write_callbacks = None
+    # Those of `save` and of a manager write the state file, and delete old checkpoints.
+    own = [x for x in callbacks if str(getattr(x, "__module__", "")).startswith("tensorflow.")]
+
+    def assist() -> None:
+        registered = checkpoint._saver._gather_serialized_tensors()[2]
+        table_checkpoints.assist(registered)
+
+    comm = group_that_holds(_objects_of(checkpoint))
+    write = functools.partial(original, checkpoint, options=options)
+    if not _save(prefix, write, Team(comm, assist), own):
+        in_memory = contextvars.copy_context()
+        in_memory.run(_only_in_memory.set, True)
+        in_memory.run(_call, own, prefix)
+    _call([x for x in callbacks if x not in own], prefix)
     return prefix
+
+
+def _as_text(path: Any) -> str:
+    return os.fsdecode(tf.convert_to_tensor(path).numpy() if tf.is_tensor(path) else path)
+
+
+def _call(callbacks: list[Any], prefix: str) -> None:
+    for callback in callbacks:
+        callback(*[prefix][: len(inspect.signature(callback).parameters)])
+
+
+def _save(prefix: str, write: Callable[[str], Any], team: Team | None, records: list[Any]) -> bool:
+    target, name = Target.of(prefix), os.path.basename(prefix)
+    written: set[str] = set()
+
+    def write_draft(draft: str) -> None:
+        write(draft)
+        # Without links, a remote commit is atomic only if the index is all that it replaces.
+        while stores.is_remote(prefix) and _data_files(draft) & _data_files(prefix):
+            _add_data_file(draft)
+        written.update(_data_files(draft))
+
+    def afterwards() -> None:
+        for stale in _data_files(prefix) - written:
+            stores.remove(os.path.join(target.folder, stale))
+        _call(records, prefix)
+
+    anchor, kind = (_STATE_FILE, name.rpartition("-")[0]) if records else (f"{name}.index", "")
+    layout = Layout(makes_folder=True, anchor=anchor, kind=kind)
+    return writing.save(prefix, write_draft, layout, team, afterwards)
+
+
+def _data_files(prefix: str) -> set[str]:
+    folder, name = Target.of(prefix)
+    start, length = f"{name}.data-", len(f"{name}.data-00000-of-00001")
+    return {x for x in stores.names_in(folder) if x.startswith(start) and len(x) == length}
+
+
+def _add_data_file(prefix: str) -> None:
+    """Changes the names of all data files, which hold their number."""
+    before, extra = _data_files(prefix), f"{prefix}.extra"
+    key = f"tf_crossdev/padding/{len(before)}"
+    tf.raw_ops.SaveV2(prefix=extra, tensor_names=[key], shape_and_slices=[""], tensors=[0])
+    _move_checkpoint(prefix, old := f"{prefix}.old")
+    tf.raw_ops.MergeV2Checkpoints(
+        checkpoint_prefixes=[old, extra], destination_prefix=prefix, delete_old_dirs=False
+    )
+
+
+def _move_checkpoint(source: str, target: str) -> None:
+    folder, name = os.path.split(source)
+    for file in (*_data_files(source), f"{name}.index"):
+        shutil.move(Path(folder, file), target + file.removeprefix(name))
+
+
+def _write_in_graph(write: Callable[[tf.Tensor], tf.Tensor], prefix: Any) -> tf.Tensor:
+    """The graph's ops order the reads among its updates, so each worker runs them."""
+
+    def commit(written: tf.Tensor, prefix: tf.Tensor) -> tf.Tensor:
+        try:
+            _save(_as_text(prefix), lambda x: _move_checkpoint(_as_text(written), x), None, [])
+        finally:
+            shutil.rmtree(os.path.dirname(_as_text(written)))
+        return prefix
+
+    with tf.device("/device:CPU:0"):
+        temporary = tf.py_function(lambda: os.path.join(tempfile.mkdtemp(), "x"), [], tf.string)
+        written = write(tf.ensure_shape(temporary, []))
+        return tf.ensure_shape(tf.py_function(commit, [written, prefix], tf.string), [])
+
+
+def _read(original: Original, checkpoint: Any, save_path: Any, options: Any = None) -> Any:
+    options = _synchronous(options)
+    if not (tf.executing_eagerly() and writing.is_path(save_path)):
+        return original(checkpoint, save_path, options)
+    prefix = os.fspath(save_path)
+    comm = group_that_holds(x for x in _objects_of(checkpoint) if isinstance(x, Table))
+
+    def load() -> Any:
+        with table_checkpoints.checking_once():
+            with outcomes.shared(comm):
+                checkpoint_checks.check(checkpoint, prefix)
+            return original(checkpoint, prefix, options)
+
+    return load() if comm.size > 1 else reading.consistently(f"{prefix}.index", load)
+
+
+def _export(original: Original, obj: Any, export_dir: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(obj, _tf.Trackable) or not tf.executing_eagerly():
+        return original(obj, export_dir, *args, **kwargs)
+    results: list[Any] = [([], {})]  # The nodes that were saved, and their paths.
+
+    def write(path: str) -> None:
+        results.append(original(obj, path, *args, **kwargs))
+
+    def assist() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            write(folder)
+
+    objects = tf.train.TrackableView(obj).descendants()
+    comm = group_that_holds(x for x in objects if not isinstance(x, Table))  # A table refuses.
+    writing.save(export_dir, write, Layout(is_folder=True), Team(comm, assist))
+    return results[-1]

@@ -1,30 +1,34 @@
 """Writes a table as named arrays, a piece at a time, and reads it on any number of workers.
 
-In format 1, the array "manifest" is the JSON text
+In format 2, the array "manifest" is the JSON text
 
-    {"format": 1, "workers": N, "columns": [names], "has_texts": bool, "pieces": [ranks]}
+    {"format": 2, "workers": N, "columns": [names], "has_texts": bool, "pieces": [ranks],
+     "checksums": {array's name: CRC-32}}
+
+and "checksum" is the manifest's own. Format 1 has no checksums.
 
 Piece k holds rows of the worker `pieces[k]` of N: their ids in "k.ids", and column i in "k.i". If
 the ids stand for strings, those are in "k.lengths" and "k.letters". "blank.i" is one row, which
 column i holds where it has not been written. 16-bit floats are saved as float32.
 """
 
+import contextlib
 import json
-import os
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.comm import any_tensor
 from tf_crossdev.errors import CrossDevError
+from tf_crossdev.saving import outcomes
 from tf_crossdev.tables import exchange
-from tf_crossdev.tables.shard import VALUES, may_overlap
+from tf_crossdev.tables.shard import VALUES, by_owner, may_overlap
 from tf_crossdev.tables.table import Table
 from tf_crossdev.transforms.numbers import widen
 
-FORMAT = 1
+FORMAT = 2
 PIECE_BYTES = 16 << 20
 
 Arrays = dict[str, tf.Tensor]
@@ -33,13 +37,6 @@ Fetch = Callable[[str], Any]  # The array of that name.
 
 class TableFileError(CrossDevError, ValueError):
     """What was saved of a table is damaged, or does not fit."""
-
-
-def is_first_at(table: Table, path: Any) -> bool:
-    """Whether no worker of this host with a lower rank saves to that path. All call it."""
-    table.meet("saving")
-    own = [table.comm.leader, os.path.realpath(path)]
-    return any_tensor.share(table.comm, own, "where a table is saved").index(own) == table.comm.rank
 
 
 def pieces(table: Table, names: list[str]) -> tuple[list[int], Iterator[Arrays]]:
@@ -62,66 +59,140 @@ def pieces(table: Table, names: list[str]) -> tuple[list[int], Iterator[Arrays]]
     return [rank for rank, _ in starts], (piece(*start) for start in starts)
 
 
-def arrays(table: Table) -> Iterator[Arrays]:
-    """All that there is to save, in parts that fit any worker's memory. See `pieces`."""
-    table.meet("saving")
+def arrays(table: Table, beside: Mapping[str, Any] | None = None) -> Iterator[Arrays]:
+    """Yields all that there is to save, in parts that fit any worker's memory. See `pieces`.
+
+    `beside` are arrays that the caller saves with them, and that get checksums too. A worker that
+    cannot write a part may stop, inside `outcomes.shared`.
+    """
+    outcomes.check(table.comm)
     names = list(table.shard.columns)
     ranks, parts = pieces(table, names)
-    has_texts = False
+    checksums = {name: _checksum(x) for name, x in (beside or {}).items()}
     for k, part in enumerate(parts):
-        has_texts = "letters" in part
-        yield {f"{k}.{name}": widen(x) for name, x in part.items()}
+        named = {f"{k}.{name}": widen(x) for name, x in part.items()}
+        checksums.update((name, _checksum(x)) for name, x in named.items())
+        yield named
+        outcomes.check(table.comm)
+    blanks = {f"blank.{i}": widen(x.blank) for i, x in enumerate(table.shard.columns.values())}
     manifest = {
         "format": FORMAT,
         "workers": table.comm.size,
         "columns": names,
-        "has_texts": has_texts,
+        "has_texts": "0.letters" in checksums,
         "pieces": ranks,
+        "checksums": checksums | {name: _checksum(x) for name, x in blanks.items()},
     }
-    blanks = {f"blank.{i}": widen(x.blank) for i, x in enumerate(table.shard.columns.values())}
-    yield blanks | {"manifest": tf.constant(np.frombuffer(json.dumps(manifest).encode(), np.uint8))}
+    text = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    yield blanks | {
+        "manifest": tf.constant(text),
+        "checksum": tf.constant([_checksum(text)], "int64"),
+    }
 
 
-def load(table: Table, fetch: Fetch, where: str) -> None:
-    """Replaces the table's rows. A worker reads only the pieces that can hold some of its own."""
-    table.meet("loading")
+def _checksum(value: Any) -> int:
+    array = np.asarray(value)
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return zlib.crc32(data.data, zlib.crc32(str(array.shape).encode()))
+
+
+def load(table: Table, fetch: Fetch, where: str, beside: Mapping[str, Any] | None = None) -> None:
+    """Replaces the table's rows on all workers, or raises the same error on all and keeps them."""
+    with outcomes.shared(table.comm):
+        check(table, fetch, where, beside)
+    take(table, fetch, where)
+
+
+def check(table: Table, fetch: Fetch, where: str, beside: Mapping[str, Any] | None = None) -> None:
+    """Reads all that `take` would, and raises if it is damaged or does not fit. It is local.
+
+    The file must also have arrays of the names and shapes of those in `beside`.
+    """
+    with _blaming(table, where):
+        reader = _Reader(table, fetch)
+        for name, like in (beside or {}).items():
+            reader.array(name, like.shape)
+        for _ in reader.pieces():
+            pass
+
+
+def take(table: Table, fetch: Fetch, where: str) -> None:
+    """Replaces this worker's rows by those of a file that has passed `check`. It is local."""
+    with _blaming(table, where):
+        reader, shard = _Reader(table, fetch), table.shard
+        shard.clear()
+        for name, blank in reader.blanks.items():
+            if name not in shard.columns:
+                shard.add_column(name, blank)
+                table.has_loaded_state = True
+        for ids, columns, texts in reader.pieces():
+            own = exchange.owned(table.comm, ids)
+            ids = tf.gather(ids, own)
+            for name, rows in columns.items():
+                shard.write(name, ids, tf.gather(rows, own))
+            if texts is not None:
+                table.texts.insert(ids, tf.gather(texts, own))
+
+
+@contextlib.contextmanager
+def _blaming(table: Table, where: str) -> Iterator[None]:
     try:
-        _load(table, fetch)
-    except (OSError, LookupError, ValueError, tf.errors.OpError) as error:
+        yield
+    except Exception as error:  # Damage takes many forms in HDF5, ZIP and JSON.
         cause = " ".join(str(error).split())[:500]
         raise TableFileError(f"{table.name} cannot be read from {where}: {cause}") from error
-    table.meet("loading")
 
 
-def _load(table: Table, fetch: Fetch) -> None:
-    comm, shard = table.comm, table.shard
-    manifest = json.loads(np.asarray(fetch("manifest")).tobytes())
-    if manifest["format"] != FORMAT:
-        raise ValueError(f"it has format {manifest['format']}, not {FORMAT}. Upgrade tf_crossdev.")
-    like, names = shard.columns[VALUES].blank, manifest["columns"]
+class _Reader:
+    """Verifies each array that it reads."""
 
-    def rows(name: str) -> tf.Tensor:
-        found = tf.cast(np.asarray(fetch(name)), like.dtype)
-        if found.shape[1:] != like.shape[1:]:
-            raise ValueError(f"its rows have the shape {found.shape[1:]}, not {like.shape[1:]}.")
+    def __init__(self, table: Table, fetch: Fetch) -> None:
+        self._table, self._fetch, self._like = table, fetch, table.shard.columns[VALUES].blank
+        text = np.asarray(fetch("manifest"))
+        self._manifest = manifest = json.loads(text.tobytes())
+        if manifest["format"] not in (1, FORMAT):
+            raise ValueError(f"it has the format {manifest['format']}. Upgrade tf_crossdev.")
+        self._has_checksums = manifest["format"] > 1 or "checksums" in manifest
+        if self._has_checksums and np.asarray(fetch("checksum")).tolist() != [_checksum(text)]:
+            raise ValueError("its manifest is damaged.")
+        if VALUES not in manifest["columns"]:
+            raise ValueError("it has no values.")
+        if not all(0 <= rank < manifest["workers"] for rank in manifest["pieces"]):
+            raise ValueError("it has pieces of no worker.")
+        self.blanks = {x: self._rows(f"blank.{i}", 1) for i, x in enumerate(manifest["columns"])}
+
+    def array(self, name: str, shape: Any) -> np.ndarray:
+        found = np.asarray(self._fetch(name))
+        if self._has_checksums and _checksum(found) != self._manifest["checksums"][name]:
+            raise ValueError(f"its array {name!r} is damaged: the checksum differs.")
+        if not tf.TensorShape(shape).is_compatible_with(found.shape):
+            raise ValueError(f"its array {name!r} has the shape {found.shape}, not {tuple(shape)}.")
         return found
 
-    blanks = {name: rows(f"blank.{i}") for i, name in enumerate(names)}
-    shard.clear()
-    for name in (name for name in names if name not in shard.columns):
-        shard.add_column(name, blanks[name])
-        table.has_loaded_state = True
-    for k, rank in enumerate(manifest["pieces"]):
-        if may_overlap(rank, manifest["workers"], comm.rank, comm.size):
-            ids = tf.constant(np.asarray(fetch(f"{k}.ids")))
-            if table.height is not None and not 0 <= np.min(ids) <= np.max(ids) < table.height:
-                raise ValueError(
-                    f"it has ids from {np.min(ids)} to {np.max(ids)}, which do not fit."
-                )
-            own = exchange.owned(comm, ids)
-            ids = tf.gather(ids, own)
-            for i, name in enumerate(names):
-                shard.write(name, ids, tf.gather(rows(f"{k}.{i}"), own))
-            if manifest["has_texts"]:
-                parts = (tf.constant(np.asarray(fetch(f"{k}.{x}"))) for x in ("lengths", "letters"))
-                table.texts.insert(ids, tf.gather(exchange.joined_texts(*parts), own))
+    def _rows(self, name: str, count: int) -> tf.Tensor:
+        return tf.cast(self.array(name, (count, *self._like.shape[1:])), self._like.dtype)
+
+    def pieces(self) -> Iterator[tuple[tf.Tensor, Arrays, tf.Tensor | None]]:
+        """Yields the ids, columns and texts of the pieces that can hold rows of this worker."""
+        comm, manifest = self._table.comm, self._manifest
+        for k, rank in enumerate(manifest["pieces"]):
+            if may_overlap(rank, manifest["workers"], comm.rank, comm.size):
+                ids = self._ids(k, rank)
+                columns = {x: self._rows(f"{k}.{i}", len(ids)) for i, x in enumerate(self.blanks)}
+                yield ids, columns, self._texts(k, len(ids)) if manifest["has_texts"] else None
+
+    def _ids(self, k: int, rank: int) -> tf.Tensor:
+        found, height = self.array(f"{k}.ids", [None]), self._table.height
+        if height is not None and not 0 <= found.min() <= found.max() < height:
+            raise ValueError(f"it has ids from {found.min()} to {found.max()}, which do not fit.")
+        ids = tf.constant(found, tf.int64)
+        if not self._has_checksums:
+            of_its_worker = int(by_owner(ids, self._manifest["workers"])[1][rank])
+            if not len(found) == len(np.unique(found)) == of_its_worker:
+                raise ValueError(f"the ids of its piece {k} are damaged.")
+        return ids
+
+    def _texts(self, k: int, count: int) -> tf.Tensor:
+        lengths = self.array(f"{k}.lengths", [count])
+        letters = self.array(f"{k}.letters", [int(lengths.sum())])
+        return exchange.joined_texts(tf.constant(lengths), tf.constant(letters))

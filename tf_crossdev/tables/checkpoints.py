@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import glob
 import math
@@ -16,60 +15,63 @@ from tf_crossdev.errors import CrossDevError
 from tf_crossdev.tables import archive
 from tf_crossdev.tables.table import Table
 
-
-@dataclasses.dataclass
-class Turn:
-    prefix: str
-    writes: bool = True
-    tables: list[Table] = dataclasses.field(default_factory=list)  # Those that have been saved.
-
-
-_turn: contextvars.ContextVar[Turn | None] = contextvars.ContextVar("", default=None)
+SAVER = "tf_crossdev.Table"  # The name is part of the checkpoint's format.
+_checked: contextvars.ContextVar[set[Table] | None] = contextvars.ContextVar("", default=None)
 
 
 @functools.cache
 def register() -> None:
-    """The name is part of the checkpoint's format."""
     _tf.register_checkpoint_saver(
-        "tf_crossdev", "Table", lambda x: isinstance(x, Table), _save, _restore
+        *SAVER.split("."), lambda x: isinstance(x, Table), _save, _restore
     )
-
-
-@contextlib.contextmanager
-def left_to_the_first(prefix: str) -> Iterator[Turn]:
-    """Inside, of the workers that save to the same place, only the first gets the rows."""
-    token = _turn.set(turn := Turn(prefix))
-    try:
-        yield turn
-    finally:
-        _turn.reset(token)
 
 
 def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[tf.Tensor]:
     if not tf.executing_eagerly():
         raise CrossDevError("A sharded table must be saved outside of tf.function.")
-    files, turn = list[str](), _turn.get()
-    if turn is not None:
-        turn.tables = [table for _, table in sorted(trackables.items())]
-        turn.writes = archive.is_first_at(turn.tables[0], turn.prefix)
+    files = list[str]()
     for path, table in sorted(trackables.items()):
         for part in archive.arrays(table):
-            if turn is None or turn.writes:
-                files.append(f"{file_prefix.numpy().decode()}-{len(files)}")
-                tf.raw_ops.SaveV2(
-                    prefix=files[-1],
-                    tensor_names=[f"{path}/{name}" for name in part],
-                    shape_and_slices=[""] * len(part),
-                    tensors=list(part.values()),
-                )
+            files.append(f"{file_prefix.numpy().decode()}-{len(files)}")
+            tf.raw_ops.SaveV2(
+                prefix=files[-1],
+                tensor_names=[f"{path}/{name}" for name in part],
+                shape_and_slices=[""] * len(part),
+                tensors=list(part.values()),
+            )
     return [tf.constant(name) for name in files]
+
+
+def assist(registered: Mapping[str, Mapping[str, Table]]) -> None:
+    """Passes this worker's rows to the one that writes. Takes the objects by their saver."""
+    for _, table in sorted(registered.get(SAVER, {}).items()):
+        for _part in archive.arrays(table):
+            pass
+
+
+@contextlib.contextmanager
+def checking_once() -> Iterator[None]:
+    """Inside, a restore trusts what has passed `check`."""
+    token = _checked.set(set())
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
+def check(table: Table, reader: Any, prefix: str, path: str) -> None:
+    """See `archive.check`."""
+    archive.check(table, functools.partial(_read, reader, prefix, path), repr(prefix))
+    if (checked := _checked.get()) is not None:
+        checked.add(table)
 
 
 def _restore(trackables: Mapping[str, Table], merged_prefix: Any) -> None:
     prefix = tf.convert_to_tensor(merged_prefix).numpy().decode()
-    reader = tf.train.load_checkpoint(prefix)
+    reader = tf.compat.v1.train.NewCheckpointReader(prefix)
     for path, table in sorted(trackables.items()):
-        archive.load(table, functools.partial(_read, reader, prefix, path), repr(prefix))
+        load = archive.take if table in (_checked.get() or ()) else archive.load
+        load(table, functools.partial(_read, reader, prefix, path), repr(prefix))
 
 
 def _read(reader: Any, prefix: str, path: str, name: str) -> Any:

@@ -15,6 +15,7 @@ from tf_crossdev.strategy.extended import current_strategy
 
 KINDS = ("train", "test", "predict")
 _LOOPS = ("fit", "evaluate", "predict", *(f"{kind}_on_batch" for kind in KINDS))
+_SAVERS = ("save", "save_weights", "load_weights", "export")
 
 
 def is_ours(model: Any) -> bool:
@@ -26,7 +27,8 @@ def init(original: Original, model: Any) -> None:
     if current_strategy() is not None:
         loops = {name: functools.partial(_loop, name) for name in _LOOPS}
         makers = {f"make_{k}_function": functools.partial(_make_function, k) for k in KINDS}
-        override(model, compile=_compile, save=_hooked, save_weights=_hooked, **loops, **makers)
+        savers = dict.fromkeys(_SAVERS, _hooked)  # For a model that outlives its strategy.
+        override(model, compile=_compile, **savers, **loops, **makers)
 
 
 def _adopt_additions(model: Any) -> None:

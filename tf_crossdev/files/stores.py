@@ -1,0 +1,128 @@
+"""File operations that take a local path or a URL. Only a URL needs TensorFlow."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+AnyPath = str | os.PathLike[str]
+
+
+def gfile() -> Any:
+    import tensorflow as tf
+
+    return tf.io.gfile
+
+
+def is_remote(path: AnyPath) -> bool:
+    return "://" in plain(path)
+
+
+def plain(path: AnyPath) -> str:
+    """Returns the path as text, without the scheme that stands for a local file."""
+    return os.fspath(path).removeprefix("file://")
+
+
+@contextlib.contextmanager
+def unless_missing() -> Iterator[None]:
+    """Ignores the error for a file that is not there, from either kind of store."""
+    try:
+        yield
+    except Exception as error:
+        kinds = ("FileNotFoundError", "NotFoundError")
+        if type(error).__name__ not in kinds and "Not a directory" not in str(error):
+            raise
+
+
+def names_in(folder: str) -> list[str]:
+    """Lists a folder. One that is missing or cannot be read has no names."""
+    with unless_missing(), contextlib.suppress(PermissionError):
+        names = gfile().listdir(folder) if is_remote(folder) else os.listdir(folder)
+        return [name.strip("/") for name in names]
+    return []
+
+
+def exists(path: str) -> bool:
+    return bool(gfile().exists(path)) if is_remote(path) else os.path.exists(path)
+
+
+def holds_files(folder: str) -> bool:
+    walk = gfile().walk if is_remote(folder) else os.walk
+    return exists(folder) and any(names for _, _, names in walk(folder))
+
+
+def make_folders(path: str) -> None:
+    if is_remote(path):
+        gfile().makedirs(path)
+    else:
+        os.makedirs(path, exist_ok=True)
+
+
+def write_text(path: str, text: str) -> None:
+    with gfile().GFile(path, "w") if is_remote(path) else open(path, "w") as file:
+        file.write(text)
+
+
+def rename(source: str, target: str) -> None:
+    if is_remote(source):
+        gfile().rename(source, target, overwrite=True)
+    else:
+        os.replace(source, target)
+
+
+def remove(path: str) -> None:
+    """Removes a file or a whole folder, if it is there."""
+    with unless_missing():
+        if is_remote(path):
+            (gfile().rmtree if gfile().isdir(path) else gfile().remove)(path)
+        elif os.path.isdir(path):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            os.unlink(path)
+
+
+def version(path: str) -> tuple[int, ...] | None:
+    """Returns what changes when a file is replaced, led by its time in nanoseconds, or None."""
+    with unless_missing():
+        if is_remote(path):
+            remote = gfile().stat(path)
+            return remote.mtime_nsec, remote.length
+        local = os.stat(path)
+        return local.st_mtime_ns, local.st_ino
+    return None
+
+
+@contextlib.contextmanager
+def local_copy(path: AnyPath, name: str | None = None) -> Iterator[str]:
+    """Gives a local path to read the file at, which ends in `name` if that is given."""
+    path = plain(path)
+    name = name or os.path.basename(path)
+    if not is_remote(path) and os.path.basename(path) == name:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        gfile().copy(path, copy := os.path.join(folder, name))
+        yield copy
+
+
+def sync(path: Path) -> None:
+    """Returns when the file, or the folder's list of files, is on the disk."""
+    if not path.is_dir():
+        with opened(path) as descriptor:
+            os.fsync(descriptor)
+        return
+    # Some file systems cannot do it for a folder, and it needs the permission to read.
+    with contextlib.suppress(OSError), opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def opened(path: Path | bytes) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
