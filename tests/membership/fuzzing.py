@@ -109,17 +109,32 @@ def as_answer(text):
             watchdog.leave()
 
 
+def _variants(message, value):
+    """The message with each of its parts in turn replaced by the value."""
+    yield value
+    if isinstance(message, dict):
+        for name, part in message.items():
+            yield from (message | {name: x} for x in _variants(part, value))
+    elif isinstance(message, list):
+        for i, part in enumerate(message):
+            yield from ([*message[:i], x, *message[i + 1 :]] for x in _variants(part, value))
+
+
+HOLE = b'"hole"'
+# Correct messages, each with a hole in place of one part, and their parsers.
+TEMPLATES = [
+    (parse, json.dumps(variant).encode())
+    for parse, correct in [(as_hello, [HELLO]), (as_request, REQUESTS), (as_answer, ANSWERS)]
+    for message in correct
+    for variant in _variants(message, "hole")
+]
+
+
 def _fuzz(data):
-    """One byte picks a correct message, two pick a stretch of it, and the rest go there."""
-    if len(data) >= 3:
-        cases = [
-            (as_hello, HELLO),
-            *((as_request, x) for x in REQUESTS),
-            *((as_answer, x) for x in ANSWERS),
-        ]
-        parse, message = cases[data[0] % len(cases)]
-        text = json.dumps(message).encode()
-        parse(text[: data[1]] + data[3:] + text[data[1] + data[2] :])
+    """The first byte picks a template, and the rest fill its hole."""
+    if data:
+        parse, template = TEMPLATES[data[0] % len(TEMPLATES)]
+        parse(template.replace(HOLE, data[1:]))
     assert not as_unsigned_bytes(data)
 
 

@@ -112,17 +112,6 @@ values = st.recursive(
 )
 
 
-def variants(message, value):
-    """The message with each of its parts in turn replaced by the value."""
-    yield value
-    if isinstance(message, dict):
-        for name, part in message.items():
-            yield from (message | {name: x} for x in variants(part, value))
-    elif isinstance(message, list):
-        for i, part in enumerate(message):
-            yield from ([*message[:i], x, *message[i + 1 :]] for x in variants(part, value))
-
-
 @settings(max_examples=10)
 @given(values)
 @example(-1)
@@ -130,14 +119,8 @@ def variants(message, value):
 @example("text")
 @example(fuzzing.SIZE)
 def test_any_value_in_any_place_of_a_message_is_taken_or_dropped(value):
-    for parse, correct in [
-        (fuzzing.as_hello, [fuzzing.HELLO]),
-        (fuzzing.as_request, fuzzing.REQUESTS),
-        (fuzzing.as_answer, fuzzing.ANSWERS),
-    ]:
-        for message in correct:
-            for variant in variants(message, value):
-                parse(json.dumps(variant).encode())
+    for parse, template in fuzzing.TEMPLATES:
+        parse(template.replace(fuzzing.HOLE, json.dumps(value).encode()))
 
 
 @given(st.binary(max_size=100))

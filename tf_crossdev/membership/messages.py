@@ -8,7 +8,6 @@ from typing import Any
 
 from tf_crossdev.membership.schemas import (
     Schema,
-    anything,
     boolean,
     integer,
     list_of,
@@ -28,26 +27,23 @@ MAX_TOPICS = 64  # Of each worker.
 token = matching("[0-9a-f]{32}")
 welcome = one_of(record(token=token), record(error=text), record(later=boolean))
 
-_topic = matching(r"[\w -]{1,64}")
 _seen = matching("[0-9a-f]{1,1024}")
-# These are read whenever they change. `Channel.share` checks the others.
-_BY_TOPIC = {
-    "error": tuple_of(text, text),
-    "status": one_of(
-        record(seen=_seen, state=matching("moving")),
-        record(seen=_seen, state=matching("waiting|away"), place=text),
-        record(seen=_seen, state=matching("left"), place=text, rounds=optional(integer())),
-        record(seen=_seen, state=matching("failed"), kind=text, why=text),
-    ),
+_STATUS_BY_STATE = {
+    "moving": record(state=text, seen=_seen),
+    "waiting": record(state=text, seen=_seen, place=text),
+    "away": record(state=text, seen=_seen, place=text),
+    "left": record(state=text, seen=_seen, place=text, rounds=optional(integer())),
+    "failed": record(state=text, seen=_seen, kind=text, why=text),
 }
-
-
-def hello(size: int) -> Schema:
-    return record(version=integer(), rank=integer(1, size - 1), left=text)
+_error = tuple_of(text, text)
 
 
 def _is_notice(topic: Any, value: Any) -> bool:
-    return _topic(topic) and _BY_TOPIC.get(topic, anything)(value)
+    """Checks the two topics that are read whenever they change. `Channel.share` checks the rest."""
+    if topic == "status":
+        schema = isinstance(value, dict) and _STATUS_BY_STATE.get(str(value.get("state")))
+        return bool(schema and schema(value))
+    return _error(value) if topic == "error" else isinstance(topic, str)
 
 
 def _is_news(news: Any) -> bool:
@@ -57,8 +53,15 @@ def _is_news(news: Any) -> bool:
 request = record(version=integer(), news=_is_news, awaits=text)
 
 
+def hello(size: int) -> Schema:
+    return record(version=integer(), rank=integer(1, size - 1), left=text)
+
+
 def answer(size: int) -> Schema:
     rank = integer(0, size - 1)
-    triple = tuple_of(anything, rank, anything)
-    notices = list_of(lambda notice: triple(notice) and _is_notice(notice[0], notice[2]))
-    return record(version=integer(), notices=notices, gone=list_of(rank), silent=list_of(rank))
+
+    def notice(x: Any) -> bool:
+        return isinstance(x, list) and len(x) == 3 and rank(x[1]) and _is_notice(x[0], x[2])
+
+    ranks = list_of(rank)
+    return record(version=integer(), notices=list_of(notice), gone=ranks, silent=ranks)

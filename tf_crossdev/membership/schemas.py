@@ -5,7 +5,7 @@ A schema is a function that returns whether a value has the right form.
 
 import ipaddress
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 Schema = Callable[[Any], bool]
@@ -41,7 +41,7 @@ def integer(least: int = 0, most: int = 2**63 - 1) -> Schema:
 
 def ip_address(value: Any) -> bool:
     try:
-        return matching(r"[\w:.%-]{1,80}")(value) and bool(ipaddress.ip_address(value))
+        return _like_an_address(value) and bool(ipaddress.ip_address(value))
     except ValueError:
         return False
 
@@ -73,10 +73,11 @@ def dict_of(item: Schema) -> Schema:
 def record(**fields: Schema) -> Schema:
     """An object with exactly these fields."""
     return lambda value: (
-        isinstance(value, Mapping)
+        isinstance(value, dict)
         and value.keys() == fields.keys()
         and all(schema(value[name]) for name, schema in fields.items())
     )
 
 
 port = integer(1, 65535)
+_like_an_address = matching(r"[\w:.%-]{1,80}")
