@@ -2,7 +2,6 @@
 #pragma once
 
 #include <fcntl.h>
-#include <linux/memfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -17,9 +16,11 @@ namespace crossdev {
 // A descriptor of an anonymous file of zeros, which can only grow. Some builds of Python, such as
 // conda's, lack os.memfd_create, and so does an old C library.
 inline int new_memory_file(uint64_t bytes) {
-  const int fd = static_cast<int>(syscall(SYS_memfd_create, "tf_crossdev", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  // The kernel's numbers, for which such a library has no names.
+  constexpr int kCloseOnExec = 1, kAllowSealing = 2, kAddSeals = 1033, kSealSeals = 1, kSealShrinking = 2;
+  const int fd = static_cast<int>(syscall(__NR_memfd_create, "tf_crossdev", kCloseOnExec | kAllowSealing));
   if (fd >= 0 && fchmod(fd, 0600) == 0 && ftruncate(fd, static_cast<off_t>(bytes)) == 0 &&
-      fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0) {
+      fcntl(fd, kAddSeals, kSealShrinking | kSealSeals) == 0) {
     return fd;
   }
   const int error = errno;
