@@ -239,7 +239,7 @@ def test_workers_with_different_data_are_told_so(shape):
             model.compile("sgd", "mse")
         x, y = data(12, seed=int(strategy.rank == 1))
         sharded = tf.data.Dataset.from_tensor_slices(data(12)).shard(shape[0], strategy.rank)
-        longer = ((x, y) for _ in range(3 + strategy.rank))
+        longer = (data(12) for _ in range(3 + strategy.rank))
         return [
             workers.error_of(trained, model, x, y),
             workers.error_of(trained, model, sharded.batch(2)),
