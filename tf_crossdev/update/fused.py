@@ -17,9 +17,9 @@ from tf_crossdev.update.slots import SharedSlot
 
 
 class Update:
-    def __init__(self, rule: Rule, state: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, rule: Rule, state: Sequence[Sequence[Any]], rate: tf.Tensor) -> None:
         """Each of `state` is a weight and its slots. Raises `NotFusableError`."""
-        self._rule = rule
+        self._rule, self._rate = rule, rate
         self._state = [own for own in state if any(id(one) in rule.results for one in own)]
         in_place = {rule.read(variable) for own in state for variable in own}
         self._programs = []
@@ -66,12 +66,13 @@ class Update:
         others = {key: node.tensor for key, node in self._others.items()}
         scalars = list(dict.fromkeys(node for one in self._programs for node in one.scalars))
         numbers = [_as_scalar(node.tensor) for node in scalars]
-        operands = [tf.stack([*numbers, 0.0]), tf.zeros([0])]
-        places = {node: i for i, node in enumerate(scalars)}
+        operands = [tf.stack([_as_scalar(self._rate), *numbers]), tf.zeros([0])]
+        places = {node: i for i, node in enumerate(scalars, 1)}
         tasks = [self._operands_of(one, operands, len(riders), places) for one in self._programs]
 
         handles: list[tf.Tensor] = []
-        inputs, offsets, names = itertools.count(len(riders) + len(operands)), [], []
+        inputs, offsets = itertools.count(len(riders) + len(operands)), []
+        names = [_name_of(weight) for weight, *_ in self._state]
         plan = [host.group_id if host else 0, _threads(), len(riders), sums]
         plan += [len(riders), len(riders) + 1, len(tasks)]
         for (weight, *slots), task in zip(self._state, tasks, strict=True):
@@ -83,7 +84,7 @@ class Update:
                 plan += [next(inputs), region.id if region else 0]
                 if region:
                     offsets.append(region.offset)
-                    names.append(ascii(slot.name.removesuffix(":0")))
+                    names.append(_name_of(slot))
             plan += task
 
         op = _native.load("shm").ops.cross_dev_shm_update
@@ -140,6 +141,10 @@ class Update:
             ),
             *(len(program.results), *program.results),
         ]
+
+
+def _name_of(variable: Any) -> str:
+    return ascii(variable.name.removesuffix(":0"))
 
 
 def _as_scalar(tensor: tf.Tensor) -> tf.Tensor:

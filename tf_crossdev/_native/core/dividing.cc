@@ -30,10 +30,12 @@ void Group::divide(const std::vector<Task>& tasks, bool sums) {
     }
   };
   auto received = [&](int rank, uint64_t offset) { return reinterpret_cast<const float*>(medium_->inbox(rank) + offset); };
+  std::vector<uint32_t> checksums(tasks.size());  // Of the weights before the update.
+  auto checksum_of = [&](const Task& task) -> uint32_t& { return checksums[static_cast<size_t>(&task - tasks.data())]; };
   auto take_weights = [&](uint64_t chunk) {
     for_others([&](int rank) {
       for_part(chunk, rank, [&](const Task& task, uint64_t first, uint64_t count, uint64_t offset) {
-        task.take(first, count, received(rank, offset));
+        checksum_of(task) += task.take(first, count, received(rank, offset));
       });
     });
   };
@@ -50,7 +52,7 @@ void Group::divide(const std::vector<Task>& tasks, bool sums) {
         for (int rank = 0; sums && !task.dense.empty() && rank < size(); ++rank) {
           parts.push_back(rank == own ? task.dense[0] + first : received(rank, offset));
         }
-        task.run(first, count, parts, reinterpret_cast<float*>(outbox + offset));
+        checksum_of(task) += task.run(first, count, parts, reinterpret_cast<float*>(outbox + offset));
         sent += count;
       });
     }
@@ -67,6 +69,15 @@ void Group::divide(const std::vector<Task>& tasks, bool sums) {
     ++steps_;
   }
   if (chunks >= 1) take_weights(chunks - 1);
+
+  // From here on the copies are equal, so nothing later could tell that they have been blended.
+  const std::vector<int64_t> everyones = gather_numbers({checksums.begin(), checksums.end()});
+  for (size_t i = 0; i < everyones.size(); ++i) {
+    if (everyones[i] == everyones[i - i % workers]) continue;
+    throw Failure(Fault::kMismatch, medium_->names()[0] + " and " + medium_->names()[i % workers] +
+                  " held different values of " + tasks[i / workers].name + " before this update."
+                  "\nLook for code that sets it on some workers only, such as set_weights or load_weights.");
+  }
 }
 
 }  // namespace crossdev

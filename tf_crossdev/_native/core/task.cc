@@ -72,6 +72,29 @@ CROSSDEV_INLINE void execute(const std::vector<Instruction>& program, const floa
   }
 }
 
+// An element's term of a checksum. The factor is odd, so any change to one element shows.
+CROSSDEV_INLINE uint32_t term(float value, uint32_t place) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return (bits ^ bits >> 16) * (2 * place + 1);
+}
+
+CROSSDEV_INLINE uint32_t checksum(const float* values, uint64_t first, uint64_t n) {
+  uint32_t total = 0, place = static_cast<uint32_t>(first);
+  for (uint64_t i = 0; i < n; ++i) total += term(values[i], place++);
+  return total;
+}
+
+// Copies, and returns the checksum of what was there, in one pass.
+CROSSDEV_INLINE uint32_t replace(float* __restrict to, const float* __restrict from, uint64_t first, uint64_t n) {
+  uint32_t total = 0, place = static_cast<uint32_t>(first);
+  for (uint64_t i = 0; i < n; ++i) {
+    total += term(to[i], place++);
+    to[i] = from[i];
+  }
+  return total;
+}
+
 // Calls visit(place in the range, place in the weight, length) for each stretch of a range.
 template <typename Visit>
 void for_each_stretch(const Task& task, uint64_t begin, uint64_t length, Visit visit) {
@@ -105,7 +128,7 @@ void prefetch(const float* from, uint64_t count) {
 
 }  // namespace
 
-void Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const {
+uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const {
   const FlushingToZero flushing;
   const size_t first_dense = state.size(), first_rows = first_dense + dense.size();
   const size_t first_scalar = first_rows + rows.size();
@@ -114,6 +137,7 @@ void Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>&
   std::vector<const float*> operands;
   for (const Block& block : blocks) operands.push_back(block.values);
   for (size_t i = 0; i < scalars.size(); ++i) std::fill_n(blocks[first_scalar + i].values, kBlock, scalars[i]);
+  uint32_t replaced = 0;
   std::vector<const char*> terms(parts.size());
   uint64_t row = static_cast<uint64_t>(
       std::lower_bound(indices, indices + touched, static_cast<int64_t>(begin / width)) - indices);
@@ -150,6 +174,7 @@ void Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>&
 
     CROSSDEV_VECTORIZED(execute(program, operands.data(), n));
 
+    if (copy) CROSSDEV_VECTORIZED(replaced += checksum(operands[0], at, n));
     if (copy) copy_floats(copy + (at - begin), operands[results[0]], n);
     for (size_t s = 0; s < state.size(); ++s) {
       if (results[s] == static_cast<int64_t>(s)) continue;
@@ -158,12 +183,15 @@ void Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>&
       });
     }
   }
+  return replaced;
 }
 
-void Task::take(uint64_t begin, uint64_t length, const float* weights) const {
+uint32_t Task::take(uint64_t begin, uint64_t length, const float* weights) const {
+  uint32_t replaced = 0;
   for_each_stretch(*this, begin, length, [&](uint64_t i, uint64_t place, uint64_t m) {
-    copy_floats(state[0] + place, weights + i, m);
+    CROSSDEV_VECTORIZED(replaced += replace(state[0] + place, weights + i, begin + i, m));
   });
+  return replaced;
 }
 
 void run_here(const std::vector<Task>& tasks, int threads) {

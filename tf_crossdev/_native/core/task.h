@@ -20,6 +20,7 @@ struct Instruction {
 };
 
 struct Task {
+  const char* name = "";            // Of the weight, for messages.
   std::vector<float*> state;        // The weight, then the optimizer's slots. Each has `size` elements.
   std::vector<const float*> dense;  // Gradients of that size.
   std::vector<const float*> rows;   // Sparse gradients: a row for each of `indices`, else zero.
@@ -37,11 +38,13 @@ struct Task {
   // The elements that it visits. The ranges below count those.
   uint64_t count() const { return by_rows ? touched * width : size; }
 
+  // These two return a checksum of the weights that they replace. Those of ranges add up.
+
   // With `parts`, their sum takes the place of the first dense gradient. `copy` gets the new
-  // weights, and may be one of the parts. Both start at `begin`.
-  void run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const;
+  // weights, and may be one of the parts. Both start at `begin`. Without it the checksum is 0.
+  uint32_t run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const;
   // Takes new weights that another worker has computed.
-  void take(uint64_t begin, uint64_t length, const float* weights) const;
+  uint32_t take(uint64_t begin, uint64_t length, const float* weights) const;
 };
 
 // Runs whole tasks in this process.

@@ -1,6 +1,7 @@
 // The TensorFlow kernel that updates weights in place: here, or divided among a host's workers.
 // update/fused.py writes its plan.
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <sstream>
 
@@ -13,7 +14,7 @@ namespace {
 
 struct Kernel {
   std::string label;
-  std::vector<std::string> slot_names;  // Of those in regions. They are the label's further lines.
+  std::vector<std::string> names;  // The label's further lines: of the weights, then of the slots in regions.
   std::vector<int64_t> plan;
 };
 
@@ -42,10 +43,14 @@ class UpdateCall {
       round_.tensors[i].out = call_.allocate(i, type, round_.tensors[i].dims);
     }
     std::vector<Task> tasks(static_cast<size_t>(read()));
+    weights_ = tasks.size();
     for (Task& task : tasks) read_task(task);
     if (!group) return run_here(tasks, threads);
 
-    round_.label = label_;
+    for (size_t i = 0; i < weights_; ++i) tasks[i].name = kernel_.names.at(i).c_str();
+    char rate[48];  // Each worker updates its part by its own, so the workers compare it.
+    std::snprintf(rate, sizeof rate, ", learning_rate %.9g", static_cast<double>(scalars_[0]));
+    round_.label = label_ += rate;
     round_.remark = remark_;
     group->update(round_, static_cast<size_t>(riders), tasks, sums, [&] { share_changes(*group); });
     for (const Slot& slot : slots_) {
@@ -114,7 +119,7 @@ class UpdateCall {
     slot.changed = slot.own && std::memcmp(slot.own, slot.region->data(), bytes) != 0;
     if (slot.changed) {
       label_ += ", slot " + std::to_string(slots_.size());
-      remark_ += ", has assigned to " + kernel_.slot_names.at(slots_.size());
+      remark_ += ", has assigned to " + kernel_.names.at(weights_ + slots_.size());
     }
     slots_.push_back(slot);
     return reinterpret_cast<float*>(slot.region->data());
@@ -134,7 +139,8 @@ class UpdateCall {
   Call& call_;
   const int64_t* next_;
   std::string label_, remark_;
-  const float* scalars_ = nullptr;
+  const float* scalars_ = nullptr;  // The first is the learning rate.
+  size_t weights_ = 0;
   std::vector<Slot> slots_;
   Round round_{Operation::kUpdate, {}, {}};
 };
@@ -155,7 +161,7 @@ void* create(tf::Construction* construction) {
   read_attributes(construction, [&](const Attributes& attributes) {
     std::istringstream lines(attributes.text("label"));
     std::getline(lines, kernel->label);
-    for (std::string name; std::getline(lines, name);) kernel->slot_names.push_back(name);
+    for (std::string name; std::getline(lines, name);) kernel->names.push_back(name);
     const std::string plan = attributes.text("plan");
     kernel->plan.resize(plan.size() / sizeof(int64_t));
     std::memcpy(kernel->plan.data(), plan.data(), plan.size());

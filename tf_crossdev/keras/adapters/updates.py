@@ -159,7 +159,7 @@ def _read(
     try:
         with compat.learning_rate_fixed(optimizer):
             rule = Rule(lambda given: original(optimizer, given, variables), gradients)
-        return Update(rule, list(state.values()))
+            return Update(rule, list(state.values()), optimizer.learning_rate)
     except NotFusableError:
         return None
 
