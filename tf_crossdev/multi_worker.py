@@ -100,6 +100,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
+            self._while_open.callback(extended.failed_steps.close)
             self._while_open.enter_context(_saves_served())
             if cluster.size > 1:
                 self._while_open.enter_context(install.watching_fit(extended))
@@ -164,6 +165,10 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
 
     def close(self) -> None:
         """Leaves the group of workers, unless something else in this process still uses it."""
+        if self.extended.failed_steps.cause():  # Its variables must still not be saved.
+            refusing = contextlib.ExitStack()
+            refusing.enter_context(_saves_served())
+            weakref.finalize(self, refusing.close)
         self._while_open.close()
         self._membership.close()
 

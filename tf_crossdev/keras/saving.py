@@ -15,6 +15,7 @@ from tf_crossdev.patching import Original, Patch
 from tf_crossdev.saving import writing
 from tf_crossdev.saving.writing import Layout, Team
 from tf_crossdev.strategy import checkpoints
+from tf_crossdev.strategy.failed_steps import require_whole_step
 
 # Methods that KerasHub gives its layers, and whether the path that they take names a folder.
 _OF_SUBCLASSES = {
@@ -60,6 +61,7 @@ def _save(
     model: Any, path: Any, write: Callable[[Any], Any], layout: Layout, skipped: Any = None
 ) -> None:
     held = [*stand_ins.tables_in(model), *getattr(model, "weights", ())]
+    require_whole_step(held)
     comm = checkpoints.group_that_holds(held)
     team = Team(comm, lambda: compat.pretend_to_save(model, skipped))
     with _tf.without_strategy():
@@ -76,6 +78,7 @@ def _save_model(original: Original, model: Any, filepath: Any, *args: Any, **kwa
 
 def _save_stream(original: Original, model: Any, fileobj: Any, *args: Any, **kwargs: Any) -> None:
     """Pickling comes here."""
+    require_whole_step(getattr(model, "variables", ()))
     writing.save(fileobj, lambda x: original(model, x, *args, **kwargs))
 
 

@@ -10,6 +10,7 @@ from tf_crossdev.patching import Original, Patch
 from tf_crossdev.saving import writing
 from tf_crossdev.saving.writing import Layout
 from tf_crossdev.strategy.extended import Extended
+from tf_crossdev.strategy.failed_steps import require_whole_step
 from tf_crossdev.strategy.variables import SyncOnReadVariable
 
 _HDF5 = (".h5", ".hdf5", ".keras")
@@ -40,6 +41,7 @@ def _save(original: Original, model: Any, filepath: Any, *args: Any, **kwargs: A
     is_file = str(filepath).endswith(_HDF5) or kind not in (None, "tf", "tensorflow")
     is_checkpoint = original.__name__ == "save_weights" and not is_file
     asks = not given.get("overwrite", True) and tf.io.gfile.exists(str(filepath))
+    require_whole_step(model.weights if model.built else ())
     with _alone(model):
         if is_checkpoint or not tf.executing_eagerly():  # `tf.train.Checkpoint` writes that.
             original(model, filepath, *args, **kwargs)

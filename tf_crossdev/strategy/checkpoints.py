@@ -22,6 +22,7 @@ from tf_crossdev.patching import Original, Patch, Patches
 from tf_crossdev.saving import outcomes, reading, writing
 from tf_crossdev.saving.writing import Layout, Team
 from tf_crossdev.strategy import checkpoint_checks
+from tf_crossdev.strategy.failed_steps import require_whole_step
 from tf_crossdev.strategy.variables import SyncOnReadVariable
 from tf_crossdev.tables import checkpoints as table_checkpoints
 from tf_crossdev.tables.table import Table
@@ -105,7 +106,8 @@ def _write(
         registered = checkpoint._saver._gather_serialized_tensors()[2]
         table_checkpoints.assist(registered)
 
-    comm = group_that_holds(_objects_of(checkpoint))
+    require_whole_step(objects := _objects_of(checkpoint))
+    comm = group_that_holds(objects)
     write = functools.partial(original, checkpoint, options=options)
     if not _save(prefix, write, Team(comm, assist), own):
         in_memory = contextvars.copy_context()
@@ -213,6 +215,7 @@ def _export(original: Original, obj: Any, export_dir: Any, *args: Any, **kwargs:
             write(folder)
 
     objects = tf.train.TrackableView(obj).descendants()
+    require_whole_step(objects)
     comm = group_that_holds(x for x in objects if not isinstance(x, Table))  # A table refuses.
     writing.save(export_dir, write, Layout(is_folder=True), Team(comm, assist))
     return results[-1]

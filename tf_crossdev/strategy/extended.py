@@ -18,6 +18,7 @@ from tf_crossdev.input import distributing
 from tf_crossdev.input.datasets import DistributedDataset
 from tf_crossdev.input.setting import Clock, Latest, Setting
 from tf_crossdev.strategy import alone, variables
+from tf_crossdev.strategy.failed_steps import FailedSteps
 from tf_crossdev.strategy.replica import Replica, current_replica
 
 
@@ -44,6 +45,7 @@ class Extended(_tf.MirroredExtended):
         self.input_clock, self.input_latest, self._divide_input = Clock(), Latest(), divide_input
         self._warned: set[str] = set()
         self._group_ops, self._lone_ops = ops, lone_ops
+        self.failed_steps = FailedSteps(self.comm)
         self.shares_memory = self.comm.host is not None  # With other workers; also in `alone()`.
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -90,9 +92,17 @@ class Extended(_tf.MirroredExtended):
 
     # Running
 
+    def running_step(self, *, trains: bool | None = None) -> AbstractContextManager[None]:
+        """Encloses a step of a loop that knows if it `trains`, or any call of `strategy.run`."""
+        if self.is_alone:
+            return contextlib.nullcontext()
+        if trains is None:
+            return self.failed_steps.for_replicas(not tf.executing_eagerly())
+        return self.failed_steps.running(trains=trains)
+
     def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         strategy = self._container_strategy()
-        with self.group_of_workers.own_errors():
+        with self.running_step(), self.group_of_workers.own_errors():
             if len(self._devices) == 1:
                 args, kwargs = _tf.distribute_utils.select_replica(0, (args, kwargs))
                 with Replica(strategy, 0), tf.device(self._devices[0]), self._own_random_seed():

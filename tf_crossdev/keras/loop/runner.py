@@ -58,7 +58,8 @@ class Runner:
 
     def __call__(self, feeds: Sequence[Feed]) -> Any:
         """The results of the last. Steps that have one trace are made in one call."""
-        with self._comm.own_errors():
+        trains = self._method == "train_step"
+        with self._strategy.extended.running_step(trains=trains), self._comm.own_errors():
             if self._model.run_eagerly or tf.config.functions_run_eagerly():
                 return [self._on_worker(*self._prepare(feed, eager=True)) for feed in feeds][-1]
             if self._model.steps_per_execution == 1 or self._method == "predict_step":
