@@ -3,12 +3,23 @@
 import os
 from pathlib import Path
 
-from benchmarks import all_reduce, chart, dropout, growth, memory, one_process, sharded, training
+from benchmarks import (
+    all_reduce,
+    chart,
+    dropout,
+    growth,
+    memory,
+    one_process,
+    sharded,
+    training,
+    whole_fit,
+)
 
 chart.draw(all_reduce.two_workers(), Path(__file__).parents[1] / "docs" / "all_reduce.svg")
 all_reduce.sharing_cores()
 growth.main()
 training.main()
+whole_fit.main()
 dropout.main()
 memory.main()
 sharded.main()
