@@ -25,6 +25,16 @@ class Reshuffling(keras.utils.PyDataset):
         np.random.shuffle(self.order)
 
 
+class Augmenting(Reshuffling):
+    def __init__(self, x, y):
+        super().__init__(x, y)
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, i):
+        x, y = super().__getitem__(i)
+        return x + np.random.normal(size=x.shape).astype("float32"), y + self.generator.random()
+
+
 class Noise(keras.Layer):
     """From Keras's global generator."""
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tests import workers
 from tests.input import files
 from tests.keras.parity import assert_close, data, network, trained
-from tests.keras.resuming import INPUTS, Noise, job
+from tests.keras.resuming import INPUTS, Augmenting, Noise, job
 from tests.keras.test_models_and_callbacks import compiled_network
 from tests.marks import exhaustive
 from tf_crossdev.keras import compat
@@ -215,3 +215,27 @@ def test_training_goes_on_during_a_write_and_a_failed_one_stops_all(stopped, tmp
     for (kind, message), steps in workers.run_strategy(work, 2):
         assert kind == "BackupError" and "No space left" in message and 10 <= steps[-1] <= 12
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("more", [{}, {"steps_per_epoch": 3, "shuffle": True}], ids=str)
+def test_a_sequence_that_draws_random_numbers_goes_on_exactly(more, tmp_path):
+    """One process is no oracle: how far it reads ahead, and so draws, depends on timing."""
+
+    def work(strategy, folder, stop):
+        keras.utils.set_random_seed(0)
+        model = compiled_network(strategy.scope)
+        hooks = [
+            callbacks.BackupAndRestore(tmp_path / folder, 1),
+            callbacks.LambdaCallback(
+                on_train_batch_begin=lambda *_, **__: stopping_after(stop)(model)
+            ),
+        ]
+        validation = {"validation_data": Augmenting(*data(18)), "validation_steps": 2}
+        with contextlib.suppress(InterruptedError):
+            training = Augmenting(*data(54 if more else 18))
+            result = trained(model, training, epochs=3, callbacks=hooks, **validation, **more)
+            return result["weights"], result["history"]["val_loss"][-1]
+
+    runs = [("a", 7), ("a", None), ("b", None)]
+    _, resumed, undisturbed = workers.run_strategy(lambda s: [work(s, *x) for x in runs], 2)[0]
+    assert_close(resumed, undisturbed)

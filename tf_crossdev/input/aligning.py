@@ -96,9 +96,16 @@ class Aligned:
             "listing": self._listed,
         }
 
+    def listed_rows(self) -> np.ndarray:
+        """Returns a digest for each example of the longest source of strings, such as files."""
+        return self._listing.row_digests(True)
+
+    def lists(self, stage: Stage) -> bool:
+        return stage in self._listing.stages
+
     @functools.cached_property
     def _listed(self) -> str:
-        return base64.b64encode(self._listing.row_digests(True)[self._listing.order]).decode()
+        return base64.b64encode(self.listed_rows()[self._listing.order]).decode()
 
     def whole(self, stage: Stage) -> Dataset:
         """The pipeline up to `stage`, undivided. What needs no change is the user's own object."""

@@ -92,7 +92,7 @@ class Stage:
 
     @property
     def is_changed(self) -> bool:
-        return not (self.seeds is None and self.order is None and self.cores is None)
+        return any(x is not None for x in (self.seeds, self.order, self.cores, self.between))
 
     def remembers_passes(self) -> bool:
         """Whether a pass up to here can depend on how far the earlier ones were read."""

@@ -51,7 +51,7 @@ class Turns(PartReader):
 
     def require_same_order(self, owner: Any) -> None:
         """Of the lists and arrays among `owner`'s attributes, such as one of shuffled indices."""
-        columns = {name: _row_digests(value) for name, value in vars(owner).items()}
+        columns = {name: row_digests(value) for name, value in vars(owner).items()}
         own = {
             name: (int(column.sum()), digests.of_array(column))
             for name, column in columns.items()
@@ -77,7 +77,7 @@ class Turns(PartReader):
             failures.require_same(self.comm, own[0] if is_random else own, "a new dataset")
 
 
-def _row_digests(value: Any) -> np.ndarray | None:
+def row_digests(value: Any) -> np.ndarray | None:
     if hasattr(value, "iloc"):  # A table of pandas.
         value = value.index.to_numpy()
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):

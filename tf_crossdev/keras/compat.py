@@ -316,14 +316,11 @@ def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
             del vars(owner)[name]
 
 
-def taken_over(backup: Any, load: Any, save: Any, before_the_end: Any) -> Any:
+def taken_over(backup: Any, load: Any, save: Any) -> Any:
     """A context in which a `BackupAndRestore` only decides when."""
-    refuse, end = backup._load_model, backup.on_train_end
+    refuse = backup._load_model
     return _replaced(
-        backup,
-        _load_model=lambda: load() if backup.model.built else refuse(),
-        _save_model=save,
-        on_train_end=lambda logs=None: (before_the_end(), end(logs)),
+        backup, _load_model=lambda: load() if backup.model.built else refuse(), _save_model=save
     )
 
 
@@ -434,6 +431,11 @@ def start_epochs(epochs: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
 
 def arrays_of(adapter: Any) -> Any:
     return adapter._inputs if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
+
+
+def first_batches_of(adapter: Any) -> list[Any]:
+    """Returns those that Keras has taken from a generator, to learn their shapes."""
+    return list(getattr(adapter, "_first_batches", ()))
 
 
 def row_numbers(adapter: Any, count: int) -> tf.data.Dataset:

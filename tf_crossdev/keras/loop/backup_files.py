@@ -1,43 +1,50 @@
-"""The folder of a `BackupAndRestore`.
+"""The files of one fit's backup.
 
-In format 2, `latest.weights.h5` is Keras's file of weights with one more group, `tf_crossdev`,
-which holds all the rest. So one rename commits a backup. `training_metadata.json` follows, for
-plain Keras. In format 1, that file alone says where the job was.
+`latest.weights.h5` is Keras's file of weights with one more group, `tf_crossdev`, which holds all
+the rest. So one rename commits a backup. `training_metadata.json` follows, for plain Keras.
+
+- In format 3 the file ends with a mark and the CRC-32C of all before, which HDF5 ignores, and
+  `backup_slots.py` says whose it is.
+- Format 2 has neither.
+- In format 1 there is no such group, and the metadata alone says where the job was.
 """
 
 import concurrent.futures
-import contextlib
 import contextvars
 import functools
 import io
 import itertools
 import json
-import tempfile
-import zipfile
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import google_crc32c
 import keras
 import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from tf_crossdev import files
-from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat, stand_ins
 from tf_crossdev.keras.adapters import optimizers, variables
+from tf_crossdev.keras.loop.backup_slots import (
+    METADATA,
+    PREVIOUS,
+    WEIGHTS,
+    BackupError,
+    Slot,
+    blaming,
+)
+from tf_crossdev.keras.loop.fingerprints import differences
 from tf_crossdev.update.slots import SharedSlot
 
-FORMAT = 2
-_GROUP, _PREVIOUS = "tf_crossdev", ".bkp"
-_WEIGHTS, _METADATA = "latest.weights.h5", "training_metadata.json"
-_DAMAGE = (OSError, KeyError, ValueError, zipfile.BadZipFile, tf.errors.OpError)
+FORMAT = 3
+_GROUP = "tf_crossdev"
+_MARK, _CRC_BYTES = b"tf_crossdev crc32c", 4
+_BYTES_AT_A_TIME = 1 << 20
 gfile = tf.io.gfile
-
-
-class BackupError(CrossDevError, OSError):
-    """A backup could not be written or restored."""
 
 
 def pack(state: Any) -> np.ndarray:
@@ -65,15 +72,12 @@ def unpack(packed: Any) -> Any:
 
 
 class Folder:
-    def __init__(self, path: Any, keeps_previous: bool) -> None:
-        self._path, self._keeps_previous = str(path), keeps_previous
+    def __init__(self, slot: Slot, keeps_previous: bool) -> None:
+        self.slot, self._keeps_previous = slot, keeps_previous
         self._copies: dict[tuple[str, str], np.ndarray] = {}  # Reused: new pages are slow.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_crossdev backup")
         self.restored: str | None = None  # The file.
         self._writing: concurrent.futures.Future[None] | None = None
-
-    def _file(self, name: str) -> str:
-        return str(gfile.join(self._path, name))
 
     def prepare(self, model: Any) -> None:
         """Has the memory for the copies touched beside training, and not in the first save."""
@@ -121,7 +125,9 @@ class Folder:
         return self._about(error)
 
     def _about(self, error: BaseException) -> str:
-        return f"Writing {self._file(_WEIGHTS)!r} has failed; the backup before is whole. {error}"
+        return (
+            f"Writing {self.slot.file(WEIGHTS)!r} has failed; the backup before is whole. {error}"
+        )
 
     def _copy(self, path: str, key: str, value: Any) -> np.ndarray:
         own = variables.inner(value)
@@ -139,23 +145,27 @@ class Folder:
         return copy
 
     def _write(self, write: Callable[[Path, Any], None], state: dict[str, Any]) -> None:
-        gfile.makedirs(self._path)
-        own = _GROUP, None, {"state": pack(state | {"format": FORMAT})}
-        with _committing(self._file(_WEIGHTS), self._set_previous) as draft:
-            write(draft, own)
-        with gfile.GFile(draft_path := self._file(_METADATA + ".draft"), "w") as file:
-            file.write(json.dumps({"epoch": state["epoch"], "batch": max(0, state["steps"] - 1)}))
-        gfile.rename(draft_path, self._file(_METADATA), overwrite=True)
+        self.slot.claim()
+        state = state | {"format": FORMAT, "fingerprint": self.slot.fingerprint}
+        with files.replacing(self.slot.file(WEIGHTS), self._set_previous) as draft:
+            write(draft, (_GROUP, None, {"state": pack(state)}))
+            with open(draft, "r+b") as file:
+                file.write(_ending_for(file, draft.stat().st_size))
+        with files.replacing(self.slot.file(METADATA)) as draft:
+            place = {"epoch": state["epoch"], "batch": max(0, state["steps"] - 1)}
+            draft.write_text(json.dumps(place))
 
     def _set_previous(self) -> None:
-        if self._keeps_previous and gfile.exists(self._file(_WEIGHTS)):
-            if gfile.exists(metadata := self._file(_METADATA)):
-                gfile.copy(metadata, metadata + _PREVIOUS, overwrite=True)
-            gfile.rename(self._file(_WEIGHTS), self._file(_WEIGHTS + _PREVIOUS), overwrite=True)
+        if self._keeps_previous and gfile.exists(self.slot.file(WEIGHTS)):
+            if gfile.exists(metadata := self.slot.file(METADATA)):
+                gfile.copy(metadata, metadata + PREVIOUS, overwrite=True)
+            gfile.rename(
+                self.slot.file(WEIGHTS), self.slot.file(WEIGHTS + PREVIOUS), overwrite=True
+            )
 
     def restore(self, model: Any) -> dict[str, Any] | None:
         """Loads the weights and the optimizer, and returns the rest. Raises `BackupError`."""
-        endings = [x for x in ("", _PREVIOUS) if gfile.exists(self._file(_WEIGHTS + x))]
+        endings = [x for x in ("", PREVIOUS) if gfile.exists(self.slot.file(WEIGHTS + x))]
         if not endings:
             return None
         if model.optimizer is not None and not model.optimizer.built:
@@ -165,10 +175,10 @@ class Folder:
         except BackupError as error:
             if len(endings) == 1:
                 raise
-            state = self._restore(model, _PREVIOUS)
+            state = self._restore(model, PREVIOUS)
             names = (f".damaged-{i}" for i in itertools.count(1))
-            aside = next(x for x in names if not gfile.exists(self._file(_WEIGHTS + x)))
-            for name in filter(gfile.exists, map(self._file, (_WEIGHTS, _METADATA))):
+            aside = next(x for x in names if not gfile.exists(self.slot.file(WEIGHTS + x)))
+            for name in filter(gfile.exists, map(self.slot.file, (WEIGHTS, METADATA))):
                 gfile.rename(name, name + aside)
             why = str(error).partition("\n")[0]
             logging.warning(
@@ -177,23 +187,28 @@ class Folder:
             return state
 
     def _restore(self, model: Any, ending: str) -> dict[str, Any]:
-        weights, metadata = (self._file(name + ending) for name in (_WEIGHTS, _METADATA))
-        with _blaming(weights), _local(weights) as path:
+        weights, metadata = (self.slot.file(name + ending) for name in (WEIGHTS, METADATA))
+        with blaming(weights), files.local_copy(weights, WEIGHTS) as path:
+            is_checked = _check(path)
             packed = compat.read_group(path, _GROUP).get("state")
             state = None if packed is None else unpack(packed)
             if state and state["format"] > FORMAT:
                 raise ValueError("a later version of tf_crossdev has written it")
+            if state and state["format"] == FORMAT and not is_checked:
+                raise ValueError("its checksum is missing")
+            if topics := state and differences(self.slot.fingerprint, state.get("fingerprint", {})):
+                raise ValueError(f"another fit has written it, which differs in {topics}")
             without_rows = contextvars.copy_context()  # For those, all workers must meet.
             without_rows.run(stand_ins.takes_rows.set, False)
             without_rows.run(model.load_weights, path)
         self.restored = weights
-        with _blaming(metadata):
+        with blaming(metadata):
             return state or _of_format_1(metadata)
 
 
 def load_with_rows(model: Any, weights: str) -> None:
     """On all workers, each of which reads its own rows of the sharded tables."""
-    with _blaming(weights), _local(weights) as path:
+    with blaming(weights), files.local_copy(weights, WEIGHTS) as path:
         model.load_weights(path)
 
 
@@ -210,41 +225,19 @@ def _of_format_1(path: str) -> dict[str, Any]:
     }
 
 
-@contextlib.contextmanager
-def _blaming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        cause = " ".join(str(error).split())[:500]
-        raise BackupError(
-            f"The backup's file {path!r} is damaged, or not of this model: {cause}.\nIt is left as "
-            "it is. To start from the beginning, move the folder away."
-        ) from error
+def _ending_for(file: BinaryIO, size: int) -> bytes:
+    """Reads so many bytes from the file's start, and returns their mark and checksum."""
+    crc = 0
+    for start in range(0, size, _BYTES_AT_A_TIME):
+        crc = google_crc32c.extend(crc, file.read(min(_BYTES_AT_A_TIME, size - start)))
+    return _MARK + crc.to_bytes(_CRC_BYTES, "little")
 
 
-@contextlib.contextmanager
-def _local(path: str) -> Iterator[str]:
-    """Under a name that Keras can load."""
-    if "://" not in path and path.endswith(_WEIGHTS):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        gfile.copy(path, copy := str(Path(folder, _WEIGHTS)))
-        yield copy
-
-
-@contextlib.contextmanager
-def _committing(path: str, before_the_rename: Callable[[], None]) -> Iterator[Path]:
-    """Gives a local path to write."""
-    if "://" not in path:
-        with files.replacing(Path(path)) as draft:
-            yield draft
-            files.sync(draft)
-            before_the_rename()
-        files.sync(Path(path).parent)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        yield (draft := Path(folder, "draft"))
-        gfile.copy(str(draft), path + ".draft", overwrite=True)
-    before_the_rename()
-    gfile.rename(path + ".draft", path, overwrite=True)
+def _check(path: str) -> bool:
+    """Returns whether the file has a checksum. Raises `ValueError` if that is wrong."""
+    size = max(0, os.path.getsize(path) - len(_MARK) - _CRC_BYTES)
+    with open(path, "rb") as file:
+        expected, found = _ending_for(file, size), file.read()
+    if found.startswith(_MARK) and found != expected:
+        raise ValueError("its checksum differs")
+    return found == expected

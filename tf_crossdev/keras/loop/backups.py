@@ -4,6 +4,7 @@ Keras's callback, on the chief, still decides when to save. The saving comes aft
 """
 
 import collections
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,8 +16,10 @@ from tf_crossdev import _tf
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.keras import compat, stand_ins
 from tf_crossdev.keras.adapters import optimizers, variables
-from tf_crossdev.keras.loop import passes
-from tf_crossdev.keras.loop.backup_files import BackupError, Folder, load_with_rows, pack, unpack
+from tf_crossdev.keras.loop import fingerprints, passes
+from tf_crossdev.keras.loop.backup_files import Folder, load_with_rows, pack, unpack
+from tf_crossdev.keras.loop.backup_slots import BackupError, Slot
+from tf_crossdev.keras.loop.csv_logs import Logs
 
 
 class Place(NamedTuple):
@@ -39,23 +42,44 @@ class Backups:
         self._state: Any = None  # As restored.
         self._folder: Folder | None = None
         self._error: str | None = None
+        self._logs = Logs(callbacks)
         if callback is not None:
-            self._folder = folder = Folder(callback.backup_dir, callback.double_checkpoint)
-            self._deletes = callback.delete_checkpoint
-            loop.ending.callback(folder.close)
-            loop.ending.enter_context(
-                compat.taken_over(callback, self._load, self._ask, folder.wait)
-            )
+            self._root, self._deletes = str(callback.backup_dir), callback.delete_checkpoint
+            callback.delete_checkpoint = False  # It would delete other fits' backups too.
+            loop.ending.callback(setattr, callback, "delete_checkpoint", self._deletes)
+            loop.ending.enter_context(compat.taken_over(callback, self._load, self._ask))
+            with self._noting_errors():
+                self._open(callback.double_checkpoint)
+            if self._folder is None or self._folder.slot.logs or self._folder.slot.has_backup():
+                loop.ending.enter_context(self._logs.kept())
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        """`resume` raises them on all workers."""
+        try:
+            yield
+        except BackupError as error:
+            self._error = str(error)
+
+    def _open(self, keeps_previous: bool) -> None:
+        slot = Slot(self._root, self._loop.inputs[0].fingerprint(self._model, self._root))
+        self._folder = Folder(slot, keeps_previous)
+        self._loop.ending.callback(self._folder.close)
+        if not slot.has_backup() and (logs := self._logs.record_at_start()):
+            slot.claim(logs)
 
     def _ask(self) -> None:
         self.is_due = True
 
     def _load(self) -> None:
-        assert self._folder is not None
-        try:
-            self._state = self._folder.restore(self._model)
-        except BackupError as error:
-            self._error = str(error)
+        with self._noting_errors():
+            self._state = self._folder and self._folder.restore(self._model)
+
+    def on_first_epoch(self, epoch: int) -> None:
+        """Is called without a backup. A log may have lines of a run that died before its first."""
+        self.first_epoch = epoch
+        if self._folder is not None and self._folder.slot.logs:
+            self._logs.go_to(self._folder.slot.logs, epoch)
 
     def resume(self, epochs: int) -> Place | None:
         """After the chief has loaded. Returns the place in an epoch, if that is unfinished."""
@@ -73,7 +97,8 @@ class Backups:
         if chiefs["error"]:
             raise BackupError(chiefs["error"])
         self.are_kept, self._state = chiefs["are_kept"], (state := chiefs["state"])
-        self._loop.inputs[0].is_backed_up = self.are_kept
+        if self.are_kept:
+            self._loop.inputs[0].back_up(self._loop)
         if chiefs["is_built"] and not optimizer.built:
             optimizer.build(model.trainable_variables)
         variables.copy_from_chief(model, optimizers.held_by(model))
@@ -83,6 +108,8 @@ class Backups:
             compat.resume_at(model, chiefs["epoch"])
             return None
         self.first_epoch = state.get("first_epoch", state["epoch"])
+        if self._folder is not None:
+            self._logs.go_to(state.get("csv_logs"), state["epoch"])
         self._take_state()
         self._loop.validation = state.get("validation")
         record = state.get("training", {"served": [], "order": None})
@@ -129,6 +156,7 @@ class Backups:
             "generators": [np.array(state) for state in compat.seed_states(self._model)],
             "global_generator": None if shared is None else np.array(shared),
             "callbacks": callbacks,
+            "csv_logs": self._logs.record(),
             "residuals": residuals,
             "training": inputs[0].record(),
             "validation": inputs[1].record() if inputs[1:] else self._loop.validation,
@@ -149,6 +177,8 @@ class Backups:
         if self._folder is not None:
             self._folder.wait()
             if is_last and self._deletes:
+                self._folder.slot.delete()
+                fingerprints.note_finished(self._root, self._folder.slot.fingerprint)
                 self._folder = None
         self.raise_failure()
 

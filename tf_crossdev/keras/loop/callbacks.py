@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -77,7 +78,7 @@ class KeepInStep(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
         if self._backups is not None and self._backups.first_epoch is None:
-            self._backups.first_epoch = epoch
+            self._backups.on_first_epoch(epoch)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         function = self.model.train_function
@@ -153,13 +154,22 @@ class _Votes(NamedTuple):
     has_failed: Any  # The write of one has.
 
 
+def _flattened(callbacks: Any) -> Iterator[Any]:
+    """Yields the user's callbacks, also those of a list inside the list."""
+    for callback in callbacks.callbacks:
+        if type(callback) is keras.callbacks.CallbackList:
+            yield from _flattened(callback)
+        else:
+            yield callback.callback if isinstance(callback, LoneCallback) else callback
+
+
 def _arrange(callbacks: Any, model: Any) -> None:
     extended = getattr(compat.strategy_of(model), "extended", None)
     if not isinstance(extended, Extended):
         return
-    if any(isinstance(callback, KeepInStep) for callback in callbacks.callbacks[-1:]):
+    if any(isinstance(x, KeepInStep) and x.model is model for x in callbacks.callbacks[-1:]):
         return
-    own = [c.callback if isinstance(c, LoneCallback) else c for c in callbacks.callbacks]
+    own = list(_flattened(callbacks))
     own_backups = [c for c in own if isinstance(c, keras.callbacks.BackupAndRestore)]
     is_lone = extended.comm.size * len(extended.worker_devices) == 1
     if is_lone and extended.should_checkpoint and not own_backups:
@@ -192,7 +202,9 @@ def set_model(original: Original, callbacks: Any, model: Any) -> None:
 
 
 def begin(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    _arrange(callbacks, callbacks.model)  # For a list that the user has made.
+    # For a list that the user has made, which may know no model.
+    loop, model = passes.current_loop(), getattr(callbacks, "model", None)
+    _arrange(callbacks, loop.model if loop and model is None else model)
     for last in callbacks.callbacks[-1:] if original.__name__ == "on_train_begin" else ():
         if isinstance(last, KeepInStep):
             last.before_train_begin()

@@ -13,6 +13,8 @@ from tf_crossdev.errors import CrossDevError
 from tf_crossdev.input.feeds import Feed, Feeds
 from tf_crossdev.input.shuffles import Counts, Shuffles
 from tf_crossdev.keras import compat
+from tf_crossdev.keras.loop import fingerprints
+from tf_crossdev.keras.loop.py_datasets import EpochHooks
 
 _UNCOUNTABLE = (
     "A backup could not go on exactly: training and validation share a shuffle whose state cannot "
@@ -57,16 +59,28 @@ class Passes:
         self.recorded: list[int] | None = None  # The same of an earlier run, while we follow it.
         self._latest: _Pass | None = None
         self.is_backed_up = False
+        self._hooks: EpochHooks | None = None
         self._is_in_a_loop = False
         self._opened: Counts = []  # What the shuffles had drawn before the latest pass.
         self._resumed: Any = None  # A record of those, until a pass is opened.
         if (loop := current_loop()) is not None:
             loop.inputs.append(self)
             if len(loop.inputs) == 2 and loop.inputs[0].is_backed_up:
+                self.back_up(loop)
                 self._begin_validation(loop.inputs[0], loop.validation)
 
-    def _begin_validation(self, training: "Passes", record: Any) -> None:
+    @property
+    def _adapter(self) -> Any:
+        return getattr(self._epochs.data_adapter, "adapter", self._epochs.data_adapter)
+
+    def back_up(self, loop: Loop) -> None:
+        """Has it keep what `record` needs, from now on."""
         self.is_backed_up = True
+        if (dataset := getattr(self._adapter, "py_dataset", None)) is not None:
+            self._hooks = EpochHooks(self._epochs.data_adapter, dataset)
+            loop.ending.enter_context(self._hooks.watched())
+
+    def _begin_validation(self, training: "Passes", record: Any) -> None:
         if record:
             self._follow_order(record)
         own, theirs = self._shuffles(), training._shuffles()
@@ -78,6 +92,11 @@ class Passes:
             self.served = list(record["served"])
             for count in self.served:
                 self._pass_over(count)
+            if self._hooks and "hooks" in record:
+                with compat.loading_paused(self._epochs):
+                    self._hooks.replay(record["hooks"])
+            if training._hooks:  # To make this input, Keras has read from it.
+                training._hooks.undo_draws()
             if own and "counts" in record:  # Training has already set those that it shares.
                 own.set_counts(counts)
                 pairs = zip(record["counts"], are_shared, strict=False)
@@ -89,9 +108,14 @@ class Passes:
             self._pass_over(self.served[-1])
         self.served.append(0)
         self._latest = _Pass(self, len(self.served) - 1)
-        if self.recorded is None:
+        if self.recorded is None or self._is_read_again():
             self._latest.feeds = self.open(0)
         return self._latest
+
+    def _is_read_again(self) -> bool:
+        """A pass over a `PyDataset` that spans epochs must be read between their hooks."""
+        is_last = len(self.served) == len(self.recorded or ())
+        return bool(is_last and self._hooks and self._epochs.steps_per_epoch)
 
     def open(self, skip: int) -> Feeds:
         """Opens the latest pass."""
@@ -120,17 +144,23 @@ class Passes:
         is_needed = aligned is not None and (self.is_backed_up or aligned.shuffles.are_repeated)
         return aligned.shuffles if aligned and is_needed else None
 
+    def fingerprint(self, model: Any, folder: str) -> fingerprints.Fingerprint:
+        aligned, steps = getattr(self._source, "aligned", None), self._epochs.steps_per_epoch
+        return fingerprints.of_fit(model, self._adapter, aligned, steps, folder)
+
     def record(self) -> dict[str, Any]:
         order = self._source.order() if hasattr(self._source, "order") else None
         record = {"served": list(self.served), "order": order}
         if shuffles := self._shuffles():
             gaps = shuffles.gaps_since(self._opened)
             record |= {"counts": shuffles.counts(), "opened": self._opened, "gaps": gaps}
-        return record
+        return record | ({"hooks": self._hooks.record()} if self._hooks else {})
 
     def go_to(self, record: dict[str, Any], epochs: int, steps: int) -> None:
         """As if Keras had gone through so many epochs, and `steps` more but for their last call."""
         self._follow_order(record, record.get("gaps"))
+        hooks = self._hooks if "hooks" in record else None
+        is_seeded = hooks is not None and hooks.follow(record["hooks"])
         self.recorded = record["served"]
         with compat.loading_paused(self._epochs):
             for _ in range(epochs):
@@ -139,6 +169,8 @@ class Passes:
                         if not list(itertools.islice(batches, self._group)):
                             raise StopIteration
         self.recorded = None
+        if hooks and is_seeded and not steps:
+            hooks.set_states(record["hooks"]["now"])
         if "counts" in record and (shuffles := self._shuffles()):
             self._resumed = record
             shuffles.set_counts(record["counts"])  # In case no epoch is left.
@@ -169,11 +201,12 @@ class _Pass(Iterator[Any]):
 
     def __next__(self) -> Feed | None:
         passes, i, feed = self._passes, self._index, None
-        if passes.recorded is None:
-            if self.feeds is None:
-                self.feeds = passes.open(passes.served[i])
-            feed = next(self.feeds)
-        elif i < len(passes.recorded) and passes.served[i] == passes.recorded[i]:
+        recorded = passes.recorded
+        if recorded and i < len(recorded) and passes.served[i] == recorded[i]:
             raise StopIteration
+        if recorded is None and self.feeds is None:
+            self.feeds = passes.open(passes.served[i])
+        if self.feeds is not None:
+            feed = next(self.feeds)
         passes.served[i] += 1
         return feed

@@ -1,0 +1,149 @@
+"""Tells which `fit` a backup belongs to.
+
+A fingerprint maps what it describes to a digest. Only the entries that two of them both have are
+compared, so that a newer Keras, or a later version of this package, may add some. The meaning of an
+entry must never change: stored backups would no longer be found.
+"""
+
+import collections
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_crossdev.input import arrays, contents, turns
+from tf_crossdev.input.aligning import Aligned, base_names
+from tf_crossdev.keras import compat
+from tf_crossdev.transforms import digests
+
+Fingerprint = dict[str, int]
+
+_EARLIER_FITS = "place in the script: equal fits before it"
+_FILES_TO_SAMPLE = 64
+_ROWS_OF_A_FILE = 8
+_BYTES_AT_A_TIME = 16 << 20
+
+_finished: collections.Counter[Any] = collections.Counter()  # By folder and fingerprint.
+# Callbacks change the learning rate, and a retry may come with the same optimizer.
+_as_first_seen: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def of_fit(
+    model: Any, adapter: Any, aligned: Aligned | None, steps: int | None, folder: str
+) -> Fingerprint:
+    """`adapter` is Keras's, of the training data. It needs no other worker."""
+    found = collections.defaultdict[str, list[Any]](list)
+    found["steps of an epoch"].append(int(steps or 0))
+    for key, value in (*_of_model(model), *_of_data(model, adapter, aligned)):
+        found[key].append(value)
+    own = {key: digests.of_bytes(repr(values).encode()) for key, values in found.items()}
+    return own | {_EARLIER_FITS: _finished[_key(folder, own)]}
+
+
+def note_finished(folder: str, fingerprint: Fingerprint) -> None:
+    """Makes an equal `fit` with this folder a later one. After a failed one it is a retry."""
+    _finished[_key(folder, fingerprint)] += 1
+
+
+def differences(own: Fingerprint, stored: Fingerprint) -> list[str]:
+    """Returns the topics in which they differ, such as "optimizer"."""
+    return sorted({key.partition(":")[0] for key in own if stored.get(key, own[key]) != own[key]})
+
+
+def _key(folder: str, fingerprint: Fingerprint) -> Any:
+    return os.path.abspath(folder), *(x for x in fingerprint.items() if x[0] != _EARLIER_FITS)
+
+
+def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
+    yield "model: weights", [(tuple(x.shape), x.dtype, x.trainable) for x in model.weights]
+    for layer in compat.layers_of(model):
+        if not isinstance(layer, keras.Model | keras.layers.InputLayer):
+            yield "model: layers", type(layer).__name__
+            yield from _settings(f"model: {type(layer).__name__}", layer)
+    for loss in keras.tree.flatten(getattr(model, "loss", None)):
+        yield "loss: name", loss if isinstance(loss, str) else _name_of(loss)
+        yield from _settings("loss: ", loss)
+    if isinstance(optimizer := model.optimizer, keras.Optimizer):
+        yield from _as_first_seen.setdefault(optimizer, list(_of_optimizer(optimizer)))
+
+
+def _of_optimizer(optimizer: Any) -> Iterator[tuple[str, Any]]:
+    while optimizer is not None:
+        rate = compat.learning_rate_of(optimizer)
+        yield "optimizer: class", type(optimizer).__name__
+        yield "optimizer: rate", float(rate) if isinstance(rate, keras.Variable) else _name_of(rate)
+        yield from _settings("optimizer: schedule", rate)
+        yield from _settings("optimizer: ", optimizer)
+        optimizer = getattr(optimizer, "inner_optimizer", None)
+
+
+def _name_of(thing: Any) -> str:
+    return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def _settings(topic: str, owner: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the numbers and choices in its config. Names and seeds may differ by run."""
+    try:
+        config = dict(owner.get_config())
+    except Exception:  # It has none, or its own code has not been written for saving.
+        return
+    for key, value in config.items():
+        is_own_text = isinstance(value, str) and not type(owner).__module__.startswith("keras.")
+        is_plain = isinstance(value, int | float | str | None) and not is_own_text
+        if is_plain and key not in ("name", "seed"):
+            yield f"{topic}.{key}", value
+
+
+def _of_data(model: Any, adapter: Any, aligned: Aligned | None) -> Iterator[tuple[str, Any]]:
+    if (given := compat.arrays_of(adapter)) is not None:
+        yield "batch size: of arrays", int(adapter.batch_size)
+        yield "data: arrays", [_of_array(x) for x in keras.tree.flatten(given) if x is not None]
+    elif (sequence := getattr(adapter, "py_dataset", None)) is not None:
+        yield "data: sequence", (type(sequence).__name__, sequence.num_batches)
+        for name, value in vars(sequence).items():  # Whatever their order, which it may shuffle.
+            if (rows := turns.row_digests(value)) is not None:
+                yield f"data: attribute {name}", int(rows.sum())
+    elif batches := compat.first_batches_of(adapter):
+        setting = model.distribute_strategy.extended.input
+        if setting.comm.size > 1 and not setting.takes_chiefs:  # Else it may be random.
+            yield "data: first batch", [_of_array(x) for x in keras.tree.flatten(batches[0])]
+    elif aligned is not None:
+        yield from _of_pipeline(aligned)
+    yield "data: kind", type(adapter).__name__
+
+
+def _of_array(array: Any) -> Any:
+    if isinstance(array, tf.RaggedTensor | tf.SparseTensor):
+        return digests.of_batch(array)
+    if hasattr(array, "tocoo"):  # Of SciPy.
+        return [_of_array(getattr(array.tocoo(), name)) for name in ("row", "col", "data")]
+    array = np.atleast_1d(np.asarray(array))
+    rows = array[:: 1 + len(array) // _ROWS_OF_A_FILE] if arrays.is_mapped(array) else array
+    step = max(1, _BYTES_AT_A_TIME // max(1, rows[:1].nbytes))
+    digest = digests.of_tensor if rows.dtype.kind in "biuf" else digests.of_array
+    return array.shape, [digest(rows[i : i + step]) for i in range(0, len(rows), step)]
+
+
+def _of_pipeline(aligned: Aligned) -> Iterator[tuple[str, Any]]:
+    """Leaves out what a resumed run takes from the backup: seeds, and the order of files."""
+    yield "data: listing", int(aligned.listed_rows().sum())
+    for stage in aligned.top.walk():
+        if stage.kind in ("prefetch", "options"):
+            continue
+        yield "data: stages", stage.kind
+        yield "batch size: of a dataset" if "batch" in stage.kind else "data: sizes", stage.size
+        if not aligned.lists(stage):
+            yield (
+                "data: sources",
+                [digests.of_tensor(base_names(x)) for x in stage.source_tensors()],
+            )
+        yield "data: ragged and sparse sources", digests.of_batch(stage.composite_sources())
+        yield "data: functions", [f.digest() for f in stage.functions if not f.impurity()]
+        for strings in stage.source_strings():
+            names = sorted(sorted(tf.reshape(strings, [-1]).numpy()), key=os.path.basename)
+            some = names[:: 1 + len(names) // _FILES_TO_SAMPLE]
+            yield "data: files", sum(map(contents.sample_of, some))
