@@ -256,3 +256,29 @@ def test_a_loop_of_the_users_own():
     for kernel, iterations in on_workers(work, 2, 2):
         np.testing.assert_allclose(kernel, -x.T @ y, rtol=1e-5)
         assert iterations == 2
+
+
+def test_a_sequence_is_shuffled_alike_and_refused_if_it_differs_by_worker():
+    def work(strategy):
+        keras = legacy()
+
+        class Batches(keras.utils.Sequence):
+            def __init__(self, seed):
+                self.seed = seed
+
+            def __len__(self):
+                return 5
+
+            def __getitem__(self, i):
+                return data(4, seed=self.seed + i)
+
+        keras.utils.set_random_seed(strategy.rank)
+        with strategy.scope():
+            model = keras.Sequential([keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        result = outcome(model, Batches(0), shuffle=True)
+        return result, workers.error_of(outcome, model, Batches(9 * strategy.rank))[1]
+
+    results, messages = zip(*on_workers(work), strict=True)
+    assert_identical(results)
+    assert all("divide_input=False" in message for message in messages)

@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import os
 import secrets
 from typing import Any, NamedTuple
 
@@ -13,12 +12,10 @@ from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.input import failures
+from tf_crossdev.input.rebuilding import Rebuilt
 from tf_crossdev.input.shuffles import Shuffles, skip_gaps_when_repeating
 from tf_crossdev.input.stages import CannotMoveError, Dataset, Stage
 from tf_crossdev.transforms import digests
-
-_FILES_TO_SIZE = 64
-_BYTES_TO_COMPARE = 256
 
 
 class Aligned:
@@ -27,7 +24,6 @@ class Aligned:
     def __init__(self, dataset: Dataset, comm: Communicator, earlier: Any = None) -> None:
         """`earlier` is the `order()` of a run to go on from. Raises `MismatchError`."""
         self.top, self._comm = Stage(dataset), comm
-        self._whole: dict[Stage, Dataset] = {}
         self.obstacle = ""  # Why the workers may not read alike even so.
         self.folders_differ = False
         stages = self.top.walk()
@@ -76,7 +72,7 @@ class Aligned:
         gaps = earlier and earlier.get("gaps")
         must_move = bool(gaps) and skip_gaps_when_repeating(self.top, shuffles, gaps)
         try:
-            self.whole(self.top)
+            Rebuilt(self.top)
         except CannotMoveError as error:
             if must_move:
                 raise CrossDevError(
@@ -86,7 +82,6 @@ class Aligned:
                 ) from None
             for stage in stages:
                 stage.seeds = stage.order = None
-            self._whole.clear()
 
     def order(self) -> dict[str, Any]:
         """What an equal pipeline needs to give the same batches, whatever chance has done to it."""
@@ -107,27 +102,6 @@ class Aligned:
     def _listed(self) -> str:
         return base64.b64encode(self.listed_rows()[self._listing.order]).decode()
 
-    def whole(self, stage: Stage) -> Dataset:
-        """The pipeline up to `stage`, undivided. What needs no change is the user's own object."""
-        if stage not in self._whole:
-            inputs = [] if stage.kind == "cache" else [self.whole(one) for one in stage.inputs]
-            is_same = all(
-                new is old.dataset for new, old in zip(inputs, stage.inputs, strict=False)
-            )
-            is_same = is_same and stage.seeds is stage.order is stage.between is None
-            self._whole[stage] = stage.dataset if is_same else stage.on(inputs)
-        return self._whole[stage]
-
-    def file_that_differs(self) -> str | None:
-        """By a sample: the sizes of some files, and a few bytes of one."""
-        names = self._listing.sample_of_names()
-        own = [_size(name) for name in names], names and _some_bytes(names[0])
-        everyones = any_tensor.share(self._comm, own, "a sample of files")
-        by_file = zip(names, *(sizes for sizes, _ in everyones), strict=False)
-        odd = [name for name, *sizes in by_file if len(set(sizes)) > 1]
-        odd += names[:1] * any(some != everyones[0][1] for _, some in everyones)
-        return os.fsdecode(odd[0]) if odd else None
-
     def _source_digests(self, stages: list[Stage], cardinality: int) -> dict[str, int]:
         found: dict[str, list[int]] = {"listing": [], "rest": [], "loosely": []}
         for stage in stages:
@@ -135,6 +109,9 @@ class Aligned:
                 exact = loose = digests.of_tensor(tensor)
                 if tensor.dtype == tf.string:  # Files may lie elsewhere, and come in any order.
                     loose = int(digests.of_rows(base_names(tf.reshape(tensor, [-1]))).sum())
+                elif stage.kind == "tensor" and tensor.dtype.is_integer and tensor.ndim == 1:
+                    # Such as the starts of windows, which Keras shuffles beforehand.
+                    loose = int(digests.of_rows(tensor).sum())
                 found["listing" if stage in self._listing.stages else "rest"].append(exact)
                 found["loosely"].append(loose)
         return {key: digests.of_array([cardinality, *numbers]) for key, numbers in found.items()}
@@ -188,28 +165,9 @@ class _Listing(NamedTuple):
         columns = [digests.of_rows(base_names(x) if by_base_name else x) for x in self._tensors()]
         return digests.of_rows(np.stack(columns, 1)) if columns else np.zeros(0, np.int64)
 
-    def sample_of_names(self) -> list[bytes]:
-        names = []
-        for tensor in (x for x in self._tensors() if x.dtype == tf.string):
-            places = np.arange(len(tensor))[self.order][:: -(-len(tensor) // _FILES_TO_SIZE)]
-            names += list(tf.gather(tensor, places).numpy().ravel()[:_FILES_TO_SIZE])
-        return names
-
 
 def base_names(tensor: Any) -> Any:
     """A string that is no path, as in a record, is left as it is."""
     if not isinstance(tensor, tf.Tensor) or tensor.dtype != tf.string:
         return tensor
     return tf.strings.regex_replace(tensor, "^.*/", "")
-
-
-def _size(name: bytes) -> int:
-    return os.path.getsize(name) if os.path.isfile(name) else -1
-
-
-def _some_bytes(name: bytes) -> str:
-    if not (os.path.isfile(name) and os.access(name, os.R_OK)):
-        return ""
-    with open(name, "rb", buffering=0) as file:
-        file.seek(_size(name) // 2)
-        return file.read(_BYTES_TO_COMPARE).hex()

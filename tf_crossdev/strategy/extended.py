@@ -43,6 +43,7 @@ class Extended(_tf.MirroredExtended):
         self._devices = devices
         self.scope_hook, self.settings = scope_hook, settings
         self.input_clock, self.input_latest, self._divide_input = Clock(), Latest(), divide_input
+        self._is_users_input = True
         self._warned: set[str] = set()
         self._group_ops, self._lone_ops = ops, lone_ops
         self.failed_steps = FailedSteps(self.comm)
@@ -217,16 +218,17 @@ class Extended(_tf.MirroredExtended):
             self._divide_input,
             self.warn_once,
             self._group_ops._membership.cpus,
+            self._is_users_input,
         )
 
     @contextlib.contextmanager
     def input_undivided(self) -> Iterator[None]:
         """For a pipeline that the user has not written, and so cannot change."""
-        before, self._divide_input = self._divide_input, False
+        before, self._is_users_input = self._is_users_input, False
         try:
             yield
         finally:
-            self._divide_input = before
+            self._is_users_input = before
 
     def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> DistributedDataset:
         _require_per_worker(options)
