@@ -67,7 +67,9 @@ class SharedSlot(_tf.ResourceVariable):
 
     @property
     def handle(self) -> tf.Tensor:
-        if not (self._is_pinned or is_reading_a_rule()):
+        # A SavedModel's graph takes only the handle's type; the value is read eagerly.
+        is_exported = not _tf.executing_eagerly_outside_functions()
+        if not (self._is_pinned or is_reading_a_rule() or is_exported):
             self._is_pinned = not tf.executing_eagerly()
             if self._is_pinned and self.region is not None:
                 self.region.pin()
