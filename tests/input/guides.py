@@ -304,6 +304,13 @@ def normalized_and_discretized(*_):
 
 
 @pipeline
+def normalized_with_statistics_of_a_shuffled_sample(*_):
+    ages = table().map(lambda x, _: x["age"])
+    normal = adapted(layers.Normalization(axis=None), ages.shuffle(COUNT).batch(5).take(2))
+    return ages.shuffle(COUNT).batch(5).map(normal)
+
+
+@pipeline
 def weights_by_class_and_a_missing_input(*_):
     return table().map(lambda x, y: ((x["age"], None), y, tf.gather([1.0, 4.0], y))).batch(5)
 

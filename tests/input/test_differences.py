@@ -91,11 +91,14 @@ def test_python_data_that_differs_by_worker_is_refused_unless_the_chiefs_is_aske
     assert_equals_one_process(script, (2, 1), divide_input=False)
 
 
-def test_a_shuffle_does_not_hide_data_that_differs_by_worker():
+def test_a_shuffle_does_not_hide_data_that_differs_by_worker(tmp_path):
     def work(strategy):
         rank = strategy.rank
         sources = [
             generated(range(rank, 8, 2)),
+            generated(range(rank, 8, 2)).cache(),
+            generated(range(rank, 8, 2)).cache(str(tmp_path / "cache")),
+            Dataset.range(4).map(lambda x: 2 * x + rank),
             Dataset.range(8).filter(lambda x: x % 2 == rank),
             Dataset.from_tensor_slices(tf.ragged.constant([[rank], [1, 2]])),
         ]
@@ -103,6 +106,14 @@ def test_a_shuffle_does_not_hide_data_that_differs_by_worker():
 
     for errors in workers.run_strategy(work, 2):
         assert all(map(names_the_ways_out, errors)), errors
+
+
+def test_what_has_no_rows_to_divide_is_refused():
+    def work(strategy):
+        return workers.error_of(read, strategy, Dataset.range(4).window(2))
+
+    for kind, message in workers.run_strategy(work, 2):
+        assert kind == "TypeError" and "cannot be divided" in message
 
 
 def test_a_graph_names_the_ways_out_too():

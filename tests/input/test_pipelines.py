@@ -323,7 +323,7 @@ def test_workers_whose_shuffles_have_drifted_apart_take_the_chiefs_batches(trace
 
 def test_a_map_that_differs_between_workers_is_not_divided():
     def make(rank):
-        return parsed().shuffle(9).map(lambda x: x + rank).batch(4)
+        return parsed().shuffle(9).map(lambda x: tf.cast(x, tf.float32) + rank).batch(4)
 
     batches, way, lines = distributed(make)
     keras.utils.set_random_seed(1)

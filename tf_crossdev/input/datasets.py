@@ -36,6 +36,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         """`remake` gives the stream in an earlier `order()`."""
         self._stream, self._cardinality, self._remake = stream, cardinality, remake
         self._counters: list[tf.Variable] = []  # Of its iterators' steps, in the order made.
+        self._from_start: tf.data.Dataset | None = None
 
     @_tf.unconverted
     def __iter__(self) -> "DistributedIterator":
@@ -46,7 +47,14 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         return _Resumable(iterator, reader, self, len(self._counters) - 1)
 
     def _elements(self, skip: int) -> tf.data.Dataset:
-        return self._for_worker(self._stream.reader.elements(self._stream.head, skip))
+        reader, head = self._stream.reader, self._stream.head
+        if skip or is_symbolic(head):
+            return self._for_worker(reader.elements(head, skip))
+        # One object for all passes: the shuffle in a `choose_from_datasets` counts them there.
+        if self._from_start is None:
+            with tf.init_scope():
+                self._from_start = self._for_worker(reader.elements(head, 0))
+        return self._from_start
 
     def _for_worker(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         stream = self._stream
@@ -73,7 +81,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     def follow(self, order: Any) -> None:
         if order and self._remake:
-            self._stream = self._remake(order)
+            self._stream, self._from_start = self._remake(order), None
 
     def pass_over(self, steps: int) -> None:
         """Leaves the pipeline as a pass of so many steps would. A shuffle counts its passes."""

@@ -39,6 +39,12 @@ def from_global(dataset: Any, setting: Setting) -> DistributedDataset:
             f"The dataset yields scalars ({dataset.element_spec}), which cannot be divided among "
             "replicas. Batch it, by the global batch size."
         )
+    known = *rows.SPECS, _tf.NoneTensorSpec, tf.OptionalSpec
+    if setting.replicas > 1 and (odd := [x for x in specs if not isinstance(x, known)]):
+        raise TypeError(
+            f"The dataset yields {odd[0]}, which cannot be divided among replicas. Map it to "
+            "dense, ragged or sparse tensors."
+        )
     if is_symbolic(dataset):
         if _divides(setting):
             not_divided(setting, "it was made inside a graph. Make it eagerly.")
@@ -82,7 +88,7 @@ def _stream(dataset: tf.data.Dataset, setting: Setting, earlier: Any, taps: bool
     if not setting.takes_chiefs or _is_off(dataset):
         files.require_same_sample()
     if caching.has_shared_writer(top, comm):
-        stream.reader.variation = Variation(comm, True)
+        variation.leave_to_chief()
         stream.reader.different_batches.message = _CHIEF_ALONE
         return stream if comm.rank == 0 else stream._replace(head=stream.head.take(0))
     if not _divides(setting) or (split := _split(aligned, whole, files, setting)) is None:

@@ -10,6 +10,7 @@ from tf_crossdev.errors import MismatchError
 
 PER_WORKER_ADVICE = "for data that differs by worker, use distribute_datasets_from_function"
 DIFFERENT_BATCHES = "The workers read different batches"
+DIFFERENT_GENERATORS = "The workers' generators yield different data"
 DIFFERENT_LENGTHS = "The workers' datasets are not equally long"
 WAYS_OUT = (
     "If they are meant to be the same, seed the data alike on all workers "

@@ -102,6 +102,16 @@ class Function:
         captured = [number for x in self.trace.captured_inputs for number in self._digests_of(x)]
         return digests.of_array([digests.of_bytes(b"".join(parts)), *captured])
 
+    def fixed_tensors(self) -> Iterator[tf.Tensor]:
+        """Yields its constants, and the plain tensors that it has captured."""
+        protos = [node.attr["value"].tensor for node in self.nodes if node.op == "Const"]
+        for proto in protos:
+            if proto.dtype not in (tf.resource, tf.variant):
+                yield tf.io.parse_tensor(proto.SerializeToString(), proto.dtype)
+        yield from (
+            x for x in self.trace.captured_inputs if x.dtype not in (tf.resource, tf.variant)
+        )
+
     def _digests_of(self, captured: Any) -> Iterator[int]:
         if captured.dtype not in (tf.resource, tf.variant):
             yield digests.of_tensor(captured)

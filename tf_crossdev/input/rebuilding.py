@@ -17,12 +17,13 @@ class Rebuilt:
 
     def _build(self, stage: Stage) -> Dataset:
         inputs = [self[one] for one in stage.inputs]
-        if stage.kind == "cache":
+        is_same = all(new is old.dataset for new, old in zip(inputs, stage.inputs, strict=True))
+        if stage.is_memory_cache:
             # It may be full already. Only a wrong order of its contents is worth losing that.
             cores = next(filter(None, (one.cores for one in stage.walk())), None)
-            return stage.cache_for(cores, inputs[0]) if cores else stage.dataset
-        is_same = all(new is old.dataset for new, old in zip(inputs, stage.inputs, strict=True))
-        dataset = stage.dataset if is_same and not stage.is_changed else stage.on(inputs)
+            dataset = stage.cache_for(cores, inputs[0]) if cores else stage.dataset
+        else:
+            dataset = stage.dataset if is_same and not stage.is_changed else stage.on(inputs)
         return stage.tap(dataset) if stage.tap else dataset
 
 

@@ -56,7 +56,9 @@ def _keeps_rows(op: tf.Operation, has_rows: list[bool]) -> bool:
     rank = op.outputs[0].shape.rank if op.outputs else None
     match op.type:
         case "ParseExampleV2":  # It pads a feature of no fixed length to the batch's longest.
-            return only == 0 and all(x.shape[1:].is_fully_defined() for x in op.outputs)
+            is_dense = len(op.outputs) == len(op.get_attr("Tdense"))
+            is_fixed = all(x.shape[1:].is_fully_defined() for x in op.outputs)
+            return only == 0 and is_dense and is_fixed
         case "OneHot":
             return only == 0 and _spares_rows(op.get_attr("axis"), rank)
         case "Squeeze":

@@ -138,6 +138,10 @@ class Stage:
         return os.fsdecode(tf.constant(self.dataset._path).numpy()) if is_snapshot else ""
 
     @property
+    def is_memory_cache(self) -> bool:
+        return self.kind == "cache" and not self.writes_to
+
+    @property
     def is_opaque(self) -> bool:
         """Whether nothing is known of what it does. `enumerate` hides its counter so too."""
         if self.kind == "variant":
@@ -226,6 +230,8 @@ class Stage:
                 length, calls = self.cycle_length or int(node._cycle_length), self.parallel_calls
                 calls = min(calls, length) if calls and self.cycle_length else calls
                 return source.interleave(apply, length, node._block_length, calls)
+            case "cache" if self.writes_to:
+                return source.cache(node._filename)
             case "directed_interleave":
                 return type(node)(source, others, node._stop_on_empty_dataset)
             case "dense_to_ragged":
@@ -246,7 +252,7 @@ class Stage:
 
     def cache_for(self, cores: int, source: Dataset) -> Dataset:
         """Returns this cache on another input. Later loops get the same one, and find it full."""
-        return self.kept(f"cache_{cores}", lambda: source.cache(self.dataset._filename))
+        return self.kept(f"cache_{cores}", source.cache)
 
     def kept(self, name: str, make: Callable[[], Any]) -> Any:
         """Returns a value that is made once, and lives as long as the user's dataset."""

@@ -23,6 +23,7 @@ from tf_crossdev.transforms import digests, rows
 _RANDOM_STAGES = re.compile("shuffle|random|data_service")
 _VARYING_OPS = re.compile("Shuffle|Variable|Timestamp|PyFunc")
 _SELECTING = ("filter", "flat_map", "interleave", "take_while")
+_LARGER_THAN_STATISTICS = 1 << 14  # Elements.
 
 
 class Tap:
@@ -62,22 +63,38 @@ class Tap:
 
 
 class Variation:
-    def __init__(self, comm: Communicator, is_random: bool, tapped: Any = ()) -> None:
-        """`tapped` are the generators' stages."""
-        self._comm, self._is_random, self._tapped = comm, is_random, tapped
+    """Judges a difference between the workers' batches."""
+
+    def __init__(
+        self, comm: Communicator, is_random: bool, selects_alike: bool = True, tapped: Any = ()
+    ) -> None:
+        """`tapped` are the stages that have been given a `Tap`."""
+        self._comm, self._is_random = comm, is_random
+        self._selects_alike, self._tapped = selects_alike, tapped
 
     def require_harmless(self, what: str) -> Any:
-        """Raises `MismatchError` unless chance or timing explains a difference."""
-        is_harmless: Any = self._is_random
+        """Raises `MismatchError` unless chance or timing explains the difference."""
+        is_explained: Any = self._is_random
         if self._tapped:
             own = tf.numpy_function(self._numbers, [], tf.int64)
             own = tf.ensure_shape(own, [1, len(self._tapped), 2])
             (table,), _ = self._comm.all_gather([own], label="how generators begin")
             firsts, restarts = tf.unstack(table, 2, axis=2)
             differ = (firsts != firsts[0]) & (firsts != 0) & (firsts[0] != 0)
+            self._require(~tf.reduce_any(differ), failures.DIFFERENT_GENERATORS)
             # How far a dropped generator was read ahead depends on timing, as in one process.
             is_explained = tf.logical_or(self._is_random, tf.reduce_any(restarts > 0))
-            is_harmless = is_explained & ~tf.reduce_any(differ)
+        return self._require(tf.logical_and(is_explained, self._selects_alike), what)
+
+    def leave_to_chief(self) -> None:
+        """Has it accept that the other workers read nothing but their generators' first element."""
+        self._require(self._selects_alike, failures.DIFFERENT_BATCHES)
+        self._is_random = True
+        for stage in self._tapped if self._comm.rank else ():
+            if stage.tap and stage.kind == "from_generator":
+                list(stage.tap(stage.dataset).take(1))
+
+    def _require(self, condition: Any, what: str) -> Any:
         message = f"{what}. {failures.WAYS_OUT}"
 
         def refuse() -> bool:
@@ -87,7 +104,7 @@ class Variation:
             self._comm.all_gather([tf.zeros([1, self._comm.rank], tf.int64)], label=message)
             return False
 
-        return tf.cond(tf.convert_to_tensor(is_harmless), lambda: True, refuse)
+        return tf.cond(tf.convert_to_tensor(condition), lambda: True, refuse)
 
     def _numbers(self) -> np.ndarray:
         return np.array([[x.tap.numbers() if x.tap else (0, 0) for x in self._tapped]], np.int64)
@@ -98,13 +115,26 @@ def variation_of(top: Stage, setting: Setting, taps: bool) -> Variation:
     comm, stages = setting.comm, top.walk()
     if comm.size == 1 or setting.takes_chiefs:
         return Variation(comm, True)
-    generators = [x for x in top.walk(stop_at="cache") if x.kind == "from_generator" and taps]
+    generators = _to_tap(stages) if taps else []
     own = any(map(_is_random, stages)), _selection(stages), len(generators)
     randoms, selections, counts = zip(*any_tensor.share(comm, own, "random stages"), strict=True)
     generators = generators if len(set(counts)) == 1 else []
     for stage in generators:
         stage.tap = stage.kept("tap", Tap)
-    return Variation(comm, any(randoms) and len(set(selections)) == 1, generators)
+    return Variation(comm, any(randoms), len(set(selections)) == 1, generators)
+
+
+def _to_tap(stages: list[Stage]) -> list[Stage]:
+    """Returns the generators. A cache in memory cannot get a new input, so it stands in for its."""
+    caches = [stage for stage in stages if stage.is_memory_cache]
+    hidden = {one for cache in caches for one in cache.walk()[1:]}
+
+    def is_plain_generator(stage: Stage) -> bool:
+        before = stage.walk()
+        return any(x.kind == "from_generator" for x in before) and not any(map(_is_random, before))
+
+    found = [x for x in stages if x.kind == "from_generator" or x.is_memory_cache]
+    return [stage for stage in found if stage not in hidden and is_plain_generator(stage)]
 
 
 def _is_random(stage: Stage) -> bool:
@@ -124,12 +154,22 @@ def _varies(function: Function) -> bool:
 def _selection(stages: list[Stage]) -> int:
     """Digests what picks a worker's examples and is not compared elsewhere.
 
-    Maps are left out: a layer that was adapted to shuffled data differs in its last bits.
+    Of a map, small constants that are no integers are left out: those of a layer that was adapted
+    to shuffled data differ harmlessly.
     """
-    functions = [f for stage in stages if stage.kind in _SELECTING for f in stage.functions]
-    fixed = [f.digest() for f in functions if not _varies(f) and "GeneratorDataset" not in f.kinds]
-    composites = [x for stage in stages for x in stage.composite_sources()]
-    return digests.of_array([*fixed, digests.of_batch(composites)])
+    numbers = [digests.of_batch([x for stage in stages for x in stage.composite_sources()])]
+    for stage in stages:
+        for function in () if stage.has_generator else stage.functions:
+            if _varies(function):
+                continue
+            if stage.kind in _SELECTING:
+                numbers.append(function.digest())
+            numbers += [
+                digests.of_tensor(x)
+                for x in function.fixed_tensors()
+                if x.dtype.is_integer or x.shape.num_elements() > _LARGER_THAN_STATISTICS
+            ]
+    return sum(numbers)
 
 
 def holds_other_examples(top: Stage, comm: Communicator) -> bool:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_crossdev import _tf
 from tf_crossdev.transforms.packing import Count, even_bound
 
-_SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
+SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 
 def is_tensor(leaf: object) -> bool:
@@ -24,7 +24,7 @@ def tensors_of(batch: Any) -> list[Any]:
 
 
 def specs_of(spec: Any) -> list[Any]:
-    return [leaf for leaf in tf.nest.flatten(spec) if isinstance(leaf, _SPECS)]
+    return [leaf for leaf in tf.nest.flatten(spec) if isinstance(leaf, SPECS)]
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -111,7 +111,7 @@ def any_rows_spec(spec: Any) -> Any:
     """The spec of a batch like `spec` with any number of rows."""
 
     def one(leaf: Any) -> Any:
-        if not isinstance(leaf, _SPECS) or not leaf.shape.rank:
+        if not isinstance(leaf, SPECS) or not leaf.shape.rank:
             return leaf
         if isinstance(leaf, tf.RaggedTensorSpec):
             return tf.RaggedTensorSpec(
@@ -145,7 +145,7 @@ def no_rows(spec: Any) -> Any:
     """A batch of `spec` that is empty. Unknown dimensions are 0, and scalars are zeros."""
 
     def one(leaf: Any) -> Any:
-        if not isinstance(leaf, _SPECS):
+        if not isinstance(leaf, SPECS):
             return None
         dims = [0] if leaf.shape.rank is None else [d or 0 for d in any_rows(leaf.shape)]
         if isinstance(leaf, tf.SparseTensorSpec):
