@@ -14,6 +14,7 @@ import pytest
 import tf_crossdev
 from tests.calling import crowded
 from tests.keras.parity import assert_close, assert_identical, data, network, trained
+from tf_crossdev.calling import parcels
 
 pytestmark = pytest.mark.integrations
 ROOT = Path(__file__).parents[2]
@@ -71,7 +72,8 @@ def test_an_exception_and_a_want_of_resources_are_named(ray):
         tf_crossdev.ray.launch(print, 2, resources_per_worker={"CPU": 2}, timeout=2)
 
 
-def test_64_actors_of_one_node_meet(ray):
+def test_64_actors_of_one_node_meet(ray, monkeypatch):
+    monkeypatch.setattr(parcels, "keras_support", lambda: None)  # Or each would load TensorFlow.
     met = tf_crossdev.ray.launch(crowded.meet, 64, resources_per_worker={"CPU": 0.01})
     assert met == [list(range(64))] * 64
 

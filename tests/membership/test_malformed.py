@@ -99,7 +99,7 @@ def test_the_collective_engine_refuses_a_negative_row_count():
     round_ = CollectiveRound(0, ["worker 0", "worker 1"], 1)
     round_._agree = lambda *_, **__: tf.constant(True)
     round_._gather = lambda own, _: tf.stack([own, -tf.ones_like(own)])
-    with pytest.raises(CrossDevError, match="worker 1 has announced an impossible size"):
+    with pytest.raises(CrossDevError, match="an impossible size"):
         round_.all_gather([tf.ones([2])], False, "")
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev.comm import checks
 from tf_crossdev.comm.communicator import Tensors
-from tf_crossdev.errors import CrossDevError, MismatchError
+from tf_crossdev.errors import MismatchError
 from tf_crossdev.transforms import packing, wire
 from tf_crossdev.transforms.numbers import HALVES, finish
 
@@ -204,15 +205,8 @@ class CollectiveRound:
     def _gather_counts(self, own: tf.Tensor) -> tf.Tensor:
         """Gathers sizes and checks them. TensorFlow would take -1 for "whatever is left"."""
         counts = self._gather(own, _Use.ROWS)
-        is_wrong = tf.reduce_any((counts < 0) | (counts >= _MAX_COUNT), 1)
-        words = f"has announced an impossible size in round {self._number}."
-        if tf.executing_eagerly():
-            for rank in tf.where(is_wrong)[:, 0]:
-                raise CrossDevError(f"{self._names[int(rank)]} {words}")
-            return counts
-        report = [tf.boolean_mask(self._names, is_wrong), words]
-        with tf.control_dependencies([tf.Assert(~tf.reduce_any(is_wrong), report)]):
-            return tf.identity(counts)
+        possible = (counts >= 0) & (counts < _MAX_COUNT)
+        return checks.required(possible, "an impossible size", [counts])[0]
 
     def _gather_ragged(self, words: tf.Tensor, lengths: tf.Tensor) -> list[tf.Tensor]:
         padding = tf.reduce_max(lengths) - lengths[self._rank] + 1
