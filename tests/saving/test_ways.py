@@ -77,6 +77,24 @@ def test_any_worker_saves_alone_inside_the_scope_and_waits_for_nobody(tmp_path):
     assert workers.run_strategy(work, 2) == [[{i} for i in range(12)]] * 2
 
 
+def test_a_method_that_writes_only_on_the_chief_is_not_done_by_another(tmp_path):
+    def work(strategy):
+        class Own(ways.Preset):
+            def save_to_preset(self, preset_dir):
+                if strategy.is_chief:
+                    super().save_to_preset(preset_dir)
+
+        with strategy.scope():
+            fill(model := ways.network(kind=Own), 3)
+        if strategy.is_chief:
+            workers.wait_for((tmp_path / "m").exists)
+        model.save_to_preset(tmp_path / "m")
+        strategy.barrier()
+        return WAYS["save_to_preset"].read(model, tmp_path)
+
+    assert workers.run_strategy(work, 2) == [{3}] * 2
+
+
 def test_saves_without_collectives_between_them_end_with_the_last(tmp_path):
     def work(strategy):
         way, seen = WAYS["Checkpoint.write"], []

@@ -141,6 +141,9 @@ class Draft(contextlib.ExitStack):
             self.push(stack.pop_all())
         self.path = str(self._written) if name is None else os.path.join(self._written, name)
 
+    def is_empty(self) -> bool:
+        return not any(self._written.glob("*"))
+
     def commit(self, when_ready: Callable[[], None] = lambda: None) -> None:
         """Moves all that was written into place, as one change that survives a power cut."""
         if not (stores.exists(f"{self.scratch}/{_HEARTBEAT}") and self._written.is_dir()):

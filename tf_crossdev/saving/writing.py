@@ -62,10 +62,13 @@ def save(
             return True
         target = Target.of(path, is_folder=layout.is_folder)
 
-        def commit(draft: Draft) -> None:
+        def commit(draft: Draft) -> bool:
+            """Returns whether there were files. A user's method may write only on the chief."""
             write(draft.path)
+            has_files = not draft.is_empty()
             draft.commit()
             afterwards()
+            return has_files
 
         if team is not None and team.comm.size > 1:
             return _save_together(target, layout, commit, team)
@@ -84,7 +87,7 @@ def _prepare(target: Target, layout: Layout) -> tuple[str, str]:
     return anchor, receipts.digest(receipts.current_job().token, os.path.basename(anchor))
 
 
-def _save_unless_done(target: Target, layout: Layout, commit: Callable[[Draft], None]) -> bool:
+def _save_unless_done(target: Target, layout: Layout, commit: Callable[[Draft], bool]) -> bool:
     anchor, topic = _prepare(target, layout)
     job = receipts.current_job()
     ticket = job.next_ticket((anchor, layout.kind), target.name or "")
@@ -93,15 +96,13 @@ def _save_unless_done(target: Target, layout: Layout, commit: Callable[[Draft], 
         return ticket is not None and receipts.has_receipt(ticket, target, anchor, layout.kind)
 
     with election.first_to_come(target, topic, is_done, job.timeout) as draft:
-        if draft is not None:
-            commit(draft)
-            if ticket is not None:
-                job.leave_receipt(ticket, target, anchor, layout.kind)
+        if draft is not None and commit(draft) and ticket is not None:
+            job.leave_receipt(ticket, target, anchor, layout.kind)
     return draft is not None
 
 
 def _save_together(
-    target: Target, layout: Layout, commit: Callable[[Draft], None], team: Team
+    target: Target, layout: Layout, commit: Callable[[Draft], bool], team: Team
 ) -> bool:
     outcomes.check(team.comm)  # A worker that is here by itself fails before it has made a draft.
     with outcomes.shared(team.comm):

@@ -14,7 +14,7 @@ _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _ELEMENTS_A_READ = 1 << 24
 
 
-def check(checkpoint: Any, prefix: str) -> None:
+def check(checkpoint: Any, prefix: str, io_device: str | None) -> None:
     """Reads all of the checkpoint, and compares it with the objects that it is for."""
     reader = tf.compat.v1.train.NewCheckpointReader(prefix)
     shapes, graph = reader.get_variable_to_shape_map(), TrackableObjectGraph()
@@ -24,7 +24,7 @@ def check(checkpoint: Any, prefix: str) -> None:
     tables = tuple(f"{x.registered_saver.object_name}/" for x in graph.nodes if _is_table(x))
     dtypes = reader.get_variable_to_dtype_map()
     for keys in _batches({key: x for key, x in shapes.items() if not key.startswith(tables)}):
-        with tf.device("/device:CPU:0"):  # It verifies their checksums.
+        with tf.device(io_device), tf.device("/device:CPU:0"):  # It verifies their checksums.
             tf.raw_ops.RestoreV2(
                 prefix=prefix,
                 tensor_names=keys,

@@ -72,6 +72,15 @@ def _synchronous(options: Any) -> Any:
     return options
 
 
+def _through_this_host(options: Any) -> Any:
+    """A draft may be on this host's disk, which the remote devices of a cluster do not see."""
+    jobs = {tf.DeviceSpec.from_string(x.name).job for x in tf.config.list_logical_devices()}
+    if "localhost" in jobs and len(jobs) > 1 and not options.experimental_io_device:
+        options = copy.copy(options)
+        options.experimental_io_device = "/job:localhost"
+    return options
+
+
 def _without_async(original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
     options = args[1] if args[1:] else kwargs.pop("options", None)
     return original(checkpoint, *args[:1], options=options and _synchronous(options), **kwargs)
@@ -91,7 +100,7 @@ def _unless_only_in_memory(original: Original, *args: Any, **kwargs: Any) -> Non
 def _write(
     original: Original, checkpoint: Any, file_prefix: Any, options: Any = None, **more: Any
 ) -> Any:
-    options = _synchronous(options)
+    options = _through_this_host(_synchronous(options))
     if tf.inside_function() and not (writing.is_saving() or _tf.is_compiling_or_exporting()):
         return _write_in_graph(lambda x: original(checkpoint, x, options, **more), file_prefix)
     if not tf.executing_eagerly():
@@ -157,11 +166,12 @@ def _add_data_file(prefix: str) -> None:
     """Changes the names of all data files, which hold their number."""
     before, extra = _data_files(prefix), f"{prefix}.extra"
     key = f"tf_crossdev/padding/{len(before)}"
-    tf.raw_ops.SaveV2(prefix=extra, tensor_names=[key], shape_and_slices=[""], tensors=[0])
     _move_checkpoint(prefix, old := f"{prefix}.old")
-    tf.raw_ops.MergeV2Checkpoints(
-        checkpoint_prefixes=[old, extra], destination_prefix=prefix, delete_old_dirs=False
-    )
+    with tf.device(None), tf.device("/device:CPU:0"):
+        tf.raw_ops.SaveV2(prefix=extra, tensor_names=[key], shape_and_slices=[""], tensors=[0])
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=[old, extra], destination_prefix=prefix, delete_old_dirs=False
+        )
 
 
 def _move_checkpoint(source: str, target: str) -> None:
@@ -196,19 +206,28 @@ def _read(original: Original, checkpoint: Any, save_path: Any, options: Any = No
     def load() -> Any:
         with table_checkpoints.checking_once():
             with outcomes.shared(comm):
-                checkpoint_checks.check(checkpoint, prefix)
+                checkpoint_checks.check(checkpoint, prefix, options.experimental_io_device)
             return original(checkpoint, prefix, options)
 
     return load() if comm.size > 1 else reading.consistently(f"{prefix}.index", load)
 
 
-def _export(original: Original, obj: Any, export_dir: Any, *args: Any, **kwargs: Any) -> Any:
+def _export(
+    original: Original,
+    obj: Any,
+    export_dir: Any,
+    signatures: Any = None,
+    options: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     if not isinstance(obj, _tf.Trackable) or not tf.executing_eagerly():
-        return original(obj, export_dir, *args, **kwargs)
+        return original(obj, export_dir, signatures, options, *args, **kwargs)
+    options = _through_this_host(options or tf.saved_model.SaveOptions())
     results: list[Any] = [([], {})]  # The nodes that were saved, and their paths.
 
     def write(path: str) -> None:
-        results.append(original(obj, path, *args, **kwargs))
+        results.append(original(obj, path, signatures, options, *args, **kwargs))
 
     def assist() -> None:
         with tempfile.TemporaryDirectory() as folder:
