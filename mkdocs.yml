@@ -5,6 +5,7 @@ nav:
   - strategy.md
   - keras.md
   - tf_keras.md
+  - saving.md
   - tables.md
   - verify.md
   - migrating.md

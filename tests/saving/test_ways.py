@@ -252,3 +252,19 @@ def test_all_take_part_in_saving_a_sync_on_read_variable_and_one_writes(tmp_path
         return len(commits), saved, float(tf.saved_model.load(tmp_path / "m").total)
 
     assert workers.run_strategy(work, 2) == [(2, 3, 3), (0, 3, 3)]
+
+
+def test_the_chief_exports_a_trained_model_with_its_optimizer_inside_the_scope(tmp_path):
+    def work(strategy):
+        model = compiled_network(strategy.scope)
+        trained(model, *data(4), epochs=1)
+        if strategy.is_chief:
+            with strategy.scope():
+                tf.saved_model.save(model, tmp_path)
+        strategy.barrier()
+        return [x.numpy() for x in model.optimizer.variables]
+
+    state = workers.run_strategy(work, 2)[1]
+    loaded = tf.saved_model.load(tmp_path).optimizer._variables
+    assert len(state) > 2 and state[-1].any()
+    np.testing.assert_equal([x.numpy() for x in loaded], state)

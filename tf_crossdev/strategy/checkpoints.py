@@ -236,5 +236,6 @@ def _export(
     objects = tf.train.TrackableView(obj).descendants()
     require_whole_step(objects)
     comm = group_that_holds(x for x in objects if not isinstance(x, Table))  # A table refuses.
-    writing.save(export_dir, write, Layout(is_folder=True), Team(comm, assist))
+    with _tf.without_strategy():  # Keras makes a variable for each that it exports.
+        writing.save(export_dir, write, Layout(is_folder=True), Team(comm, assist))
     return results[-1]
