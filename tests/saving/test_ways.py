@@ -77,6 +77,22 @@ def test_any_worker_saves_alone_inside_the_scope_and_waits_for_nobody(tmp_path):
     assert workers.run_strategy(work, 2) == [[{i} for i in range(12)]] * 2
 
 
+def test_the_chief_writes_if_it_comes_within_its_head_start(tmp_path):
+    def work(strategy):
+        way = WAYS["Checkpoint.write"]
+        fill(model := ways.made(way, strategy), strategy.rank)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(election, "_HEAD_START_SECONDS", 60)
+            if strategy.is_chief:
+                workers.wait_for((tmp_path / "waiting").exists)
+            else:
+                patch.setattr(time, "sleep", lambda _: (tmp_path / "waiting").touch())
+            way.saver(model, tmp_path)()
+        return way.read(model, tmp_path)
+
+    assert workers.run_strategy(work, 2) == [{0}] * 2
+
+
 def test_a_method_that_writes_only_on_the_chief_is_not_done_by_another(tmp_path):
     def work(strategy):
         class Own(ways.Preset):

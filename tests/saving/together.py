@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import pytest
 import tensorflow as tf
 
 from tests import workers
 from tests.saving import watching, ways
 from tests.saving.ways import fill
+from tf_crossdev.saving import election
 
 
 def saved_by_all(strategy, chosen, root):
@@ -21,7 +23,8 @@ def saved_by_all(strategy, chosen, root):
             strategy.barrier()
             if late == strategy.rank:
                 workers.wait_for(done.exists)
-            with watching.commits() as commits:
+            with watching.commits() as commits, pytest.MonkeyPatch.context() as patch:
+                patch.setattr(election, "_HEAD_START_SECONDS", 0)  # So that their claims race.
                 save()
             if late is not None:
                 done.touch()

@@ -18,7 +18,18 @@ from tf_crossdev.membership.waiting import WARN_EVERY_SECONDS
 from tf_crossdev.saving import outcomes
 
 SILENCE_SECONDS = 30.0  # Without a heartbeat for this long, a writer counts as dead.
+_HEAD_START_SECONDS = 0.5
 _chance = random.SystemRandom()  # Workers seed the global generator alike.
+
+
+def another_comes(target: Target, topic: str, is_done: Callable[[], bool]) -> bool:
+    """Gives the chief a moment to claim the save. Returns whether any worker has."""
+    start = time.monotonic()
+    while not (target.tagged(topic) or is_done()):
+        if (waited := time.monotonic() - start) > _HEAD_START_SECONDS:
+            return False
+        time.sleep(0.002 + waited / 10)
+    return True
 
 
 @contextlib.contextmanager

@@ -47,6 +47,8 @@ class Job:
 
     def __init__(self, comm: Communicator | None, token: int) -> None:
         self.token, self.timeout, self.users = token, 600.0, 0
+        self.rank = comm.rank if comm else 0
+        self.own_paths: set[str] = set()  # Where it has saved with no other, without the digits.
         self.counts_apart = False  # Its count of collectives differs from other workers'.
         self._comm, self._lock = comm and weakref.proxy(comm), threading.Lock()
         self._collectives, self._saves = -1, collections.Counter[str]()

@@ -2,6 +2,7 @@
 
 import contextvars
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,6 +96,11 @@ def _save_unless_done(target: Target, layout: Layout, commit: Callable[[Draft], 
     def is_done() -> bool:
         return ticket is not None and receipts.has_receipt(ticket, target, anchor, layout.kind)
 
+    # Workers that come at about the same time save the chief's values.
+    pattern = re.sub(r"\d+", "", anchor)
+    defers = ticket is not None and job.rank > 0 and pattern not in job.own_paths
+    if defers and not election.another_comes(target, topic, is_done):
+        job.own_paths.add(pattern)
     with election.first_to_come(target, topic, is_done, job.timeout) as draft:
         if draft is not None and commit(draft) and ticket is not None:
             job.leave_receipt(ticket, target, anchor, layout.kind)
