@@ -6,14 +6,17 @@ import tensorflow as tf
 from absl import logging
 
 from tf_crossdev.launching import cores, quota
+from tf_crossdev.membership import schemas
 from tf_crossdev.membership.generation import Generation
+
+_PLACE = schemas.tuple_of(schemas.integer(), schemas.anything)
 
 
 def divide(generation: Generation) -> int:
     """Returns this worker's number of CPUs. All workers call it, before TensorFlow starts."""
     cores.schedule_as_batch()
     usable, limit = cores.usable(), quota.find()
-    everyones = generation.share("cpus", [usable[0], limit and limit.group])
+    everyones = generation.share("cpus", [usable[0], limit and limit.group], _PLACE)
     here = [everyones[rank] for rank in generation.own_host]
     count = max(1, len(usable) // sum(first == usable[0] for first, _ in here))
     if limit is None:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_crossdev.cluster.model import MAX_WORKERS_A_HOST
 from tf_crossdev.comm.engines.native import NativeCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
+from tf_crossdev.membership import schemas
 from tf_crossdev.membership.generation import Generation
 
 # With a core each, half a MiB stays in the cache. Workers that share cores must take turns for
@@ -47,7 +48,8 @@ class ShmCommunicator(NativeCommunicator):
             )
         super().__init__("shm", ranks.index(generation.rank), [generation.names[r] for r in ranks])
         self.local_rank, self.local_size = self.rank, self.size
-        masks = generation.share("cores", f"{sum(1 << core for core in os.sched_getaffinity(0)):x}")
+        mask = f"{sum(1 << core for core in os.sched_getaffinity(0)):x}"
+        masks = generation.share("cores", mask, schemas.matching("[0-9a-f]{1,16384}"))
         cores = functools.reduce(operator.or_, (int(masks[r], 16) for r in ranks)).bit_count()
         size = self._native.crossdev_memory_bytes(self.size)
         self._open(self._native.crossdev_open_shm, generation.shared_memory(size, self._new_memory))
