@@ -25,9 +25,10 @@ memory.main()
 sharded.main()
 one_process.main()
 if os.geteuid() == 0:
-    from benchmarks import across_hosts, overlap
+    from benchmarks import across_hosts, overlap, overlap_by_launcher
 
     across_hosts.main()
     overlap.main()
+    overlap_by_launcher.main()
 else:
     print("\nThe benchmark between hosts is left out: its network namespaces need root.")

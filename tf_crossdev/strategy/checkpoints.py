@@ -102,7 +102,8 @@ def _write(
 ) -> Any:
     options = _through_this_host(_synchronous(options))
     if tf.inside_function() and not (writing.is_saving() or _tf.is_compiling_or_exporting()):
-        return _write_in_graph(lambda x: original(checkpoint, x, options, **more), file_prefix)
+        in_graph = functools.partial(original, checkpoint, options=options, **more)
+        return _write_in_graph(in_graph, file_prefix, _objects_of(checkpoint))
     if not tf.executing_eagerly():
         return original(checkpoint, file_prefix, options, **more)
     prefix = _as_text(file_prefix)
@@ -180,11 +181,14 @@ def _move_checkpoint(source: str, target: str) -> None:
         shutil.move(Path(folder, file), target + file.removeprefix(name))
 
 
-def _write_in_graph(write: Callable[[tf.Tensor], tf.Tensor], prefix: Any) -> tf.Tensor:
+def _write_in_graph(
+    write: Callable[[tf.Tensor], tf.Tensor], prefix: Any, objects: list[Any]
+) -> tf.Tensor:
     """The graph's ops order the reads among its updates, so each worker runs them."""
 
     def commit(written: tf.Tensor, prefix: tf.Tensor) -> tf.Tensor:
         try:
+            require_whole_step(objects)
             _save(_as_text(prefix), lambda x: _move_checkpoint(_as_text(written), x), None, [])
         finally:
             shutil.rmtree(os.path.dirname(_as_text(written)))

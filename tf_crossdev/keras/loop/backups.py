@@ -20,6 +20,7 @@ from tf_crossdev.keras.loop import fingerprints, passes
 from tf_crossdev.keras.loop.backup_files import Folder, load_with_rows, pack, unpack
 from tf_crossdev.keras.loop.backup_slots import BackupError, Slot
 from tf_crossdev.keras.loop.csv_logs import Logs
+from tf_crossdev.saving import outcomes
 
 
 class Place(NamedTuple):
@@ -135,33 +136,34 @@ class Backups:
             self._folder.prepare(self._model)
 
     def save(self, epoch: int, steps: int, logs: Any) -> None:
-        self.is_due, inputs = False, self._loop.inputs
+        self.is_due = False
         metrics = [variable.numpy() for variable in self._model.metrics_variables if steps]
-        residuals = self._everyones_residuals()
-        if self._folder is None:
-            if stand_ins.tables_in(self._model):
+        residuals, has_tables = self._everyones_residuals(), stand_ins.tables_in(self._model)
+        with outcomes.shared(self._comm) if has_tables else contextlib.nullcontext():
+            if self._folder is not None:
+                place = {"epoch": epoch, "steps": steps, "logs": dict(logs or {})}
+                more = {"metrics": metrics, "residuals": residuals}
+                self._folder.save(self._model, place | more | self._own_state())
+            elif has_tables:
                 compat.pretend_to_save(self._model)
-            return
+
+    def _own_state(self) -> dict[str, Any]:
+        """Returns the part of a backup that needs no other worker."""
+        inputs = self._loop.inputs
         callbacks = {
             key: {name: getattr(callback, name) for name in names if hasattr(callback, name)}
             for key, callback, names in self._stateful()
         }
         shared = compat.global_seed_state()
-        state = {
-            "epoch": epoch,
-            "steps": steps,
+        return {
             "first_epoch": self.first_epoch,
-            "logs": dict(logs or {}),
-            "metrics": metrics,
             "generators": [np.array(state) for state in compat.seed_states(self._model)],
             "global_generator": None if shared is None else np.array(shared),
             "callbacks": callbacks,
             "csv_logs": self._logs.record(),
-            "residuals": residuals,
             "training": inputs[0].record(),
             "validation": inputs[1].record() if inputs[1:] else self._loop.validation,
         }
-        self._folder.save(self._model, state)
 
     @property
     def has_failed(self) -> bool:

@@ -59,7 +59,7 @@ class Passes:
         self.recorded: list[int] | None = None  # The same of an earlier run, while we follow it.
         self._latest: _Pass | None = None
         self.is_backed_up = False
-        self._hooks: EpochHooks | None = None
+        self.hooks: EpochHooks | None = None
         self._is_in_a_loop = False
         self._opened: Counts = []  # What the shuffles had drawn before the latest pass.
         self._resumed: Any = None  # A record of those, until a pass is opened.
@@ -77,13 +77,13 @@ class Passes:
         """Has it keep what `record` needs, from now on."""
         self.is_backed_up = True
         if (dataset := getattr(self._adapter, "py_dataset", None)) is not None:
-            self._hooks = EpochHooks(self._epochs.data_adapter, dataset)
-            loop.ending.enter_context(self._hooks.watched())
+            self.hooks = EpochHooks(self._epochs.data_adapter, dataset)
+            loop.ending.enter_context(self.hooks.watched())
 
     def _begin_validation(self, training: "Passes", record: Any) -> None:
         if record:
             self._follow_order(record)
-        own, theirs = self._shuffles(), training._shuffles()
+        own, theirs = self.shuffles(), training.shuffles()
         counts = own.counts() if own else []
         are_shared = own.shared_with(theirs) if own and theirs else [False] * len(counts)
         if any(x is None and is_shared for x, is_shared in zip(counts, are_shared, strict=True)):
@@ -92,11 +92,11 @@ class Passes:
             self.served = list(record["served"])
             for count in self.served:
                 self._pass_over(count)
-            if self._hooks and "hooks" in record:
+            if self.hooks and "hooks" in record:
                 with compat.loading_paused(self._epochs):
-                    self._hooks.replay(record["hooks"])
-            if training._hooks:  # To make this input, Keras has read from it.
-                training._hooks.undo_draws()
+                    self.hooks.replay(record["hooks"])
+            if training.hooks:  # To make this input, Keras has read from it.
+                training.hooks.undo_draws()
             if own and "counts" in record:  # Training has already set those that it shares.
                 own.set_counts(counts)
                 pairs = zip(record["counts"], are_shared, strict=False)
@@ -115,11 +115,11 @@ class Passes:
     def _is_read_again(self) -> bool:
         """A pass over a `PyDataset` that spans epochs must be read between their hooks."""
         is_last = len(self.served) == len(self.recorded or ())
-        return bool(is_last and self._hooks and self._epochs.steps_per_epoch)
+        return bool(is_last and self.hooks and self._epochs.steps_per_epoch)
 
     def open(self, skip: int) -> Feeds:
         """Opens the latest pass."""
-        if shuffles := self._shuffles():
+        if shuffles := self.shuffles():
             if record := self._resumed:
                 is_continued = len(self.served) == len(record["served"])
                 shuffles.set_counts(record["opened" if is_continued else "counts"], record["gaps"])
@@ -138,7 +138,7 @@ class Passes:
                 shuffles.end_pass(self._opened, self.served[-1])
             shuffles.leave_gap(start)
 
-    def _shuffles(self) -> Shuffles | None:
+    def shuffles(self) -> Shuffles | None:
         """Returns None where nothing needs their counts, which cost a copy of the dataset."""
         aligned = getattr(self._source, "aligned", None)
         is_needed = aligned is not None and (self.is_backed_up or aligned.shuffles.are_repeated)
@@ -151,15 +151,15 @@ class Passes:
     def record(self) -> dict[str, Any]:
         order = self._source.order() if hasattr(self._source, "order") else None
         record = {"served": list(self.served), "order": order}
-        if shuffles := self._shuffles():
+        if shuffles := self.shuffles():
             gaps = shuffles.gaps_since(self._opened)
             record |= {"counts": shuffles.counts(), "opened": self._opened, "gaps": gaps}
-        return record | ({"hooks": self._hooks.record()} if self._hooks else {})
+        return record | ({"hooks": self.hooks.record()} if self.hooks else {})
 
     def go_to(self, record: dict[str, Any], epochs: int, steps: int) -> None:
         """As if Keras had gone through so many epochs, and `steps` more but for their last call."""
         self._follow_order(record, record.get("gaps"))
-        hooks = self._hooks if "hooks" in record else None
+        hooks = self.hooks if "hooks" in record else None
         is_seeded = hooks is not None and hooks.follow(record["hooks"])
         self.recorded = record["served"]
         with compat.loading_paused(self._epochs):
@@ -171,7 +171,7 @@ class Passes:
         self.recorded = None
         if hooks and is_seeded and not steps:
             hooks.set_states(record["hooks"]["now"])
-        if "counts" in record and (shuffles := self._shuffles()):
+        if "counts" in record and (shuffles := self.shuffles()):
             self._resumed = record
             shuffles.set_counts(record["counts"])  # In case no epoch is left.
 
