@@ -33,3 +33,14 @@ def test_alone_holds_only_for_its_own_thread_and_its_own_traces(devices):
         return [x / devices for x in (first, together, again, beside)]
 
     assert workers.run_strategy(work, 2, devices) == [[1, 3, 1, 3], [2, 3, 2, 3]]
+
+
+def test_a_dataset_that_was_distributed_alone_is_refused_outside():
+    def work(strategy):
+        with strategy.alone():
+            dataset = strategy.experimental_distribute_dataset(tf.data.Dataset.range(4).batch(4))
+            (inside,) = dataset
+        return inside.numpy().tolist(), workers.error_of(list, dataset)[1]
+
+    for inside, message in workers.run_strategy(work, 2):
+        assert inside == [0, 1, 2, 3] and "inside strategy.alone()" in message

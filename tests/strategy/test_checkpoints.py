@@ -72,3 +72,21 @@ def test_restoring_takes_an_iterator_back_and_the_chief_may_save_alone(tmp_path)
 
     for first, again in workers.run_strategy(work, 2):
         assert first == again
+
+
+def test_an_iterator_goes_on_although_the_script_has_looked_at_its_dataset(tmp_path):
+    def peeked():
+        tf.random.set_seed(0)
+        dataset = tf.data.Dataset.range(12).shuffle(12, seed=1).batch(4)
+        next(iter(dataset))
+        return dataset
+
+    def work(strategy):
+        first, second = (iter(strategy.experimental_distribute_dataset(peeked())) for _ in "12")
+        next(first)
+        tf.train.Checkpoint(iterator=first).write(str(tmp_path / "place"))
+        tf.train.Checkpoint(iterator=second).read(str(tmp_path / "place"))
+        return [strategy.gather(batch, 0).numpy().tolist() for batch in second]
+
+    expected = [batch.tolist() for batch in peeked().as_numpy_iterator()][1:]
+    assert workers.run_strategy(work, 2) == [expected] * 2

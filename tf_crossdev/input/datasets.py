@@ -17,6 +17,7 @@ from tf_crossdev.input.feeds import Feeds, GlobalFeeds, PartFeeds, PerWorkerFeed
 from tf_crossdev.input.parts import PartReader
 from tf_crossdev.input.read_ahead import ReadAhead
 from tf_crossdev.input.setting import plain_variable
+from tf_crossdev.input.shuffles import Counts
 from tf_crossdev.input.stages import Stage, is_symbolic
 from tf_crossdev.transforms.rows import any_rows_spec
 
@@ -40,11 +41,12 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     @_tf.unconverted
     def __iter__(self) -> "DistributedIterator":
-        reader, iterator = self._stream.reader, iter(self._elements(0))
+        reader, aligned = self._stream.reader, self._stream.aligned
         if not tf.executing_eagerly():
-            return DistributedIterator(iterator, reader)
+            return DistributedIterator(iter(self._elements(0)), reader)
+        counts = aligned.shuffles.counts() if aligned else []
         self._counters.append(plain_variable(tf.int64))
-        return _Resumable(iterator, reader, self, len(self._counters) - 1)
+        return _Resumable(iter(self._elements(0)), reader, self, counts)
 
     def _elements(self, skip: int) -> tf.data.Dataset:
         reader, head = self._stream.reader, self._stream.head
@@ -65,6 +67,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     def feeds(self, group: int, period: int | None, skip: int) -> Feeds:
         """One pass but for `skip` steps, for a loop that looks after the replicas itself."""
         reader = self._stream.reader
+        reader.setting.require_usable()
         kind = GlobalFeeds if isinstance(reader, GlobalReader) else PerWorkerFeeds
         chosen = PartFeeds if isinstance(reader, PartReader) else kind
         elements = iter(self._elements(skip))
@@ -128,6 +131,7 @@ class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor
         self._iterator, self._reader, self._counter = iterator, reader, counter
 
     def _read(self) -> Shares:
+        self._reader.setting.require_usable()
         shares = self._reader.read(self._iterator)
         if self._counter is not None:
             step = tf.cast(shares.exists, tf.int64)
@@ -181,16 +185,23 @@ class _Resumable(DistributedIterator, _tf.Trackable):
     """In a checkpoint it is its place in the data, which is the same on any number of workers."""
 
     def __init__(
-        self, iterator: tf.data.Iterator, reader: Reader, dataset: DistributedDataset, index: int
+        self,
+        iterator: tf.data.Iterator,
+        reader: Reader,
+        dataset: DistributedDataset,
+        counts: Counts,
     ) -> None:
-        self._dataset, self._index, self._steps = dataset, index, dataset._counters[index]
+        """It is the dataset's latest. `counts` are those of its shuffles before it."""
+        self._dataset, self._counts = dataset, counts
+        self._index, self._steps = len(dataset._counters) - 1, dataset._counters[-1]
         super().__init__(iterator, reader, self._steps.handle)
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         with tf.init_scope():
             earlier = [int(counter) for counter in self._dataset._counters[: self._index]]
             order = self._dataset.order()
-        history = {"format": 1, "passes": earlier, "order": order and order | {"tokens": None}}
+        order = order and order | {"tokens": None, "counts": self._counts}
+        history = {"format": 1, "passes": earlier, "order": order}
         return {"HISTORY": tf.constant(json.dumps(history)), "STEPS": self._steps.read_value()}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
@@ -202,6 +213,10 @@ class _Resumable(DistributedIterator, _tf.Trackable):
         self._index = len(history["passes"])
         for count in history["passes"]:
             dataset.pass_over(count)
+        self._counts = (history["order"] or {}).get("counts", [])
+        if dataset.aligned is not None:
+            dataset.aligned.shuffles.set_counts(self._counts)
+            self._counts = dataset.aligned.shuffles.counts()
         self._elements = dataset._elements(steps)  # Its Python functions must stay alive.
         tf.raw_ops.MakeIterator(
             dataset=self._elements._apply_debug_options()._variant_tensor,

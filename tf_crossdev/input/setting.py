@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_crossdev import _tf
 from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.errors import CrossDevError
 from tf_crossdev.transforms.packing import Count, even_bound
 
 
@@ -83,6 +84,7 @@ class Setting(NamedTuple):
     divide: bool | str
     warn_once: Callable[[str], None]
     cpus: int  # That this worker has to itself.
+    workers_now: Callable[[], int]  # `comm` is of the time when the input was made.
     is_users: bool = True  # Else Keras has made the pipeline, and it has no work to divide.
 
     @property
@@ -93,6 +95,13 @@ class Setting(NamedTuple):
     @property
     def replicas(self) -> int:
         return self.comm.size * len(self.devices)
+
+    def require_usable(self) -> None:
+        if self.comm.size < self.workers_now():
+            raise CrossDevError(
+                "This dataset was distributed inside strategy.alone(), so every worker would get "
+                "all rows. Distribute it again outside."
+            )
 
     def own_rows(self, total: Count) -> tuple[Count, Count]:
         """Where the rows of this worker's replicas begin and end."""

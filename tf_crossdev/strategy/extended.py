@@ -218,6 +218,7 @@ class Extended(_tf.MirroredExtended):
             self._divide_input,
             self.warn_once,
             self._group_ops._membership.cpus,
+            lambda: self.group_of_workers.size,
             self._is_users_input,
         )
 
