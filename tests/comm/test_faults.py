@@ -223,8 +223,12 @@ def test_ctrl_c_ends_a_wait(setup):
             return time.sleep(30)
         start = time.monotonic()
         if rank == 0:
-            is_waiting = lambda: strategy.extended.comm.progress().busy  # noqa: E731
-            workers.when(is_waiting, os.kill, os.getpid(), signal.SIGINT)
+
+            def interrupt():
+                time.sleep(0.2)  # A wait watches for the signal only once it has stopped spinning.
+                os.kill(os.getpid(), signal.SIGINT)
+
+            workers.when(lambda: strategy.extended.comm.progress().busy, interrupt)
         return workers.error_of(total, strategy)[0], time.monotonic() - start
 
     engine = setup.engine
