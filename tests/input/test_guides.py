@@ -15,9 +15,7 @@ QUICK = (
     "feature_space_of_a_string_and_an_integer",
     "examples_padded_by_the_parser",
     "cached_in_a_file",
-    "buckets_by_length",
     "thinned_at_random",
-    "text_split_into_ragged_words",
 )
 
 

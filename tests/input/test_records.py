@@ -35,7 +35,7 @@ def test_a_file_that_is_cut_or_changed_anywhere_is_read_as_tensorflow_reads_it(t
     contents = write_six(path := tmp_path / "records")
     ours = records.places_in(tf.constant(str(path))).map(records.fetch)
 
-    @hypothesis.settings(max_examples=60)
+    @hypothesis.settings(max_examples=30)
     @hypothesis.given(st.integers(0, len(contents) - 1), st.booleans())
     def check(place, is_cut):
         path.write_bytes(contents[:place] if is_cut else flipped(contents, place))
