@@ -105,8 +105,9 @@ def csv_with_named_columns(root, _):
 
 @pipeline
 def csv_without_an_end(root, _):
+    """With a shuffle, its second pass would depend on timing in one process too."""
     return tf.data.experimental.make_csv_dataset(
-        named(root, "csv"), 4, select_columns=["age", "town"], num_parallel_reads=2
+        named(root, "csv"), 4, select_columns=["age", "town"], shuffle=False, num_parallel_reads=2
     ).take(9)
 
 
