@@ -8,7 +8,10 @@ import tensorflow as tf
 from tests import workers
 from tests.input import guides
 from tests.marks import exhaustive
+from tf_crossdev.comm.engines.local import LocalCommunicator
+from tf_crossdev.input.aligning import Aligned
 from tf_crossdev.input.feeds import uncut
+from tf_crossdev.keras.loop import fingerprints
 from tf_crossdev.transforms import rows
 
 QUICK = (
@@ -84,3 +87,13 @@ def test_the_batches_are_those_of_one_process_with_the_chiefs_seed(name, root, t
 @pytest.mark.parametrize("name", guides.PIPELINES)
 def test_so_they_are_in_the_other_kinds_of_loop(name, root, tmp_path):
     check(name, root, tmp_path, [(as_keras_does, 0), (in_a_function, 0), (in_a_function, 1)])
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK else exhaustive(x) for x in guides.PIPELINES])
+def test_a_restarted_script_has_the_same_fingerprint_for_its_backup(name, root, tmp_path):
+    def fingerprint():
+        keras.utils.set_random_seed(1)
+        aligned = Aligned(guides.PIPELINES[name](root, tmp_path), LocalCommunicator())
+        return list(fingerprints.of_pipeline(aligned)), aligned.shuffles.counts()
+
+    assert fingerprint() == fingerprint()

@@ -1,5 +1,6 @@
 """64-bit numbers that tell whether two workers hold the same data. All are computed at once."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -41,4 +42,11 @@ def of_table(keys: tf.Tensor, values: tf.Tensor) -> int:
 def _of_rows(tensor: Any) -> np.ndarray:
     if 0 in tensor.shape:  # For rows of no strings, TensorFlow returns whatever the memory held.
         return np.zeros([tensor.shape[0], 8], np.uint8)
-    return np.asarray(tf.raw_ops.Fingerprint(data=tensor, method="farmhash64"))
+    return np.asarray(tf.raw_ops.Fingerprint(data=tensor, method=_method()))
+
+
+@functools.cache
+def _method() -> tf.Tensor:
+    """As a string it would cost 100 µs a call, which is a tenth of a small step."""
+    with tf.init_scope(), tf.device(None):
+        return tf.constant("farmhash64")

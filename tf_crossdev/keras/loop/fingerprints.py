@@ -112,7 +112,7 @@ def _of_data(model: Any, adapter: Any, aligned: Aligned | None) -> Iterator[tupl
         if setting.comm.size > 1 and not setting.takes_chiefs:  # Else it may be random.
             yield "data: first batch", [_of_array(x) for x in keras.tree.flatten(batches[0])]
     elif aligned is not None:
-        yield from _of_pipeline(aligned)
+        yield from of_pipeline(aligned)
     yield "data: kind", type(adapter).__name__
 
 
@@ -128,7 +128,7 @@ def _of_array(array: Any) -> Any:
     return array.shape, [digest(rows[i : i + step]) for i in range(0, len(rows), step)]
 
 
-def _of_pipeline(aligned: Aligned) -> Iterator[tuple[str, Any]]:
+def of_pipeline(aligned: Aligned) -> Iterator[tuple[str, Any]]:
     """Leaves out what a resumed run takes from the backup: seeds, and the order of files."""
     yield "data: listing", int(aligned.listed_rows().sum())
     for stage in aligned.top.walk():
