@@ -12,6 +12,7 @@ import tf_crossdev
 from tests import workers
 from tests.comm import under_mpi
 from tests.keras import parity
+from tests.marks import exhaustive
 
 # The engine that is asked for, and each worker's host. Without hosts, all are on this one.
 SETUPS = {
@@ -46,7 +47,7 @@ class Setup:
         return self.hosts.started(function, self.placement, ranks)
 
 
-@pytest.fixture(params=SETUPS)
+@pytest.fixture(params=[exhaustive(x) if x in ("shm, 2", "shm+collective") else x for x in SETUPS])
 def setup(request):
     return Setup(request, request.param)
 

@@ -217,7 +217,7 @@ def test_training_goes_on_during_a_write_and_a_failed_one_stops_all(stopped, tmp
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("more", [{}, {"steps_per_epoch": 3, "shuffle": True}], ids=str)
+@pytest.mark.parametrize("more", [{}, exhaustive({"steps_per_epoch": 3, "shuffle": True})], ids=str)
 def test_a_sequence_that_draws_random_numbers_goes_on_exactly(more, tmp_path):
     """One process is no oracle: how far it reads ahead, and so draws, depends on timing."""
 

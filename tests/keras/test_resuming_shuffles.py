@@ -61,7 +61,7 @@ def job(scope, folder, kind, stop=None, inputs=None):
         return result["weights"], result["history"]["val_loss"][-4:]
 
 
-@pytest.mark.parametrize("kind", [x if i < 3 else exhaustive(x) for i, x in enumerate(INPUTS)])
+@pytest.mark.parametrize("kind", [x if i < 2 else exhaustive(x) for i, x in enumerate(INPUTS)])
 def test_validation_goes_on_with_the_rows_of_an_undisturbed_run(kind, tmp_path):
     def stopped(strategy):
         job(strategy.scope, tmp_path / "a", kind, 13)
