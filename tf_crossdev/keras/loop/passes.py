@@ -52,7 +52,7 @@ class Passes:
     def __init__(self, epochs: Any, source: Any, is_by_index: bool) -> None:
         """With `is_by_index`, reading a batch leaves no trace in the source."""
         self._epochs: Any = weakref.proxy(epochs)
-        self._source, self._is_by_index = source, is_by_index
+        self._source, self.is_by_index = source, is_by_index
         self._group, steps = epochs.steps_per_execution, epochs.num_batches
         self._period = steps and -(-steps // self._group) * self._group
         self.served: list[int] = []  # By pass.
@@ -94,7 +94,7 @@ class Passes:
                 self._pass_over(count)
             if self.hooks and "hooks" in record:
                 with compat.loading_paused(self._epochs):
-                    self.hooks.replay(record["hooks"])
+                    self.hooks.replay(record["hooks"], sets_global=training.is_by_index)
             if training.hooks:  # To make this input, Keras has read from it.
                 training.hooks.undo_draws()
             if own and "counts" in record:  # Training has already set those that it shares.
@@ -190,7 +190,7 @@ class Passes:
             self._source.follow(record["order"] | counted)
 
     def _pass_over(self, count: int) -> None:
-        if not self._is_by_index:
+        if not self.is_by_index:
             self._source.pass_over(count)
 
 

@@ -49,12 +49,16 @@ class EpochHooks:
         self._recorded = record["calls"] if record["start"] == self._start else []
         return bool(self._recorded)
 
-    def replay(self, record: dict[str, Any]) -> None:
-        """Calls all the recorded hooks at once, as validation data needs."""
+    def replay(self, record: dict[str, Any], *, sets_global: bool) -> None:
+        """Calls all the recorded hooks at once, as validation data needs.
+
+        Without `sets_global` the global generators end as they were, for training has drawn since.
+        """
+        kept = {name: x for name, x in self._states().items() if name in _GLOBAL}
         self._start, self._recorded = record["start"], record["calls"]
         for name, _ in record["calls"]:
             getattr(self._adapter, name)()
-        self.set_states(record["now"])
+        self.set_states(record["now"] | ({} if sets_global else kept))
 
     def undo_draws(self) -> None:
         """Takes back those since the latest hook, which a run that is followed did not make."""
