@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import keras
@@ -239,3 +240,27 @@ def test_a_sequence_that_draws_random_numbers_goes_on_exactly(more, tmp_path):
     runs = [("a", 7), ("a", None), ("b", None)]
     _, resumed, undisturbed = workers.run_strategy(lambda s: [work(s, *x) for x in runs], 2)[0]
     assert_close(resumed, undisturbed)
+
+
+def test_no_batch_is_still_being_read_when_a_fit_has_stopped():
+    def work(strategy):
+        begun, ended = [], []
+
+        class Slow(Augmenting):
+            def __getitem__(self, i):
+                begun.append(i)
+                time.sleep(0.1)
+                ended.append(i)
+                return super().__getitem__(i)
+
+        keras.utils.set_random_seed(0)
+        model = compiled_network(strategy.scope)
+        stop = callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: setattr(model, "stop_training", True)
+        )
+        trained(model, Slow(*data(54)), callbacks=[stop])
+        so_far = list(ended)
+        time.sleep(0.05)
+        return begun == so_far
+
+    assert workers.run_strategy(work, 2) == [True, True]

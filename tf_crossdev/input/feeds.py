@@ -18,6 +18,7 @@ from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.input import failures
 from tf_crossdev.input.batches import Reader
 from tf_crossdev.input.parts import PartReader
+from tf_crossdev.input.read_ahead import ReadAhead
 from tf_crossdev.transforms import digests, rows
 
 
@@ -51,7 +52,7 @@ class Feeds(Iterator[Feed]):
         """Reads `group` steps' batches at a time, and never ahead of a multiple of `period`."""
         self.reader, self.comm = reader, reader.comm
         self._next = functools.partial(reader.setting.clock.timed, lambda: next(batches, None))
-        self._group, self._period = group, period
+        self._batches, self._group, self._period = batches, group, period
         self._replicas = reader.setting.replicas
         self._offered: list[_Taken] = []
         self._ready: collections.deque[tuple[_Taken, Sequence[int]]] = collections.deque()
@@ -72,6 +73,11 @@ class Feeds(Iterator[Feed]):
         self._ready.popleft()
         self._served += 1
         return feed
+
+    def finish_reading(self) -> None:
+        """Waits for Python code that reads ahead, which may draw from the script's generators."""
+        if isinstance(self._batches, ReadAhead):
+            self._batches.wait()
 
     def offer(self) -> list[int]:
         """Equally many numbers on all workers. None if there is nothing to prepare."""

@@ -8,6 +8,8 @@ import concurrent.futures
 from collections.abc import Iterator
 from typing import Any
 
+_SECONDS_TO_WAIT = 10.0
+
 
 class ReadAhead(Iterator[Any]):
     """Is one element ahead, in another thread, but never past a multiple of `period`."""
@@ -26,3 +28,7 @@ class ReadAhead(Iterator[Any]):
         if not self._period or self._served % self._period:
             self._coming = self._thread.submit(next, self._elements, None)
         return element
+
+    def wait(self) -> None:
+        """Returns when no element is being read, or when the generator seems to be stuck."""
+        concurrent.futures.wait(filter(None, [self._coming]), _SECONDS_TO_WAIT)

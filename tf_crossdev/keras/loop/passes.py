@@ -124,14 +124,16 @@ class Passes:
                 is_continued = len(self.served) == len(record["served"])
                 shuffles.set_counts(record["opened" if is_continued else "counts"], record["gaps"])
             self._opened, self._resumed = shuffles.begin_pass(), None
-            if not self._is_in_a_loop and (loop := current_loop()):
-                self._is_in_a_loop = True
-                loop.ending.push(functools.partial(self._end_loop, shuffles, self._opened))
+        if not self._is_in_a_loop and (loop := current_loop()):
+            self._is_in_a_loop = True
+            loop.ending.push(functools.partial(self._end_loop, shuffles, self._opened))
         return self._source.feeds(self._group, self._period, skip)
 
-    def _end_loop(self, shuffles: Shuffles, start: Counts, error: Any, *_: Any) -> None:
+    def _end_loop(self, shuffles: Shuffles | None, start: Counts, error: Any, *_: Any) -> None:
         self._is_in_a_loop = False
-        if error is None and self._latest is not None:
+        if self._latest is not None and self._latest.feeds is not None:
+            self._latest.feeds.finish_reading()
+        if shuffles and error is None and self._latest is not None:
             if shuffles.are_repeated:
                 self._latest.feeds = None  # It reads ahead no further.
                 self._latest = None
