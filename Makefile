@@ -40,7 +40,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wshadow -Wpedantic -Werror \
-		-isystem build/include $(filter %.cc,$(NATIVE)) $(wildcard tests/native/*.cc)
+		-isystem build/include $(filter %.cc,$(NATIVE)) $(wildcard tests/_native/*.cc)
 
 test-integrations: $(VENV)/installed
 	$(BIN)/pip install -q "ray[train]" pyspark keras-tuner tensorboard

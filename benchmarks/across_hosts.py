@@ -10,7 +10,7 @@ from tests.comm import under_mpi
 from tests.hosts import Hosts
 from tests.workers import environments
 from tf_crossdev.cluster import free_ports
-from tf_crossdev.launching.workers import local_workers
+from tf_crossdev.launcher.workers import local_workers
 
 CASES = ["4 KiB", "4 MiB", "ResNet-50"]
 
@@ -55,7 +55,7 @@ def two_by_two(all_carry: bool) -> harness.Prepare:
     import tensorflow as tf
 
     from tf_crossdev.cluster import Cluster, find_cluster
-    from tf_crossdev.comm.groups import Membership
+    from tf_crossdev.comm.process_group import Membership
 
     world = find_cluster()
     host, lane = divmod(world.rank, 2)

@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf_crossdev.cluster import free_ports
-from tf_crossdev.launching.cores import cores, share_of
-from tf_crossdev.launching.workers import local_workers
+from tf_crossdev.cluster.cores import cores, share_of
+from tf_crossdev.launcher.workers import local_workers
 
 PASSES = int(os.environ.get("PASSES", 7))
 _SECONDS_A_TURN = 300

@@ -25,7 +25,7 @@ def worker(overlaps: bool) -> Prepare:
     import tf_crossdev
 
     if not overlaps:
-        from tf_crossdev.strategy import buckets
+        from tf_crossdev.compiler import buckets
 
         buckets.LEAST_BYTES = sys.maxsize
     strategy = tf_crossdev.MultiWorkerStrategy()

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import across_hosts, harness, overlap, tables
 from tests.hosts import Hosts
-from tf_crossdev.launching.cores import cores
+from tf_crossdev.cluster.cores import cores
 
 
 def worker_that_has_used_tensorflow() -> harness.Prepare:

@@ -16,10 +16,10 @@ import numpy as np
 
 from benchmarks import tables
 from tests import workers
+from tests.keras.loop.resuming import job
 from tests.keras.parity import assert_close
-from tests.keras.resuming import job
+from tf_crossdev._util.patching import wrap
 from tf_crossdev.keras.loop.backup_files import Folder
-from tf_crossdev.patching import wrap
 
 KILLS, KILLS_A_JOB, EPOCHS = 50, 10, 40
 

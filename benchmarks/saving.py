@@ -23,7 +23,7 @@ from typing import Any
 
 import tf_crossdev
 from tests import workers
-from tests.saving import watching, ways
+from tests.strategy.saving import watching, ways
 
 REMOTE = ", remote"
 WAYS = ways.WAYS | ways.WITH_TABLES | ways.OF_TF_KERAS

@@ -13,7 +13,7 @@ import sys
 import time
 
 from tests.hosts import Hosts
-from tf_crossdev.launching.cores import cores
+from tf_crossdev.cluster.cores import cores
 
 STARTS = 200
 _WORKER = """

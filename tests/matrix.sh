@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-parity="tests/test_contracts.py tests/keras tests/tables tests/saving"
+parity="tests/test_contracts.py tests/keras tests/tables tests/strategy/saving"
 declare -A pythons=([oldest]="${OLDEST_PYTHON:-python3.10}")
 declare -A packages=(
   [oldest]="tensorflow-cpu==2.16.2 keras==3.10.0"
@@ -13,10 +13,10 @@ declare -A packages=(
   [conda]="tensorflow"
 )
 declare -A tests=(
-  [oldest]="$parity tests/comm/test_shm.py --ignore tests/keras/test_legacy.py"
-  [3.12]="$parity --ignore tests/keras/test_legacy.py"
+  [oldest]="$parity tests/comm/test_shm.py --ignore tests/keras/v2/test_tf_keras.py"
+  [3.12]="$parity --ignore tests/keras/v2/test_tf_keras.py"
   [newest]="$parity"
-  [conda]="$parity tests/comm tests/cli --ignore tests/keras/test_legacy.py -k not(mpi)"
+  [conda]="$parity tests/comm tests/cli --ignore tests/keras/v2/test_tf_keras.py -k not(mpi)"
 )
 declare -A marks=([3.12]="")
 

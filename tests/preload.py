@@ -5,7 +5,4 @@ import gc
 import keras  # noqa: F401
 import pytest  # noqa: F401
 
-import tf_crossdev.keras.loop.models
-import tf_crossdev.multi_worker  # noqa: F401
-
 gc.freeze()  # Keeps each worker's collector from copying all these pages.

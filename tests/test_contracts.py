@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_crossdev
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
 from tf_crossdev.cross_device.base import Ops
 from tf_crossdev.keras import install
 from tf_crossdev.strategy import extended, replica, variables
@@ -43,27 +43,33 @@ def test_this_keras_is_as_we_know_it():
 
 
 LAYERS = [
-    {"errors", "files", "_tf"},
-    {"patching"},
-    {"cluster"},
-    {"membership"},
-    {"launching"},
+    {"errors"},
     {"_native"},
-    {"transforms"},
-    {"graphs"},
+    {"_util"},
+    {"cluster"},
     {"comm"},
-    {"saving"},
-    {"input", "tables", "update"},
-    {"cross_device", "compression"},
+    {"compiler", "compression"},
+    {"cross_device"},
+    {"tables"},
+    {"data"},
     {"strategy"},
-    {"legacy"},
     {"keras"},
-    {"kvstore"},
-    {"multi_worker"},
-    {"calling", "verify"},
+    {"kvstore", "multi_worker_strategy"},
+    {"launcher"},
     {"cli", "ray", "testing"},
     {"__init__", "__main__"},
 ]
+
+
+def test_the_manual_shows_the_packages_in_their_order_and_the_tests_mirror_them():
+    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    assert len(packages - {"_native", "_util"}) <= 12
+    root = Path(__file__).parents[1]
+    picture = (root / "docs/architecture.md").read_text().split("```")[1]
+    shown = re.findall(r"(\w+)/", picture)
+    assert set(shown) == packages == {x.parent.name for x in root.glob("tests/*/__init__.py")}
+    level = {name: i for i, layer in enumerate(LAYERS) for name in layer}
+    assert shown == sorted(shown, key=level.get, reverse=True)
 
 
 def imported_by(path):
@@ -88,14 +94,14 @@ def test_imports_point_down_and_private_ones_stay_in_their_files():
 
 KERAS_LAYERS = [
     {"compat"},
-    {"pickling", "stand_ins"},
+    {"pickling", "sharded.placeholders", "sharded.row_optimizer"},
     {"loading", "saving"},
     {"step"},
     {"adapters"},
     {"loop"},
     {"sharded"},
-    {"install"},
-    {"embedding", "unsharding"},
+    {"install", "v2"},
+    {"sharded.embedding", "sharded.unsharding"},
 ]
 
 
@@ -117,13 +123,16 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_imports_point_down_inside_the_keras_package_too():
-    level = {name: i for i, layer in enumerate(KERAS_LAYERS) for name in layer}
+    levels = {name: i for i, layer in enumerate(KERAS_LAYERS) for name in layer}
+
+    def level(name):
+        parts = name.split(".")[2:4]
+        return levels.get(".".join(parts), levels[parts[0]])
+
     for name, path in modules().items():
-        if name.startswith("tf_crossdev.keras.") and path != PACKAGE / "keras" / "__init__.py":
-            inside = [
-                x.split(".")[2] for x in imported_by(path) if x.startswith("tf_crossdev.keras.")
-            ]
-            assert all(level[other] <= level[name.split(".")[2]] for other in inside), name
+        if name.startswith("tf_crossdev.keras.") and path.name != "__init__.py":
+            inside = [x for x in imported_by(path) if x.startswith("tf_crossdev.keras.")]
+            assert all(level(other) <= level(name) for other in inside), name
 
 
 def private_names(path):
@@ -142,7 +151,8 @@ def private_names(path):
 
 
 def test_private_names_of_keras_stay_in_one_file():
-    found = {path.name: set(private_names(path)) for path in (PACKAGE / "keras").rglob("*.py")}
+    paths = [path for path in (PACKAGE / "keras").rglob("*.py") if path.parent.name != "v2"]
+    found = {path.name: set(private_names(path)) for path in paths}
     assert "_flatten_layers" in found.pop("compat.py")
     assert not {name: private for name, private in found.items() if private}
 

@@ -17,9 +17,10 @@ import cloudpickle
 import tensorflow as tf
 
 import tf_crossdev
+from tf_crossdev._util import log
 from tf_crossdev.cluster import JOB_VARIABLE, free_ports
 from tf_crossdev.cluster.tf_config import format_tf_config
-from tf_crossdev.comm import groups
+from tf_crossdev.comm import process_group
 
 CPUS = 6
 _context = multiprocessing.get_context("forkserver")
@@ -40,9 +41,9 @@ def cpus(count):
     return [f"/cpu:{i}" for i in range(count)]
 
 
-def _serve(pipe, threads, prepare, log):
+def _serve(pipe, threads, prepare, log_path):
     os.environ.update(threads)
-    with open(log, "ab") as output:
+    with open(log_path, "ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     if prepare:
@@ -57,7 +58,7 @@ def _serve(pipe, threads, prepare, log):
                 outcome = function(*args), None
             except BaseException:
                 outcome = None, traceback.format_exc()
-            groups.leave_all()  # As at a program's exit.
+            process_group.leave_all()  # As at a program's exit.
             sys.stdout.flush()
             pipe.send_bytes(cloudpickle.dumps(outcome))
 
@@ -102,8 +103,8 @@ class Process:
         self._log.close()
 
     def output(self):
-        with open(self._log.name, errors="replace") as log:
-            return log.read()
+        with open(self._log.name, errors="replace") as file:
+            return file.read()
 
 
 def environments(count, addresses=None):
@@ -210,12 +211,15 @@ def error_of(function, *args, **kwargs):
 
 @contextlib.contextmanager
 def logged():
-    """Collects this process's log messages."""
+    """Collects this process's log messages, also those that only worker 0 shows."""
     lines = []
     handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("absl").addHandler(handler)
+    handler.emit = lambda record: lines.append(record.unwrapped)
+    level = log.logger.level
+    log.logger.addHandler(handler)
+    log.logger.setLevel(logging.INFO)
     try:
         yield lines
     finally:
-        logging.getLogger("absl").removeHandler(handler)
+        log.logger.removeHandler(handler)
+        log.logger.setLevel(level)

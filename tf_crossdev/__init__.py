@@ -14,7 +14,6 @@ from tf_crossdev.errors import (
 if TYPE_CHECKING:
     from tf_crossdev import compression, kvstore, testing
     from tf_crossdev import ray as ray
-    from tf_crossdev.calling.processes import launch
     from tf_crossdev.cross_device.collective import CollectiveAllReduce
     from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
     from tf_crossdev.cross_device.in_process import (
@@ -23,10 +22,11 @@ if TYPE_CHECKING:
         ReductionToOneDevice,
         choose_the_best,
     )
-    from tf_crossdev.keras.embedding import ShardedEmbedding
-    from tf_crossdev.keras.unsharding import unshard
+    from tf_crossdev.keras.sharded.embedding import ShardedEmbedding
+    from tf_crossdev.keras.sharded.unsharding import unshard
     from tf_crossdev.kvstore import KVStore
-    from tf_crossdev.multi_worker import MultiWorkerStrategy
+    from tf_crossdev.launcher.launch import launch
+    from tf_crossdev.multi_worker_strategy import MultiWorkerStrategy
 
 __version__ = "0.2.0"
 
@@ -60,12 +60,12 @@ _HOMES = {
     "HierarchicalAllReduce": "cross_device.in_process",
     "KVStore": "kvstore",
     "MultiWorkerAllReduce": "cross_device.in_graph",
-    "MultiWorkerStrategy": "multi_worker",
+    "MultiWorkerStrategy": "multi_worker_strategy",
     "ReductionToOneDevice": "cross_device.in_process",
-    "ShardedEmbedding": "keras.embedding",
+    "ShardedEmbedding": "keras.sharded.embedding",
     "choose_the_best": "cross_device.in_process",
-    "launch": "calling.processes",
-    "unshard": "keras.unsharding",
+    "launch": "launcher.launch",
+    "unshard": "keras.sharded.unsharding",
 }
 
 

@@ -1,5 +1,5 @@
 """Ways to send gradients between hosts in fewer bytes, for the `compression` argument."""
 
-from tf_crossdev.comm.layers.compressed import TwoBit
+from tf_crossdev.comm.compression import TwoBit
 
 __all__ = ["TwoBit"]

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tf_crossdev.calling import calls
-from tf_crossdev.calling.calls import Call, Failed, Reply
-from tf_crossdev.calling.parcels import Parcel
-from tf_crossdev.cluster.model import JOB_VARIABLE, MAX_WORKERS
 from tf_crossdev.cluster.ports import ReservedPort
+from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS
 from tf_crossdev.cluster.tf_config import format_tf_config
 from tf_crossdev.errors import ClusterConfigError, WorkerLostError
-from tf_crossdev.launching.workers import addresses_on, settings_for
+from tf_crossdev.launcher import function_calls
+from tf_crossdev.launcher.function_calls import Call, Failed, Reply
+from tf_crossdev.launcher.serialization import Parcel
+from tf_crossdev.launcher.workers import addresses_on, settings_for
 
 try:
     import ray
@@ -53,8 +53,8 @@ def launch(
       resources_per_worker: In Ray's words, such as `{"CPU": 4, "GPU": 1}`; by default one CPU.
       timeout: Seconds to wait for Ray to find these resources.
     """
-    count = calls.whole_number("num_workers", num_workers, 1, MAX_WORKERS)
-    max_restarts = calls.whole_number("max_restarts", max_restarts, 0, 1_000_000)
+    count = function_calls.whole_number("num_workers", num_workers, 1, MAX_WORKERS)
+    max_restarts = function_calls.whole_number("max_restarts", max_restarts, 0, 1_000_000)
     resources = {"CPU": 1.0, **(resources_per_worker or {})}
     call = Call(fn, args, kwargs)
     parcel = ray.put(_for_ray(call.parcel))
@@ -85,9 +85,9 @@ class _Worker:
     def answer(self, call: Parcel, environment: dict[str, str]) -> Reply:
         os.environ.update(environment)
         try:
-            reply = calls.answer(call)
+            reply = function_calls.answer(call)
         finally:  # Ray ends its workers without the handlers for a program's exit.
-            if groups := sys.modules.get("tf_crossdev.comm.groups"):
+            if groups := sys.modules.get("tf_crossdev.comm.process_group"):
                 groups.leave_all()
         return reply._replace(parcel=reply.parcel and _for_ray(reply.parcel))
 

@@ -13,8 +13,8 @@ import pytest
 
 from tests.keras.parity import assert_close, data, network, trained
 from tests.workers import wait_for
-from tf_crossdev.cluster import keys
-from tf_crossdev.launching.output import LabelledStream, WholeLines
+from tf_crossdev.cluster import job_keys
+from tf_crossdev.launcher.output import LabelledStream, WholeLines
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
 PRELUDE = """\
@@ -298,7 +298,7 @@ def test_launchers_with_the_same_key_file_give_their_workers_a_new_secret(script
     )
     secret, addresses = lines[0][2], ["10.77.0.1:29500", "10.77.0.1:29501", "10.77.0.2:29502"]
     assert lines == [[f"[{rank}]", str(rank), secret, *addresses] for rank in range(3)]
-    assert len(secret) == 64 and secret not in keys.key_file().read_text()
+    assert len(secret) == 64 and secret not in job_keys.key_file().read_text()
 
 
 def test_a_module_runs_by_name_and_the_chief_reads_the_keyboard(script):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.marks import exhaustive
-from tf_crossdev.verify import judging
+from tf_crossdev.cli.verify import judging
 
 START = """
     import sys, keras, numpy as np, tensorflow as tf, tf_crossdev

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import tf_crossdev
 from tests import workers
 from tests.keras.parity import data, network
+from tf_crossdev._util.patching import Patch, Patches
+from tf_crossdev.cluster import cores, cpu_quota
 from tf_crossdev.keras import compat
-from tf_crossdev.launching import cores, quota
-from tf_crossdev.launching.workers import local_workers
-from tf_crossdev.patching import Patch, Patches
+from tf_crossdev.launcher.workers import local_workers
 
 
 @given(st.integers(1, 35), st.integers(1, 2), st.integers(1, 64))
@@ -42,7 +42,7 @@ def test_cpus_that_are_one_core_are_found(tmp_path, monkeypatch):
 def test_threads_follow_a_containers_quota(monkeypatch):
     monkeypatch.setattr(cores, "cores", lambda: [[cpu] for cpu in range(64)])
     monkeypatch.setattr(cores, "usable", lambda: list(range(64)))
-    monkeypatch.setattr(quota, "find", lambda: quota.Quota(4, 1))
+    monkeypatch.setattr(cpu_quota, "find", lambda: cpu_quota.Quota(4, 1))
     assert [cores.threads_for(count) for count in (1, 2, 8)] == [4, 2, 1]
 
 
@@ -71,13 +71,13 @@ def test_the_smallest_quota_of_nested_groups_counts(groups, mount, files, cpus, 
     for name, text in files.items():
         (path := tmp_path / "x y" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    found = quota.find(tmp_path)
+    found = cpu_quota.find(tmp_path)
     assert (found and found.cpus) == cpus
 
 
 def test_workers_of_another_launcher_share_a_quota():
     def work(rank):
-        cores.usable, quota.find = lambda: list(range(64)), lambda: quota.Quota(6, 1)
+        cores.usable, cpu_quota.find = lambda: list(range(64)), lambda: cpu_quota.Quota(6, 1)
         del os.environ["TF_NUM_INTRAOP_THREADS"]
         tf_crossdev.MultiWorkerStrategy().close()
         return tf.config.threading.get_intra_op_parallelism_threads()

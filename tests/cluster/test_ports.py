@@ -5,7 +5,7 @@ import sys
 
 from tf_crossdev.cluster import ReservedPort, find_cluster
 from tf_crossdev.cluster.tf_config import format_tf_config
-from tf_crossdev.launching.workers import local_workers
+from tf_crossdev.launcher.workers import local_workers
 
 
 def test_a_reserved_port_goes_to_nobody_else_but_can_be_listened_on():
@@ -30,5 +30,5 @@ def test_workers_whom_the_system_gave_the_same_port_are_a_cluster():
 
 
 def test_64_tasks_of_one_node_meet_by_the_manuals_lines_for_spark():
-    output = subprocess.check_output([sys.executable, "-m", "tests.calling.crowded"], timeout=300)
+    output = subprocess.check_output([sys.executable, "-m", "tests.launcher.crowded"], timeout=300)
     assert json.loads(output) == [list(range(64))] * 64

@@ -15,7 +15,7 @@ from tests.comm import conformance
 from tests.keras import parity
 from tests.marks import exhaustive
 from tf_crossdev.cluster import JOB_VARIABLE
-from tf_crossdev.membership import lines
+from tf_crossdev.cluster.control import connections
 
 ENGINES = ["gloo", "collective"]
 
@@ -199,7 +199,7 @@ def test_tensors_take_the_network_by_which_worker_0_was_reached_or_the_chosen_on
 
 def test_a_stranger_at_an_engines_port_gets_nothing_and_harms_nothing(hosts):
     def work(rank):
-        call, received = lines.call, []
+        call, received = connections.call, []
 
         def after_strangers(where, key, hello):
             if hello == rank:  # It is about to call the other leader.
@@ -209,7 +209,7 @@ def test_a_stranger_at_an_engines_port_gets_nothing_and_harms_nothing(hosts):
                 received.append(workers.error_of(call, where, "another job", hello)[0])
             return call(where, key, hello)
 
-        lines.call = after_strangers
+        connections.call = after_strangers
         strategy = tf_crossdev.MultiWorkerStrategy(timeout=30)
         total = int(strategy.reduce("SUM", rank + 1, None))
         return total, received[-1:], len(listening(os.getpid()))

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tests import workers
 from tf_crossdev.cluster import find_cluster
-from tf_crossdev.comm import connecting, gpus
+from tf_crossdev.comm import engine_choice, gpus
 from tf_crossdev.comm.engines.collective_ops import CollectiveRound
 from tf_crossdev.comm.gpus import Offer
 
@@ -33,8 +33,8 @@ def test_only_the_collective_engine_by_name_leaves_host_memory_and_it_says_what_
         gpus.open_only = lambda own, with_others: seen.append((own, with_others))
         for engine, visible in [("collective", "ab"), ("auto", "a"), ("auto", "ab")]:
             with workers.logged() as said:
-                wishes = connecting.Wishes(engine, True)
-                group = connecting.connect(find_cluster(), wishes, Offer(list(visible)), 30)
+                wishes = engine_choice.Wishes(engine, True)
+                group = engine_choice.connect(find_cluster(), wishes, Offer(list(visible)), 30)
             assert int(group.comm.all_reduce([tf.constant(1)])[0]) == 2
             group.close()
             seen[-1] += (group.comm.engine, any("runs any graph" in line for line in said))

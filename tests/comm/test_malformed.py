@@ -14,9 +14,9 @@ from tests.comm import mirror
 from tf_crossdev import CrossDevError, _native
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.comm.engines.hierarchical import HierarchicalCommunicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.comm.engines.native import NativeCommunicator
-from tf_crossdev.comm.layers.hierarchical import HierarchicalCommunicator
 
 
 def int64(*numbers):

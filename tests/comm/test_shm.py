@@ -11,16 +11,18 @@ import tensorflow as tf
 from tests import workers
 from tests.comm import conformance
 from tf_crossdev.cluster import find_cluster
-from tf_crossdev.comm import connecting
+from tf_crossdev.cluster.control import connections
+from tf_crossdev.comm import engine_choice
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.comm.gpus import Offer
-from tf_crossdev.membership import lines
 
 NOBODY = 65534
 
 
 def connect(timeout=60, chunk_bytes=None):
-    comm = connecting.connect(find_cluster(), connecting.Wishes("shm", True), Offer(), timeout).comm
+    comm = engine_choice.connect(
+        find_cluster(), engine_choice.Wishes("shm", True), Offer(), timeout
+    ).comm
     if chunk_bytes:
         comm.set_chunk_bytes(chunk_bytes)
     return comm
@@ -123,7 +125,7 @@ def test_a_job_has_small_anonymous_memory_and_no_tcp_port():
 def test_another_user_can_neither_attach_nor_host():
     cluster = workers.environments(2)
     identity = find_cluster(environ=cluster[0]).identity
-    name = lines.local_name(identity)
+    name = connections.local_name(identity)
 
     def intrude():
         os.setuid(NOBODY)

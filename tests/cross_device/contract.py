@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_crossdev._tf import Mirrored, PerReplica
+from tf_crossdev._util._tf import Mirrored, PerReplica
 
 
 @dataclasses.dataclass

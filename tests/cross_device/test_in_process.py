@@ -11,7 +11,7 @@ from tests.cross_device import contract
 from tests.keras import parity
 from tests.workers import cpus
 from tf_crossdev import AllReduce, HierarchicalAllReduce, MultiWorkerAllReduce, ReductionToOneDevice
-from tf_crossdev._tf import PerReplica
+from tf_crossdev._util._tf import PerReplica
 from tf_crossdev.cross_device import algorithms
 from tf_crossdev.cross_device.devices import full_name
 

@@ -13,8 +13,8 @@ import tf_crossdev
 from tests import workers
 from tests.keras import parity
 from tests.marks import exhaustive
-from tf_crossdev.graphs import staging
-from tf_crossdev.strategy import buckets
+from tf_crossdev.compiler import buckets
+from tf_crossdev.compiler.graphs import staging
 
 
 class Backwards(keras.Model):

@@ -13,7 +13,7 @@ from keras import layers, ops
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, assert_identical, data, network, trained
 from tests.marks import exhaustive
-from tf_crossdev.transforms import draws
+from tf_crossdev._util.tensors import philox
 
 IMAGE, SEQUENCE = (8, 8, 3), (3, 4)
 BOTH = {"dropout": 0.3, "recurrent_dropout": 0.3}
@@ -239,7 +239,7 @@ def test_skipping_gives_the_very_rows_of_the_whole_draw(kind, dtype, begin, coun
     arguments = {"key": key, "counter": counter, "alg": 1, "dtype": dtype}
     whole = draw(shape=[begin + count + 1, width], **arguments)
     skipped = tf.constant(begin * width, tf.int64)
-    part = draws.by_skipping(draw, arguments | {"shape": [count, width]}, skipped, width)
+    part = philox.by_skipping(draw, arguments | {"shape": [count, width]}, skipped, width)
     assert part.numpy().tobytes() == whole[begin : begin + count].numpy().tobytes()
 
 

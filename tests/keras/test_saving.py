@@ -14,9 +14,9 @@ import pytest
 
 import tf_crossdev
 from tests import workers
+from tests.keras.loop.test_models_and_callbacks import compiled_network
 from tests.keras.parity import assert_close, assert_identical, data, network, trained
-from tests.keras.test_models_and_callbacks import compiled_network
-from tf_crossdev import files
+from tf_crossdev._util import files
 
 callbacks = keras.callbacks
 
@@ -114,7 +114,7 @@ def test_an_epoch_that_was_pre_empted_gets_its_logs(cluster, step, tmp_path, und
 
 
 def test_a_backup_of_format_1_restores(tmp_path, undisturbed):
-    shutil.copytree(Path(__file__).parents[1] / "data" / "backup_format_1", tmp_path / "backup")
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "backup_format_1", tmp_path / "backup")
     state, epochs = workers.run_strategy(
         lambda s: fit_with_backup(s.scope, tmp_path / "backup"), 2
     )[0]

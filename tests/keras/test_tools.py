@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, data, network, trained
-from tests.saving import watching
+from tests.strategy.saving import watching
 
 
 def test_messages_and_progress_bars_show_once():

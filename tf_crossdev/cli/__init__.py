@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from tf_crossdev.cli import bench, doctor, run, verify
+from tf_crossdev.cli import bench, doctor, run
+from tf_crossdev.cli.verify import command as verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tf_crossdev.cli.arguments import whole_number
-from tf_crossdev.cluster.model import ENGINES, MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS_A_HOST
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.launching.supervisor import supervise
-from tf_crossdev.launching.workers import local_workers
+from tf_crossdev.launcher.supervisor import supervise
+from tf_crossdev.launcher.workers import local_workers
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "complex64")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}

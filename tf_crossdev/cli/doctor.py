@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tf_crossdev.cli.arguments import seconds
-from tf_crossdev.cluster import Cluster, find_cluster, keys, mpi_world
-from tf_crossdev.cluster.model import ENGINES, JOB_VARIABLE
+from tf_crossdev.cluster import Cluster, find_cluster, job_keys, mpi_world
+from tf_crossdev.cluster.spec import ENGINES, JOB_VARIABLE
 from tf_crossdev.errors import CrossDevError
 
 _MOST_WORKERS_SHOWN = 16
@@ -90,14 +90,14 @@ def _show(report: _Report, cluster: Cluster) -> None:
         "cluster", "\n".join([f"{cluster.size} workers; this is worker {cluster.rank}", *names])
     )
     with contextlib.suppress(CrossDevError):  # If the job needs the key, the trial says so.
-        source = f"the launcher or {JOB_VARIABLE}" if cluster.secret else keys.key_file()
+        source = f"the launcher or {JOB_VARIABLE}" if cluster.secret else job_keys.key_file()
         report.line("key", f"from {source}")
 
 
 def _try_a_round(report: _Report, arguments: argparse.Namespace) -> None:
     import numpy as np
 
-    from tf_crossdev.multi_worker import MultiWorkerStrategy
+    from tf_crossdev.multi_worker_strategy import MultiWorkerStrategy
 
     strategy = MultiWorkerStrategy(engine=arguments.engine, timeout=arguments.timeout)
     with contextlib.closing(strategy):

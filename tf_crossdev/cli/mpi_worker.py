@@ -5,8 +5,8 @@ import os
 import sys
 
 from tf_crossdev.cluster import mpi_world
-from tf_crossdev.launching.cores import pin
-from tf_crossdev.launching.workers import COMMAND_VARIABLE
+from tf_crossdev.cluster.cores import pin
+from tf_crossdev.launcher.workers import COMMAND_VARIABLE
 
 if __name__ == "__main__":
     command, shares = json.loads(os.environ.pop(COMMAND_VARIABLE))

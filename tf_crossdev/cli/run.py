@@ -11,10 +11,10 @@ from typing import Any
 from tf_crossdev.cli.arguments import script_in, whole_number
 from tf_crossdev.cluster import ENGINE_VARIABLE, Address
 from tf_crossdev.cluster.discovery import DEFAULT_PORT
-from tf_crossdev.cluster.model import ENGINES, MAX_WORKERS, MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS, MAX_WORKERS_A_HOST
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.launching.supervisor import supervise
-from tf_crossdev.launching.workers import Worker, local_workers, mpi_launcher, workers_of_host
+from tf_crossdev.launcher.supervisor import supervise
+from tf_crossdev.launcher.workers import Worker, local_workers, mpi_launcher, workers_of_host
 
 
 def add_command(commands: Any) -> None:

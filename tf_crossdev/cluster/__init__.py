@@ -1,8 +1,8 @@
 """Who am I, and who else is there. Nothing here imports TensorFlow."""
 
 from tf_crossdev.cluster.discovery import find_cluster
-from tf_crossdev.cluster.model import ENGINE_VARIABLE, JOB_VARIABLE, Address, Cluster
 from tf_crossdev.cluster.ports import ReservedPort, free_ports
+from tf_crossdev.cluster.spec import ENGINE_VARIABLE, JOB_VARIABLE, Address, Cluster
 
 __all__ = [
     "ENGINE_VARIABLE",

@@ -10,9 +10,9 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tf_crossdev.cluster import mpi_world, nesting, slurm
-from tf_crossdev.cluster.model import JOB_VARIABLE, MAX_WORKERS, Address, Cluster
+from tf_crossdev.cluster import mpi_world, nested_launchers, slurm
 from tf_crossdev.cluster.ports import ReservedPort
+from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS, Address, Cluster
 from tf_crossdev.cluster.tf_config import from_jobs, parse_tf_config
 from tf_crossdev.errors import ClusterConfigError
 
@@ -43,7 +43,7 @@ class _Source(NamedTuple):
 def _from_environment(environ: Environment) -> Cluster:
     sources = list(_sources(environ))
     if len(sources) > 1:
-        sources.sort(key=lambda source: nesting.depth(environ, source.names))
+        sources.sort(key=lambda source: nested_launchers.depth(environ, source.names))
     for source in sources:
         cluster = dataclasses.replace(source.read(environ), launcher=source.launcher)
         if cluster.size > 1 or source.launcher == "TF_CONFIG":  # That can ask for a lone worker.
@@ -194,4 +194,6 @@ def _is_typed_at_a_prompt(environ: Environment) -> bool:
     """As after `srun -n 8 --pty bash`, whose other tasks run nothing. An inner srun has it too."""
     if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
-    return nesting.depth(environ, ["SLURM_PTY_PORT"]) <= nesting.depth(environ, _SLURM_TASK)
+    return nested_launchers.depth(environ, ["SLURM_PTY_PORT"]) <= nested_launchers.depth(
+        environ, _SLURM_TASK
+    )

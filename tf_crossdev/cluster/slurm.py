@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from tf_crossdev.cluster.model import MAX_WORKERS
+from tf_crossdev.cluster.spec import MAX_WORKERS
 from tf_crossdev.errors import ClusterConfigError
 
 _NAME = re.compile(r"(?:[\w.-]|\[[^][]*\])+", re.ASCII)

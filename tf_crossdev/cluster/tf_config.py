@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tf_crossdev.cluster.model import MAX_WORKERS, Address, Cluster
+from tf_crossdev.cluster.spec import MAX_WORKERS, Address, Cluster
 from tf_crossdev.errors import ClusterConfigError
 
 MAX_CHARACTERS = 1 << 20

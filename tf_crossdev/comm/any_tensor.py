@@ -6,21 +6,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.comm import checks
+from tf_crossdev._util.tensors import encoding
+from tf_crossdev._util.tensors.rows import concat_rows, replace_tensors, tensors_of
+from tf_crossdev.comm import size_checks
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.transforms import wire
-from tf_crossdev.transforms.rows import concat_rows, replace_tensors, tensors_of
 
 
 def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
     """Each tensor's rows from all workers, in rank order and in one round."""
     if comm.size == 1 or not tensors:
         return list(tensors)
-    pieces = [[x] if wire.is_plain(x) else wire.encode(x) for x in tensors]
+    pieces = [[x] if encoding.is_plain(x) else encoding.encode(x) for x in tensors]
     gathered, rows = comm.all_gather([piece for own in pieces for piece in own], label=label)
     results, start = [], 0
     for tensor, own in zip(tensors, pieces, strict=True):
-        if wire.is_plain(tensor):
+        if encoding.is_plain(tensor):
             results.append(gathered[start])
         else:
             places = range(start, start + len(own))
@@ -48,7 +48,7 @@ def batch_from_one(comm: Communicator, batch: Any, label: str, gives: Any) -> An
 
 
 def _from_one(comm: Communicator, tensors: Sequence[Any], label: str, gives: Any) -> list[Any]:
-    pieces = [wire.encode(tensor) for tensor in tensors]
+    pieces = [encoding.encode(tensor) for tensor in tensors]
     vectors = [vector for own in pieces for vector in own]
     if tf.is_tensor(gives):
         vectors = [x[: tf.size(x, tf.int64) * tf.cast(gives, tf.int64)] for x in vectors]
@@ -72,18 +72,18 @@ def _decoded(vectors: Sequence[tf.Tensor], like: Any) -> Any:
         for own, total in zip(splits, totals, strict=True):
             divided += [(own[1:] - own[:-1], total), (own[:1], 0), (own[-1:], total)]
     if divided:
-        fit = tf.stack([checks.add_up(*pair) for pair in divided])
-        vectors = checks.required(fit, "lengths that do not fit its values", vectors)
-    return wire.decode(iter(vectors), like)
+        fit = tf.stack([size_checks.add_up(*pair) for pair in divided])
+        vectors = size_checks.required(fit, "lengths that do not fit its values", vectors)
+    return encoding.decode(iter(vectors), like)
 
 
 def broadcast(comm: Communicator, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:
     """Worker 0's dense tensors, of numbers or strings. Shapes must agree."""
     if comm.size == 1 or not tensors:
         return list(tensors)
-    numbers = [x if wire.is_plain(x) else tf.strings.length(x) for x in tensors]
+    numbers = [x if encoding.is_plain(x) else tf.strings.length(x) for x in tensors]
     results = comm.broadcast(numbers, label=label)
-    if places := [i for i, x in enumerate(tensors) if not wire.is_plain(x)]:
+    if places := [i for i, x in enumerate(tensors) if not encoding.is_plain(x)]:
         strings = from_worker(comm, [tensors[i] for i in places], label)
         for i, result in zip(places, strings, strict=True):
             results[i] = tf.ensure_shape(result, tensors[i].shape)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.comm import checks
+from tf_crossdev._util.tensors.arithmetic import require_numbers
+from tf_crossdev._util.tensors.rows import any_rows
+from tf_crossdev.cluster.control.watchdog import Progress
+from tf_crossdev.comm import size_checks
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.membership.watchdog import Progress
-from tf_crossdev.transforms.numbers import require_numbers
-from tf_crossdev.transforms.rows import any_rows
 
 MAX_TENSORS = 65536
 
@@ -162,11 +162,11 @@ class Communicator(abc.ABC):
     ) -> tuple[Tensors, tf.Tensor]:
         """For an engine that has nothing better: every worker gets all, and keeps its own."""
         (*joined, everyones), _ = self.all_gather([*tensors, counts[None]], label=label)
-        fit = checks.add_up(
+        fit = size_checks.add_up(
             tf.reshape(tf.transpose(everyones, [1, 0, 2]), [len(tensors), -1]),
-            checks.heights(joined),
+            size_checks.heights(joined),
         )
-        (everyones,) = checks.required(fit, "counts that do not fit its rows", [everyones])
+        (everyones,) = size_checks.required(fit, "counts that do not fit its rows", [everyones])
         receivers = tf.tile(tf.range(self.size), [self.size])
         are_own = [
             tf.repeat(receivers, tf.reshape(everyones[:, i], [-1])) == self.rank

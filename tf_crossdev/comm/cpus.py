@@ -3,11 +3,11 @@
 import os
 
 import tensorflow as tf
-from absl import logging
 
-from tf_crossdev.launching import cores, quota
-from tf_crossdev.membership import schemas
-from tf_crossdev.membership.generation import Generation
+from tf_crossdev._util import log
+from tf_crossdev.cluster import cores, cpu_quota
+from tf_crossdev.cluster.control import schemas
+from tf_crossdev.cluster.control.rendezvous import Generation
 
 _PLACE = schemas.tuple_of(schemas.integer(), schemas.anything)
 
@@ -15,7 +15,7 @@ _PLACE = schemas.tuple_of(schemas.integer(), schemas.anything)
 def divide(generation: Generation) -> int:
     """Returns this worker's number of CPUs. All workers call it, before TensorFlow starts."""
     cores.schedule_as_batch()
-    usable, limit = cores.usable(), quota.find()
+    usable, limit = cores.usable(), cpu_quota.find()
     everyones = generation.share("cpus", [usable[0], limit and limit.group], _PLACE)
     here = [everyones[rank] for rank in generation.own_host]
     count = max(1, len(usable) // sum(first == usable[0] for first, _ in here))
@@ -36,10 +36,8 @@ def _limit_threads(count: int) -> None:
         if not (config.get_inter_op_parallelism_threads() or os.getenv("TF_NUM_INTEROP_THREADS")):
             config.set_inter_op_parallelism_threads(max(2, count))
     except RuntimeError:
-        logging.warning(
-            "tf_crossdev: the CPU quota leaves this worker %d CPUs, but TensorFlow has already "
-            "started with more threads, which is slower. Make the strategy first, or set "
-            "TF_NUM_INTRAOP_THREADS=%d.",
-            count,
-            count,
+        log.warning(
+            f"the CPU quota leaves this worker {count} CPUs, but TensorFlow has already started "
+            "with more threads, which is slower. Make the strategy first, or set "
+            f"TF_NUM_INTRAOP_THREADS={count}."
         )

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors.packing import join, split
 from tf_crossdev.cross_device.devices import Place, copy_to, is_gpu, on
-from tf_crossdev.transforms.packing import join, split
 
 Vectors = Sequence[tf.Tensor]
 Algorithm = Callable[[Vectors, Sequence[Place]], list[tf.Tensor]]

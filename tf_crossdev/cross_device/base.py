@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.tensors.arithmetic import Value, as_value, finish, require_numbers, widen
+from tf_crossdev._util.tensors.rows import concat_rows, is_tensor, rows_first
 from tf_crossdev.cross_device.devices import Place, deliver, on, place_of, places_of
-from tf_crossdev.transforms import sparse
-from tf_crossdev.transforms.numbers import Value, as_value, finish, require_numbers, widen
-from tf_crossdev.transforms.rows import concat_rows, is_tensor, rows_first
 
 Parts = list[Value]  # What the replicas hold of one value.
 Copies = list[Value]  # One result, on one or more devices.

@@ -5,18 +5,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import encoding
+from tf_crossdev._util.tensors.arithmetic import finish, require_numbers, with_gradient
 from tf_crossdev.cluster import Cluster, find_cluster
-from tf_crossdev.comm import any_tensor, gpus, overlap
+from tf_crossdev.comm import any_tensor, gpus
 from tf_crossdev.comm.communicator import Communicator, Crossing
-from tf_crossdev.comm.groups import Membership
-from tf_crossdev.comm.layers.compressed import Compressor, Residuals
+from tf_crossdev.comm.compression import Compressor, Residuals
+from tf_crossdev.comm.process_group import Membership
+from tf_crossdev.compiler import overlap
 from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
 from tf_crossdev.cross_device.devices import Place, deliver, devices_on, full_names, gpus_under, on
 from tf_crossdev.cross_device.exchange import sum_across
 from tf_crossdev.cross_device.in_process import choose_the_best
-from tf_crossdev.transforms import wire
-from tf_crossdev.transforms.numbers import finish, require_numbers, with_gradient
 
 
 class GroupOps(Ops):
@@ -125,7 +126,7 @@ class GroupOps(Ops):
     ) -> list[Any]:
         comm = self._comm
         own = super()._gather_rows(values, place, label)
-        if not (differentiable and comm.size > 1 and all(map(wire.is_plain, own))):
+        if not (differentiable and comm.size > 1 and all(map(encoding.is_plain, own))):
             return any_tensor.gather(comm, own, label)
         joined, rows = comm.all_gather(own, label=label)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors.arithmetic import Value
 from tf_crossdev.comm import gpus
-from tf_crossdev.transforms.numbers import Value
 
 # A device's full name. A function's argument has no device until the function runs, so there
 # the tensor itself stands for its device.

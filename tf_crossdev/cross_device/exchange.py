@@ -14,9 +14,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.tensors.arithmetic import Value, finish, widen
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.transforms import sparse
-from tf_crossdev.transforms.numbers import Value, finish, widen
 
 AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 

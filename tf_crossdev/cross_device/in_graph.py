@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.packing import Packing, require_count
 from tf_crossdev.cross_device import algorithms
 from tf_crossdev.cross_device.algorithms import Algorithm, Vectors
 from tf_crossdev.cross_device.base import Parts
 from tf_crossdev.cross_device.devices import Place, task_of
 from tf_crossdev.cross_device.in_process import PackedOps
-from tf_crossdev.transforms.packing import Packing, require_count
 
 _ON_CPUS = ("pscpu", "xring", "pscpu/pscpu")
 _ON_GPUS = ("psgpu", "nccl", "nccl/xring", "nccl/rechd", "nccl/pscpu")

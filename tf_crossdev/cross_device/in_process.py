@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.packing import Packing, pack, require_count, unpack
 from tf_crossdev.comm import gpus
 from tf_crossdev.cross_device import algorithms
 from tf_crossdev.cross_device.algorithms import Algorithm
@@ -19,7 +20,6 @@ from tf_crossdev.cross_device.devices import (
     place_of,
     task_of,
 )
-from tf_crossdev.transforms.packing import Packing, pack, require_count, unpack
 
 
 class ReductionToOneDevice(Ops):

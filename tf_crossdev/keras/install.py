@@ -13,11 +13,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.patching import Original, Patch, Patches, definer
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.patching import Original, Patch, Patches, definer
-from tf_crossdev.strategy import checkpoints
 from tf_crossdev.strategy.extended import Extended, current_strategy
+from tf_crossdev.strategy.saving import checkpoints
 
 _FOREIGN = (
     "This model was made outside of strategy.scope(), so it is not distributed. Create or load "

@@ -11,10 +11,12 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tf_crossdev import files
-from tf_crossdev.keras import compat, stand_ins
-from tf_crossdev.patching import Original, Patch, Patches, definer
-from tf_crossdev.saving import outcomes, reading
+from tf_crossdev._util import files
+from tf_crossdev._util.patching import Original, Patch, Patches, definer
+from tf_crossdev.comm import outcomes
+from tf_crossdev.keras import compat
+from tf_crossdev.keras.sharded import placeholders
+from tf_crossdev.strategy.saving import reading
 from tf_crossdev.tables import archive
 from tf_crossdev.tables.table import Table
 
@@ -54,7 +56,7 @@ def _load_weights(
     original: Original, model: Any, filepath: Any, skip_mismatch: bool = False, **options: Any
 ) -> None:
     load = functools.partial(original, model, skip_mismatch=skip_mismatch, **options)
-    if stand_ins.takes_rows.get() and (tables := stand_ins.tables_in(model)):
+    if placeholders.takes_rows.get() and (tables := placeholders.tables_in(model)):
         return _load_with_tables(load, str(filepath), tables, skip_mismatch)
 
     def check_and_load() -> None:
@@ -99,7 +101,7 @@ def _load_with_tables(
         with outcomes.shared(comm):
             try:
                 path = stack.enter_context(_checked_archive(filepath))
-                _run_with(stand_ins.row_loader, check, lambda: _dry_run(lambda: load(path)))
+                _run_with(placeholders.row_loader, check, lambda: _dry_run(lambda: load(path)))
             except Exception as error:
                 if cause := next(filter(None, errors.values()), None):
                     raise cause from cause.__cause__
@@ -112,7 +114,7 @@ def _load_with_tables(
             except archive.TableFileError as error:
                 errors[table] = error
         with outcomes.shared(comm):
-            _run_with(stand_ins.row_loader, take, lambda: load(path))
+            _run_with(placeholders.row_loader, take, lambda: load(path))
 
 
 def _run_with(setting: contextvars.ContextVar[Any], value: Any, load: Callable[[], Any]) -> None:

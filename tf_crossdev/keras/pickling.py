@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
+from tf_crossdev._util.patching import Original, Patch, Patches
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
-from tf_crossdev.patching import Original, Patch, Patches
 
 KINDS = (keras.Layer, keras.Loss, keras.Metric, keras.Optimizer)
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import keras
 
-from tf_crossdev import _tf
-from tf_crossdev.keras import compat, stand_ins
-from tf_crossdev.patching import Original, Patch
-from tf_crossdev.saving import writing
-from tf_crossdev.saving.writing import Layout, Team
-from tf_crossdev.strategy import checkpoints
-from tf_crossdev.strategy.failed_steps import require_whole_step
+from tf_crossdev._util import _tf
+from tf_crossdev._util.patching import Original, Patch
+from tf_crossdev.keras import compat
+from tf_crossdev.keras.sharded import placeholders
+from tf_crossdev.strategy.saving import checkpoints, writing
+from tf_crossdev.strategy.saving.failed_steps import require_whole_step
+from tf_crossdev.strategy.saving.writing import Layout, Team
 
 # Methods that KerasHub gives its layers, and whether the path that they take names a folder.
 _OF_SUBCLASSES = {
@@ -60,7 +60,7 @@ def _without_strategy(original: Original, *args: Any) -> Any:
 def _save(
     model: Any, path: Any, write: Callable[[Any], Any], layout: Layout, skipped: Any = None
 ) -> None:
-    held = [*stand_ins.tables_in(model), *getattr(model, "weights", ())]
+    held = [*placeholders.tables_in(model), *getattr(model, "weights", ())]
     require_whole_step(held)
     comm = checkpoints.group_that_holds(held)
     team = Team(comm, lambda: compat.pretend_to_save(model, skipped))
@@ -98,7 +98,7 @@ def _save_weights(
 
 
 def _save_legacy(original: Original, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    stand_ins.refuse_tables(model, "The legacy format .h5", "Save to a .keras file.")
+    placeholders.refuse_tables(model, "The legacy format .h5", "Save to a .keras file.")
     _save(model, filepath, lambda x: original(model, x, *args, **kwargs), Layout(makes_folder=True))
 
 
@@ -110,7 +110,7 @@ def _export(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    stand_ins.refuse_tables(model, "export", "Export tf_crossdev.unshard(model) instead.")
+    placeholders.refuse_tables(model, "export", "Export tf_crossdev.unshard(model) instead.")
     if format == "tf_saved_model":  # `tf.saved_model.save` writes that.
         return original(model, filepath, format, *args, **kwargs)
     layout = Layout(is_folder=format.endswith("saved_model"))

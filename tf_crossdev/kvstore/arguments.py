@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.tensors.arithmetic import Value
 from tf_crossdev.cross_device.base import parts_of
 from tf_crossdev.cross_device.devices import on, place_of
 from tf_crossdev.kvstore.tables import Stored
-from tf_crossdev.transforms import sparse
-from tf_crossdev.transforms.numbers import Value
 
 Key = int | str
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_crossdev.comm import any_tensor
-from tf_crossdev.comm.groups import Membership
-from tf_crossdev.comm.layers.compressed import Residuals
+from tf_crossdev._util.tensors.arithmetic import Value
+from tf_crossdev.comm import any_tensor, quantization
+from tf_crossdev.comm.compression import Residuals
+from tf_crossdev.comm.process_group import Membership
 from tf_crossdev.cross_device.base import Parts
 from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.cross_device.devices import on, place_of
@@ -14,8 +15,6 @@ from tf_crossdev.cross_device.in_process import ReductionToOneDevice
 from tf_crossdev.kvstore.arguments import Key
 from tf_crossdev.kvstore.sharded import Sharded, sums_at_owners
 from tf_crossdev.kvstore.tables import Stored
-from tf_crossdev.transforms import quantising
-from tf_crossdev.transforms.numbers import Value
 
 
 class Merger:
@@ -66,7 +65,7 @@ class Merger:
                 for position, part in enumerate(parts):
                     with on(place_of(part)):
                         codes = tf.reshape(residuals.codes((keys[i], position), part), [-1])
-                        words.setdefault(i, []).append(quantising.pack_codes(codes))
+                        words.setdefault(i, []).append(quantization.pack_codes(codes))
         own = [tf.stack(rows) for rows in words.values()]
         everyones = any_tensor.gather(
             self._comm, own, f"{label}, in steps of {residuals.threshold}"
@@ -75,7 +74,7 @@ class Merger:
         for i, rows in zip(words, everyones, strict=True):
             like = values[i][0]
             with tf.device(targets[i][0]):
-                steps = quantising.sum_codes(rows, like.shape.num_elements())
+                steps = quantization.sum_codes(rows, like.shape.num_elements())
                 sums[i] = tf.reshape(tf.cast(steps, like.dtype) * residuals.threshold, like.shape)
         return sums
 

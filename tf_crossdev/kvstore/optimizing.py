@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors.arithmetic import Value
 from tf_crossdev.kvstore.sharded import Sharded, ShardedOptimizer
 from tf_crossdev.kvstore.tables import ByRow, RowTable, Stored, Whole, plain_variable
-from tf_crossdev.transforms.numbers import Value
 
 
 class KeyOptimizer:

@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.tensors.arithmetic import Value
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.kvstore.tables import ByRow, Rows, plain_variable
 from tf_crossdev.tables import archive, checkpoints, exchange
 from tf_crossdev.tables.shard import VALUES
 from tf_crossdev.tables.table import Table
-from tf_crossdev.transforms import sparse
-from tf_crossdev.transforms.numbers import Value
 
 
 class Column(Rows):
@@ -101,7 +101,7 @@ class ShardedOptimizer:
 
     def __init__(self, optimizer: Any, stored: Sharded) -> None:
         from tf_crossdev.keras import compat  # A store without an optimizer loads no Keras.
-        from tf_crossdev.keras.adapters.row_optimizers import RowOptimizer
+        from tf_crossdev.keras.sharded.row_optimizer import RowOptimizer
 
         self.stored = stored
         table = self._table = stored.table

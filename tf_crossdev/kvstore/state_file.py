@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev import files
+from tf_crossdev._util import files
+from tf_crossdev._util.tensors.arithmetic import widen
+from tf_crossdev.comm import outcomes
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.kvstore.optimizing import AnyOptimizer
 from tf_crossdev.kvstore.sharded import Sharded
-from tf_crossdev.saving import outcomes, writing
-from tf_crossdev.transforms.numbers import widen
+from tf_crossdev.strategy.saving import writing
 
 FORMAT = 1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)

@@ -8,10 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.tensors.arithmetic import Value, require_numbers
 from tf_crossdev.cluster import Cluster, find_cluster
-from tf_crossdev.comm.groups import Membership
-from tf_crossdev.comm.layers.compressed import Residuals, TwoBit
+from tf_crossdev.comm.compression import Residuals, TwoBit
+from tf_crossdev.comm.process_group import Membership
 from tf_crossdev.cross_device.devices import copy_to, full_name, on, place_of
 from tf_crossdev.kvstore import arguments, state_file
 from tf_crossdev.kvstore.arguments import Key
@@ -19,10 +21,7 @@ from tf_crossdev.kvstore.merging import Merger
 from tf_crossdev.kvstore.optimizing import AnyOptimizer, optimizer_for
 from tf_crossdev.kvstore.sharded import Sharded, ShardedOptimizer
 from tf_crossdev.kvstore.tables import ByRow, Stored, Whole, plain_variable
-from tf_crossdev.saving import receipts
-from tf_crossdev.strategy import checkpoints
-from tf_crossdev.transforms import sparse
-from tf_crossdev.transforms.numbers import Value, require_numbers
+from tf_crossdev.strategy.saving import checkpoints, receipts
 
 # Whether each type merges on the devices, and whether it spans the workers.
 _TYPES = {

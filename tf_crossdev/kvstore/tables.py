@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
-from tf_crossdev.transforms import sparse
-from tf_crossdev.transforms.numbers import Value
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.tensors.arithmetic import Value
 
 Update = Callable[[Value, tf.Variable], Any]  # Gets the merged value and what it applies to.
 

@@ -5,8 +5,8 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
-from tf_crossdev import _tf
-from tf_crossdev.patching import Original, Patch, Patches
+from tf_crossdev._util import _tf
+from tf_crossdev._util.patching import Original, Patch, Patches
 
 _owners: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
     "alone", default=frozenset()

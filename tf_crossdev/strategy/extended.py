@@ -7,19 +7,18 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf, log
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.comm.layers.compressed import Residuals
+from tf_crossdev.comm.compression import Residuals
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps
-from tf_crossdev.input import distributing
-from tf_crossdev.input.datasets import DistributedDataset
-from tf_crossdev.input.setting import Clock, Latest, Setting
+from tf_crossdev.data import distributing
+from tf_crossdev.data.datasets import DistributedDataset
+from tf_crossdev.data.setting import Clock, Latest, Setting
 from tf_crossdev.strategy import alone, variables
-from tf_crossdev.strategy.failed_steps import FailedSteps
 from tf_crossdev.strategy.replica import Replica, current_replica
+from tf_crossdev.strategy.saving.failed_steps import FailedSteps
 
 
 class Extended(_tf.MirroredExtended):
@@ -77,9 +76,10 @@ class Extended(_tf.MirroredExtended):
         return self.ops._residuals
 
     def warn_once(self, message: str) -> None:
+        """Gives a warning that all workers find alike, once for the job."""
         if message not in self._warned:
             self._warned.add(message)
-            logging.warning("tf_crossdev: %s", message)
+            log.job_warning(message, self._group_ops._membership.comm.rank)
 
     def _scope(self, strategy: tf.distribute.Strategy) -> "_Scope":
         return _Scope(super()._scope(strategy), self.scope_hook)

@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
-from tf_crossdev.comm.overlap import Schedule
-from tf_crossdev.graphs.lookups import Lookup
-from tf_crossdev.strategy import buckets
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.tensors.arithmetic import Value, as_value
+from tf_crossdev.compiler import buckets
+from tf_crossdev.compiler.graphs.lookups import Lookup
+from tf_crossdev.compiler.overlap import Schedule
 from tf_crossdev.strategy.replica import Replica
-from tf_crossdev.transforms import sparse
-from tf_crossdev.transforms.numbers import Value, as_value
 
 
 def summed(

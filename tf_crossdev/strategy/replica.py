@@ -7,19 +7,19 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
-from tf_crossdev.comm import any_tensor
-from tf_crossdev.cross_device.base import Parts, is_mean, require_gatherable
-from tf_crossdev.cross_device.collective import own_rows
-from tf_crossdev.cross_device.devices import copy_to
-from tf_crossdev.transforms import rows
-from tf_crossdev.transforms.numbers import (
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import rows
+from tf_crossdev._util.tensors.arithmetic import (
     Value,
     as_value,
     is_differentiable,
     scaled,
     with_gradient,
 )
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.cross_device.base import Parts, is_mean, require_gatherable
+from tf_crossdev.cross_device.collective import own_rows
+from tf_crossdev.cross_device.devices import copy_to
 
 
 class Step(Protocol):

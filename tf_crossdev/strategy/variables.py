@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors.arithmetic import Value, scaled
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.strategy.like_plain import LikePlain
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.transforms.numbers import Value, scaled
+from tf_crossdev.strategy.variable_methods import LikePlain
 
 Aggregation = tf.VariableAggregation
 

@@ -21,12 +21,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.arithmetic import widen
+from tf_crossdev.comm import outcomes
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.saving import outcomes
 from tf_crossdev.tables import exchange
 from tf_crossdev.tables.shard import VALUES, by_owner, may_overlap
 from tf_crossdev.tables.table import Table
-from tf_crossdev.transforms.numbers import widen
 
 FORMAT = 2
 PIECE_BYTES = 16 << 20

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.tables import archive
 from tf_crossdev.tables.table import Table

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors import encoding, sparse
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.tables.shard import by_owner
 from tf_crossdev.tables.table import Table
-from tf_crossdev.transforms import sparse, wire
 
 
 class Request(NamedTuple):
@@ -84,7 +84,7 @@ def split_texts(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def joined_texts(lengths: tf.Tensor, letters: tf.Tensor) -> tf.Tensor:
-    text = wire.to_string(letters)
+    text = encoding.to_string(letters)
     return tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev import _native
-from tf_crossdev.comm.order import Order
-from tf_crossdev.transforms.rows import any_rows
+from tf_crossdev._util.tensors.rows import any_rows
+from tf_crossdev.comm.ordering import Order
 
 VALUES = "values"  # The column that every table has. The others hold an optimizer's state.
 

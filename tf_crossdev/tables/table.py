@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.tables.shard import VALUES, Shard

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from absl import logging
-
+from tf_crossdev._util import log
 from tf_crossdev.cluster import ReservedPort
 
 # With TensorFlow's default of one thread a core, ops that wait for each other can use them all up.
@@ -23,7 +22,7 @@ def create_in_process_cluster(
     """
     import tensorflow as tf
 
-    from tf_crossdev.transforms.packing import require_count
+    from tf_crossdev._util.tensors.packing import require_count
 
     require_count("num_workers", num_workers, 0 if has_chief else 1)
     require_count("num_ps", num_ps, 0)
@@ -41,9 +40,9 @@ def create_in_process_cluster(
         config.experimental.collective_group_leader = f"/job:{leader}/replica:0/task:0"
         for index in range(len(addresses)):
             _servers.append(tf.distribute.Server(spec, job, index, "grpc", config))
-    logging.warning(
-        "tf_crossdev: TensorFlow's servers at %s listen on every interface until this process "
-        "ends, and run any graph that anyone sends them.",
-        ", ".join(address for addresses in spec.values() for address in addresses),
+    everyones = ", ".join(address for addresses in spec.values() for address in addresses)
+    log.warning(
+        f"TensorFlow's servers at {everyones} listen on every interface until this process ends, "
+        "and run any graph that anyone sends them."
     )
     return spec

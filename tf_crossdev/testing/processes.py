@@ -5,8 +5,8 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tf_crossdev.calling import processes
-from tf_crossdev.calling.calls import Call
+from tf_crossdev.launcher import launch
+from tf_crossdev.launcher.function_calls import Call
 
 
 def run_workers(
@@ -22,7 +22,7 @@ def run_workers(
       WorkerLostError: A worker has died.
       WorkerTimeoutError: Some have not finished in `timeout` seconds. No process is left running.
     """
-    count = processes.checked_count(num_workers)
+    count = launch.checked_count(num_workers)
     try:
         call = pickle.dumps((fn, tuple(args)))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -32,7 +32,7 @@ def run_workers(
     preparation = multiprocessing.spawn.get_preparation_data("worker")
     del preparation["authkey"]
     spawned = Call(_as_spawned, (preparation, call), None, takes_settings=False)
-    return processes.run(spawned, count, timeout=timeout, label_stdout=False)
+    return launch.run(spawned, count, timeout=timeout, label_stdout=False)
 
 
 def _as_spawned(preparation: dict[str, Any], call: bytes) -> Any:

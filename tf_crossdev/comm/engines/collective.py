@@ -10,15 +10,15 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf, log
 from tf_crossdev.cluster import Address, Cluster, ReservedPort
+from tf_crossdev.cluster.control import schemas
+from tf_crossdev.cluster.control.rendezvous import Generation
+from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.comm.communicator import Communicator, Tensors
 from tf_crossdev.comm.engines.collective_ops import CollectiveRound
-from tf_crossdev.comm.order import Order
+from tf_crossdev.comm.ordering import Order
 from tf_crossdev.errors import ClusterConfigError, CrossDevError, WorkerLostError
-from tf_crossdev.membership import schemas
-from tf_crossdev.membership.generation import Generation
-from tf_crossdev.membership.watchdog import Progress
 
 PORT_VARIABLE = "TF_CROSSDEV_ENGINE_PORT"
 _SECONDS_FOR_A_VERDICT = 5.0  # From the control channel, on who has broken a connection.
@@ -240,11 +240,10 @@ class _Server:
         finally:
             logging.get_absl_logger().removeFilter(is_news)
         if self.port is None:
-            logging.warning(
-                'tf_crossdev: engine="collective" has opened TensorFlow\'s gRPC server on port %d '
-                "of every interface, until this process ends. It asks for no key and runs any "
-                "graph that it is sent, so keep strangers from that port.",
-                port,
+            log.warning(
+                f'engine="collective" has opened TensorFlow\'s gRPC server on port {port} of every '
+                "interface, until this process ends. It asks for no key and runs any graph that "
+                "it is sent, so keep strangers from that port."
             )
         self.port, self.task, self._reserved = port, task, None
 

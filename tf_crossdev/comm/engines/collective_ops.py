@@ -12,11 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.comm import checks
+from tf_crossdev._util.tensors import encoding, packing
+from tf_crossdev._util.tensors.arithmetic import HALVES, finish
+from tf_crossdev.comm import size_checks
 from tf_crossdev.comm.communicator import Tensors
 from tf_crossdev.errors import MismatchError
-from tf_crossdev.transforms import packing, wire
-from tf_crossdev.transforms.numbers import HALVES, finish
 
 _SUMMABLE = (tf.float32, tf.float64, tf.int32, tf.int64, tf.float16, tf.bfloat16)
 _FIRST_GROUP_KEY = 1 << 24  # Far from the keys of TensorFlow's own strategies.
@@ -84,11 +84,11 @@ class CollectiveRound:
         with tf.control_dependencies(
             [self._agree([f"broadcast from worker {root}", label], tensors)]
         ):
-            own = [wire.to_words(tensor) for tensor in tensors]
+            own = [encoding.to_words(tensor) for tensor in tensors]
             words = packing.join(own)
             words = self._sum(words if self._rank == root else tf.zeros_like(words), _Use.WORDS)
         return [
-            wire.from_words(piece, tensor.dtype, tf.shape(tensor, tf.int64))
+            encoding.from_words(piece, tensor.dtype, tf.shape(tensor, tf.int64))
             for piece, tensor in zip(packing.unpack(words, own), tensors, strict=True)
         ]
 
@@ -97,7 +97,7 @@ class CollectiveRound:
         shapes = [tf.shape(tensor, tf.int64) for tensor in tensors]
 
         def gather() -> list[tf.Tensor]:
-            own = [wire.to_words(tensor) for tensor in tensors]
+            own = [encoding.to_words(tensor) for tensor in tensors]
             sizes = [[shape[0], tf.size(x, tf.int64)] for shape, x in zip(shapes, own, strict=True)]
             counts = self._gather_counts(tf.reshape(tf.convert_to_tensor(sizes), [-1]))
             rows, lengths = counts[:, 0::2], counts[:, 1::2]
@@ -106,7 +106,7 @@ class CollectiveRound:
 
             def part(rank: int, i: int) -> tf.Tensor:
                 shape = tf.concat([rows[rank, i : i + 1], shapes[i][1:]], 0)
-                return wire.from_words(pieces[rank][i], tensors[i].dtype, shape)
+                return encoding.from_words(pieces[rank][i], tensors[i].dtype, shape)
 
             joined = [
                 tf.concat([part(r, i) for r in range(self._size)], 0) for i in range(len(own))
@@ -159,7 +159,7 @@ class CollectiveRound:
         letters = tf.cast(tf.io.decode_raw(text, tf.uint8), tf.int32)
         lengths = self._gather_counts(tf.size(letters, tf.int64)[None])[:, 0]
         everyones = self._gather_ragged(letters, lengths)
-        texts = [wire.to_string(x).numpy().decode(errors="replace") for x in everyones]
+        texts = [encoding.to_string(x).numpy().decode(errors="replace") for x in everyones]
         headings, *tensors = itertools.zip_longest(
             *map(str.splitlines, texts), fillvalue="no such tensor"
         )
@@ -206,7 +206,7 @@ class CollectiveRound:
         """Gathers sizes and checks them. TensorFlow would take -1 for "whatever is left"."""
         counts = self._gather(own, _Use.ROWS)
         possible = (counts >= 0) & (counts < _MAX_COUNT)
-        return checks.required(possible, "an impossible size", [counts])[0]
+        return size_checks.required(possible, "an impossible size", [counts])[0]
 
     def _gather_ragged(self, words: tf.Tensor, lengths: tf.Tensor) -> list[tf.Tensor]:
         padding = tf.reduce_max(lengths) - lengths[self._rank] + 1

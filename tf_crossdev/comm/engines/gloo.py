@@ -4,8 +4,8 @@ import ctypes
 import os
 from collections.abc import Sequence
 
+from tf_crossdev.cluster.control.rendezvous import Generation
 from tf_crossdev.comm.engines.native import NativeCommunicator
-from tf_crossdev.membership.generation import Generation
 
 
 def connect(generation: Generation, members: Sequence[int]) -> "GlooCommunicator | None":

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.arithmetic import finish, widen
 from tf_crossdev.comm.communicator import Communicator, Tensors
-from tf_crossdev.transforms.numbers import finish, widen
 
 
 class LocalCommunicator(Communicator):

@@ -6,12 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from absl import logging
-
 from tf_crossdev import _native
+from tf_crossdev._util import log
 from tf_crossdev.cluster import mpi_world
+from tf_crossdev.cluster.control.rendezvous import Generation
 from tf_crossdev.comm.engines.native import NativeCommunicator
-from tf_crossdev.membership.generation import Generation
 
 _EAGER_SECONDS = 0.02  # MPI moves data only while it is asked, so it is asked without a pause.
 _NAP_SECONDS = 0.001
@@ -40,7 +39,7 @@ class MpiCommunicator(NativeCommunicator):
         try:
             outcome[0] = _DONE if self._exchange(sends, receives) else _FAILED
         except self._mpi.Exception as error:
-            logging.error("tf_crossdev: MPI failed: %s", error)
+            log.error(f"MPI failed: {error}")
             outcome[0] = _FAILED
         except KeyboardInterrupt:
             outcome[0] = _INTERRUPTED

@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev import _native
+from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.comm.communicator import Communicator, Crossing, Pending, Tensors
-from tf_crossdev.comm.order import Order
+from tf_crossdev.comm.ordering import Order
 from tf_crossdev.errors import CrossDevError, MismatchError, WorkerLostError, WorkerTimeoutError
-from tf_crossdev.membership.watchdog import Progress
 
 # By the numbers of Fault in _native/core/round.h.
 _ERRORS = {1: MismatchError, 2: WorkerLostError, 3: WorkerTimeoutError, 4: CrossDevError}

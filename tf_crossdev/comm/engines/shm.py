@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.cluster.model import MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.control import schemas
+from tf_crossdev.cluster.control.rendezvous import Generation
+from tf_crossdev.cluster.spec import MAX_WORKERS_A_HOST
 from tf_crossdev.comm.engines.native import NativeCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
-from tf_crossdev.membership import schemas
-from tf_crossdev.membership.generation import Generation
 
 # With a core each, half a MiB stays in the cache. Workers that share cores must take turns for
 # every chunk, so they use larger ones.

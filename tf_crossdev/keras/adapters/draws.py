@@ -11,14 +11,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
-from tf_crossdev.graphs.chance import Draw, Reach, Way
+from tf_crossdev._util import _tf
+from tf_crossdev._util.patching import Original
+from tf_crossdev._util.tensors import philox
+from tf_crossdev._util.tensors.packing import even_bound
+from tf_crossdev.compiler.graphs.chance import Draw, Reach, Way
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.step.state import Step, divided_replica, step_of
-from tf_crossdev.patching import Original
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.transforms import draws
-from tf_crossdev.transforms.packing import even_bound
 
 _CAN_SKIP = [
     f"stateless_random_{kind}_v2"
@@ -100,7 +100,7 @@ def draw(original: Original, *args: Any, **kwargs: Any) -> tf.Tensor:
 def _rehearsed(step: Step, original: Original, arguments: dict[str, Any]) -> tf.Tensor:
     result, shape, is_common = (
         original(**arguments),
-        draws.shape_of(arguments),
+        philox.shape_of(arguments),
         step.provenance.is_common,
     )
     has_common_shape = is_common(shape) and not result.shape.is_fully_defined()
@@ -114,28 +114,28 @@ def _rehearsed(step: Step, original: Original, arguments: dict[str, Any]) -> tf.
 def _own_part(
     replica: Replica, original: Original, arguments: dict[str, Any], way: Way | None
 ) -> tf.Tensor:
-    shape = draws.shape_of(arguments)
+    shape = philox.shape_of(arguments)
     if (way and way.reach is Reach.COMMON) or (shape.shape[0] == 0 and not way):
         return original(**arguments)
     if (way and way.reach is Reach.UNKNOWN) or not shape.shape[0]:
-        return original(**draws.salted(arguments, replica.id))
+        return original(**philox.salted(arguments, replica.id))
     step, axis = step_of(replica), way.axis if way else 0
     length = None if way and way.reach is Reach.ROW else tf.cast(shape[axis], tf.int64)
     rows = _rows_of(replica, length)
     if not (way and step and step.plan.same_widths):
         rows, is_apart = _checked(rows, tf.cast(shape[axis], tf.int64), step, is_guess=not way)
-        arguments = draws.salted(arguments, tf.cast(is_apart, tf.int64) * replica.id)
+        arguments = philox.salted(arguments, tf.cast(is_apart, tf.int64) * replica.id)
     if axis or original.__name__ not in _CAN_SKIP or _tf.is_compiling_or_exporting():
-        return draws.by_slicing(original, arguments, axis, rows)
+        return philox.by_slicing(original, arguments, axis, rows)
     if tf.get_static_value(tf.convert_to_tensor(arguments["alg"])) == _THREEFRY:
-        return draws.by_slicing(original, arguments, axis, rows)
+        return philox.by_slicing(original, arguments, axis, rows)
     width = _tf.constant_value_as_shape(shape)[1:].num_elements()
     each = width if width is not None else tf.reduce_prod(tf.cast(shape[1:], tf.int64))
-    before = rows.begin if length is None else rows.begin * draws.entries_a_row(length, rows)
-    return draws.by_skipping(original, arguments, before * each, width or 1)
+    before = rows.begin if length is None else rows.begin * philox.entries_a_row(length, rows)
+    return philox.by_skipping(original, arguments, before * each, width or 1)
 
 
-def _rows_of(replica: Replica, length: Any) -> draws.Rows:
+def _rows_of(replica: Replica, length: Any) -> philox.Rows:
     """If the latest global batch was divided evenly."""
     step, extended = step_of(replica), replica.strategy.extended
     graph = tf.compat.v1.get_default_graph()
@@ -145,19 +145,19 @@ def _rows_of(replica: Replica, length: Any) -> draws.Rows:
     total = length * extended.all_replicas if total is None else tf.cast(total, tf.int64)
     bound = functools.partial(even_bound, total, extended.all_replicas)
     begin = bound(replica.id)
-    rows = draws.Rows(begin, bound(replica.id + 1) - begin, total)
+    rows = philox.Rows(begin, bound(replica.id + 1) - begin, total)
     if step:
         step.rows_by_graph[graph] = rows
     return rows
 
 
 def _checked(
-    rows: draws.Rows, length: tf.Tensor, step: Step | None, is_guess: bool
-) -> tuple[draws.Rows, tf.Tensor]:
+    rows: philox.Rows, length: tf.Tensor, step: Step | None, is_guess: bool
+) -> tuple[philox.Rows, tf.Tensor]:
     """Where only sizes can tell. Returns also whether the draw is to differ from the others'."""
     fits = tf.logical_and(rows.own > 0, length % tf.maximum(rows.own, 1) == 0)
     if step:
         fits &= tf.cast(step.rows, tf.int64) == rows.own
     alone = tf.zeros_like(length), length, length
-    checked = draws.Rows(*(tf.where(fits, *pair) for pair in zip(rows, alone, strict=True)))
+    checked = philox.Rows(*(tf.where(fits, *pair) for pair in zip(rows, alone, strict=True)))
     return checked, ~fits & ~(tf.equal(length, 1) & is_guess)

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.rows import has_rows
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.step.state import step_of
 from tf_crossdev.strategy.replica import Replica
-from tf_crossdev.transforms.rows import has_rows
 
 # Keras's losses that look at one example at a time. Its metric functions all do.
 _ROW_BY_ROW = frozenset(

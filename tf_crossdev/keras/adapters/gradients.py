@@ -4,15 +4,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev._util.patching import Original
+from tf_crossdev._util.tensors import matmul
+from tf_crossdev._util.tensors.arithmetic import as_value, scaled
 from tf_crossdev.cross_device.devices import is_gpu
-from tf_crossdev.keras import stand_ins
 from tf_crossdev.keras.adapters.variables import inner
+from tf_crossdev.keras.sharded import placeholders
 from tf_crossdev.keras.step.state import Gradient, Step, divided_step, step_of
-from tf_crossdev.patching import Original
 from tf_crossdev.strategy.gradients import summed
 from tf_crossdev.strategy.replica import Replica
-from tf_crossdev.transforms import products
-from tf_crossdev.transforms.numbers import as_value, scaled
 
 
 def of_tape(
@@ -37,7 +37,7 @@ def of_tape(
     is_left = optimizer is not None and not step.plan.own_step
     stage = Gradient.WEIGHTED if is_left else Gradient.SUMMED
     step.gradients.update({id(flat[i]): stage for i in shared})
-    tables = [i for i in shared if stand_ins.table_of(flat[i])]  # Their rows stay apart.
+    tables = [i for i in shared if placeholders.table_of(flat[i])]  # Their rows stay apart.
     step.gradients.update({id(flat[i]): Gradient.WEIGHTED for i in tables})
     shared = [i for i in shared if i not in tables]
     if is_left and step.is_rehearsal:
@@ -86,7 +86,7 @@ def mat_mul(original: Original, a: Any, b: Any, *args: Any, **options: Any) -> A
     step = divided_step()
     suits = step and step.in_backward and step.graph is tf.compat.v1.get_default_graph()
     if step and suits and not (args or tf.executing_eagerly() or is_gpu(step.replica.devices[0])):
-        return products.by_transposed(original, a, b, **options)
+        return matmul.by_transposed(original, a, b, **options)
     return original(a, b, *args, **options)
 
 

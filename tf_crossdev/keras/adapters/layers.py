@@ -5,12 +5,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crossdev.graphs import inlining
+from tf_crossdev._util.patching import Original
+from tf_crossdev.compiler.graphs import inlining
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import lookups
 from tf_crossdev.keras.step.plan import Compiled
 from tf_crossdev.keras.step.state import Step, divided_replica, divided_step, step_of
-from tf_crossdev.patching import Original
 from tf_crossdev.strategy.replica import current_replica
 
 _UNSYNCHRONIZED = (

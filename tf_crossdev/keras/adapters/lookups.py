@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
-from tf_crossdev.graphs import staging
+from tf_crossdev._util import _tf
+from tf_crossdev.compiler.graphs import staging
 from tf_crossdev.keras.step.state import step_of
 from tf_crossdev.strategy.replica import Replica, current_replica
 from tf_crossdev.tables import exchange

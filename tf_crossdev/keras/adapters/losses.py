@@ -5,13 +5,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_crossdev._util.patching import Original
+from tf_crossdev._util.tensors import rows
+from tf_crossdev._util.tensors.arithmetic import scaled
 from tf_crossdev.cross_device.collective import own_rows
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import gathering
 from tf_crossdev.keras.step.state import Step, divided_step
-from tf_crossdev.patching import Original
-from tf_crossdev.transforms import rows
-from tf_crossdev.transforms.numbers import scaled
 
 
 def call(original: Original, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:

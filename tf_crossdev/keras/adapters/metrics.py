@@ -12,17 +12,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.patching import Original, override
+from tf_crossdev._util.tensors import rows
+from tf_crossdev._util.tensors.arithmetic import scaled
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import gathering, variables
 from tf_crossdev.keras.adapters.gathering import is_built_in
 from tf_crossdev.keras.step.plan import Compiled
 from tf_crossdev.keras.step.state import Rider, Step, step_of
-from tf_crossdev.patching import Original, override
 from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.transforms import rows
-from tf_crossdev.transforms.numbers import scaled
 
 
 def init(original: Original, metric: Any, *args: Any, **kwargs: Any) -> None:

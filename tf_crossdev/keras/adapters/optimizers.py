@@ -6,11 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.patching import Original, override
+from tf_crossdev._util.tensors.arithmetic import as_value, scaled
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.keras import compat, stand_ins
+from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import gradients, updates, variables
+from tf_crossdev.keras.sharded import placeholders
 from tf_crossdev.keras.step.state import (
     Gradient,
     Postponed,
@@ -19,11 +22,9 @@ from tf_crossdev.keras.step.state import (
     divided_step,
     step_of,
 )
-from tf_crossdev.patching import Original, override
 from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.strategy.gradients import by_gathering, summed
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.transforms.numbers import as_value, scaled
 
 
 def init(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -133,7 +134,7 @@ def _with_sums(apply: Original, optimizer: Any, grads: Any, weights: Any) -> Any
                 "workers' copies of it are unrelated. Create it under the scope."
             )
     merge = merges_rows(optimizer, replica)
-    tables = {i for i, weight in enumerate(weights) if stand_ins.table_of(weight)}
+    tables = {i for i, weight in enumerate(weights) if placeholders.table_of(weight)}
 
     def add_up(given: list[Any], sources: Any, places: Any, gathers: bool) -> list[Any]:
         add = by_gathering(replica) if gathers else gradients.adder(replica, replica.sum, optimizer)

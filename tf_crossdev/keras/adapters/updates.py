@@ -6,18 +6,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crossdev import _native, _tf
+from tf_crossdev import _native
+from tf_crossdev._util import _tf
+from tf_crossdev._util.patching import Original
+from tf_crossdev._util.tensors.rows import any_rows
+from tf_crossdev.compiler.update.expressions import NotFusableError, Rule
+from tf_crossdev.compiler.update.fused import Update
+from tf_crossdev.compiler.update.slots import SharedSlot
 from tf_crossdev.cross_device.devices import is_gpu
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters.variables import inner
 from tf_crossdev.keras.step.state import step_of
-from tf_crossdev.patching import Original
-from tf_crossdev.strategy import agreement
+from tf_crossdev.strategy import consistency
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.transforms.rows import any_rows
-from tf_crossdev.update.expressions import NotFusableError, Rule
-from tf_crossdev.update.fused import Update
-from tf_crossdev.update.slots import SharedSlot
 
 _SAMPLE_OF_A_GPU = 4096
 
@@ -103,7 +104,7 @@ def _compare_weights(
         if is_gpu(extended.worker_devices[0]):  # Only a sample is copied to the host.
             value = tf.reshape(value, [-1])[:: 1 + tf.size(value) // _SAMPLE_OF_A_GPU]
         values[f"{name} ({len(values)})" if name in values else name] = value
-    return agreement.require_same_values(extended.comm, values)
+    return consistency.require_same_values(extended.comm, values)
 
 
 def _apply(

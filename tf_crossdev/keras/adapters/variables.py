@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.keras import compat
-from tf_crossdev.strategy import agreement
+from tf_crossdev.strategy import consistency
 
 
 def inner(variable: Any) -> Any:
@@ -32,12 +32,12 @@ def adopt(strategy: tf.distribute.Strategy, variables: Iterable[Any]) -> bool:
     return adopted
 
 
-def mirrored(owners: Iterable[Any], more: Iterable[Any] = ()) -> list[agreement.Named]:
+def mirrored(owners: Iterable[Any], more: Iterable[Any] = ()) -> list[consistency.Named]:
     """The owners' variables and `more`, each once, but for those that are kept by replica."""
-    names: dict[int, agreement.Named] = {}
+    names: dict[int, consistency.Named] = {}
     for variable in [*(variable for owner in owners for variable in owner.variables), *more]:
         if isinstance(own := inner(variable), _tf.MirroredVariable):
-            names.setdefault(id(own), agreement.Named(getattr(variable, "path", own.name), own))
+            names.setdefault(id(own), consistency.Named(getattr(variable, "path", own.name), own))
     return list(names.values())
 
 
@@ -45,7 +45,7 @@ def copy_from_chief(model: Any, optimizers: Iterable[Any] = ()) -> None:
     """With the tensors that a layer has computed from them, as `Normalization` does."""
     comm = model.distribute_strategy.extended.comm
     variables = [variable for _, variable in mirrored([model, *optimizers])]
-    differed = agreement.copy_from_chief(comm, variables, "the chief's weights")
+    differed = consistency.copy_from_chief(comm, variables, "the chief's weights")
     changed = {
         id(variable) for variable, differs in zip(variables, differed, strict=True) if differs
     }

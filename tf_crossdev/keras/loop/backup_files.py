@@ -24,10 +24,10 @@ import google_crc32c
 import keras
 import numpy as np
 import tensorflow as tf
-from absl import logging
 
-from tf_crossdev import files
-from tf_crossdev.keras import compat, stand_ins
+from tf_crossdev._util import files, log
+from tf_crossdev.compiler.update.slots import SharedSlot
+from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop.backup_slots import (
     METADATA,
@@ -38,7 +38,7 @@ from tf_crossdev.keras.loop.backup_slots import (
     blaming,
 )
 from tf_crossdev.keras.loop.fingerprints import differences
-from tf_crossdev.update.slots import SharedSlot
+from tf_crossdev.keras.sharded import placeholders
 
 FORMAT = 3
 _GROUP = "tf_crossdev"
@@ -81,7 +81,7 @@ class Folder:
 
     def prepare(self, model: Any) -> None:
         """Has the memory for the copies touched beside training, and not in the first save."""
-        if stand_ins.tables_in(model):
+        if placeholders.tables_in(model):
             return
         wanted = {
             (path, key): (tuple(x.shape), x.dtype)
@@ -97,7 +97,7 @@ class Folder:
     def save(self, model: Any, state: dict[str, Any]) -> None:
         """Returns when it has a copy of the model's variables. The write goes on beside."""
         self.wait()
-        if stand_ins.tables_in(model):  # There is no room for a copy of those.
+        if placeholders.tables_in(model):  # There is no room for a copy of those.
             try:
                 self._write(functools.partial(compat.write_model, model), state)
             except OSError as error:
@@ -181,9 +181,7 @@ class Folder:
             for name in filter(gfile.exists, map(self.slot.file, (WEIGHTS, METADATA))):
                 gfile.rename(name, name + aside)
             why = str(error).partition("\n")[0]
-            logging.warning(
-                "tf_crossdev: %s Using the one before; that one is now *%s.", why, aside
-            )
+            log.warning(f"{why} Using the one before; that one is now *{aside}.")
             return state
 
     def _restore(self, model: Any, ending: str) -> dict[str, Any]:
@@ -199,7 +197,7 @@ class Folder:
             if topics := state and differences(self.slot.fingerprint, state.get("fingerprint", {})):
                 raise ValueError(f"another fit has written it, which differs in {topics}")
             without_rows = contextvars.copy_context()  # For those, all workers must meet.
-            without_rows.run(stand_ins.takes_rows.set, False)
+            without_rows.run(placeholders.takes_rows.set, False)
             without_rows.run(model.load_weights, path)
         self.restored = weights
         with blaming(metadata):

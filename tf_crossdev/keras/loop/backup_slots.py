@@ -15,11 +15,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
-from tf_crossdev import files
+from tf_crossdev._util import files, log
+from tf_crossdev._util.files import filesystem
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.files import stores
 from tf_crossdev.keras.loop.fingerprints import Fingerprint, differences
 
 WEIGHTS, METADATA, PREVIOUS = "latest.weights.h5", "training_metadata.json", ".bkp"
@@ -49,11 +48,11 @@ class Slot:
         self._root, self.fingerprint = root, fingerprint
         self.logs: Any = None  # The record of the CSV logs at the fit's start.
         self._is_claimed = False
-        inner = sorted(x for x in stores.names_in(root) if re.fullmatch(r"fit-[0-9]+", x))
+        inner = sorted(x for x in filesystem.names_in(root) if re.fullmatch(r"fit-[0-9]+", x))
         foreign: dict[str, list[str]] = {}
         for path in (*(os.path.join(root, name) for name in inner), root):
             self.path = path
-            if stores.exists(owner := self.file(_OWNER)):
+            if filesystem.exists(owner := self.file(_OWNER)):
                 with blaming(owner), tf.io.gfile.GFile(owner) as file:
                     stored = json.load(file)
                     foreign[path] = differences(fingerprint, dict(stored["fingerprint"]))
@@ -66,35 +65,35 @@ class Slot:
         self.path = next(path for path in places if path not in foreign)
         if foreign:
             path, topics = min(foreign.items(), key=lambda pair: len(pair[1]))
-            logging.warning(
-                "tf_crossdev: the backup in %r belongs to another fit, which differs in: %s. It is "
-                "left as it is. This fit starts from the beginning, with its backup in %r.",
-                *(path, ", ".join(topics), self.path),
+            log.warning(
+                f"the backup in {path!r} belongs to another fit, which differs in: "
+                f"{', '.join(topics)}. It is left as it is. This fit starts from the beginning, "
+                f"with its backup in {self.path!r}."
             )
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
 
     def has_backup(self) -> bool:
-        return any(stores.exists(self.file(WEIGHTS + ending)) for ending in ("", PREVIOUS))
+        return any(filesystem.exists(self.file(WEIGHTS + ending)) for ending in ("", PREVIOUS))
 
     def claim(self, logs: Any = None) -> None:
         """Comes before the first backup is written."""
-        stores.make_folders(self.path)
-        if not (self._is_claimed and stores.exists(self.file(_OWNER))):
+        filesystem.make_folders(self.path)
+        if not (self._is_claimed and filesystem.exists(self.file(_OWNER))):
             with files.replacing(self.file(_OWNER)) as draft:
                 draft.write_text(json.dumps({"fingerprint": self.fingerprint, "logs": logs}))
             self._is_claimed = True
 
     def delete(self) -> None:
         """In an order that leaves the latest backup or none, if it is cut short."""
-        own = (x for x in stores.names_in(self.path) if x.startswith((WEIGHTS, METADATA)))
+        own = (x for x in filesystem.names_in(self.path) if x.startswith((WEIGHTS, METADATA)))
         for name in (*sorted(own, key=lambda x: (x == METADATA, x == WEIGHTS)), _OWNER):
-            stores.remove(self.file(name))
+            filesystem.remove(self.file(name))
         files.Target.of(self.path, is_folder=True).tidy()
         for folder in (self.path, self._root):
             if not files.is_remote(folder):
                 with contextlib.suppress(OSError):  # It holds something else.
-                    os.rmdir(stores.plain(folder))
-            elif not stores.names_in(folder):
-                stores.remove(folder)
+                    os.rmdir(filesystem.plain(folder))
+            elif not filesystem.names_in(folder):
+                filesystem.remove(folder)

@@ -12,15 +12,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev import _tf
-from tf_crossdev.comm import any_tensor
-from tf_crossdev.keras import compat, stand_ins
+from tf_crossdev._util import _tf
+from tf_crossdev.comm import any_tensor, outcomes
+from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop import fingerprints, passes
 from tf_crossdev.keras.loop.backup_files import Folder, load_with_rows, pack, unpack
 from tf_crossdev.keras.loop.backup_slots import BackupError, Slot
 from tf_crossdev.keras.loop.csv_logs import Logs
-from tf_crossdev.saving import outcomes
+from tf_crossdev.keras.sharded import placeholders
 
 
 class Place(NamedTuple):
@@ -103,7 +103,7 @@ class Backups:
         if chiefs["is_built"] and not optimizer.built:
             optimizer.build(model.trainable_variables)
         variables.copy_from_chief(model, optimizers.held_by(model))
-        if state is not None and stand_ins.tables_in(model):
+        if state is not None and placeholders.tables_in(model):
             load_with_rows(model, chiefs["file"])
         if state is None:
             compat.resume_at(model, chiefs["epoch"])
@@ -138,7 +138,7 @@ class Backups:
     def save(self, epoch: int, steps: int, logs: Any) -> None:
         self.is_due = False
         metrics = [variable.numpy() for variable in self._model.metrics_variables if steps]
-        residuals, has_tables = self._everyones_residuals(), stand_ins.tables_in(self._model)
+        residuals, has_tables = self._everyones_residuals(), placeholders.tables_in(self._model)
         with outcomes.shared(self._comm) if has_tables else contextlib.nullcontext():
             if self._folder is not None:
                 place = {"epoch": epoch, "steps": steps, "logs": dict(logs or {})}

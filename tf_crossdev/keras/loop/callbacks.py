@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
-from absl import logging
 
+from tf_crossdev._util import log
+from tf_crossdev._util.patching import Original
 from tf_crossdev.cluster import preemption
-from tf_crossdev.keras import compat, stand_ins
+from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import variables
 from tf_crossdev.keras.adapters.gathering import is_built_in
 from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.backups import Backups
-from tf_crossdev.patching import Original
-from tf_crossdev.strategy import agreement
+from tf_crossdev.keras.sharded import placeholders
+from tf_crossdev.strategy import consistency
+from tf_crossdev.strategy.chief_only_callback import LoneCallback
 from tf_crossdev.strategy.extended import Extended
-from tf_crossdev.strategy.lone_callback import LoneCallback
 
 WRITERS = tuple(
     getattr(keras.callbacks, name)
@@ -112,7 +113,7 @@ class KeepInStep(keras.callbacks.Callback):
             self._notice.received, backups and backups.is_due, backups and backups.has_failed
         )
         flags = [*(getattr(model, flag, False) for flag in _STOP_FLAGS), *news]
-        own = [*map(bool, flags), *(check.numbers if check else agreement.Check.NOTHING)]
+        own = [*map(bool, flags), *(check.numbers if check else consistency.Check.NOTHING)]
         feeds = function and function.source()
         ahead = feeds.offer() if feeds else []
         votes = self._comm.count([*own, *ahead], "whether a callback stops the loop")
@@ -136,9 +137,8 @@ class KeepInStep(keras.callbacks.Callback):
             backups.save(epoch, steps, logs)
         if votes.is_preempted:
             backups.finish(is_last=False)
-            if self._comm.rank == 0:
-                message = "tf_crossdev: SIGTERM: saved a backup after %d steps of epoch %d."
-                logging.warning(message, steps, epoch + 1)
+            message = f"SIGTERM: saved a backup after {steps} steps of epoch {epoch + 1}."
+            log.job_warning(message, self._comm.rank)
             self._comm.barrier("backup after SIGTERM")
             sys.exit(128 + signal.SIGTERM)
 
@@ -180,7 +180,7 @@ def _arrange(callbacks: Any, model: Any) -> None:
     # All workers must take part in saving a sharded table.
     by_all = (
         (keras.callbacks.ModelCheckpoint,)
-        if extended.comm.size > 1 and stand_ins.tables_in(model)
+        if extended.comm.size > 1 and placeholders.tables_in(model)
         else ()
     )
     kept = [c for c in own if isinstance(c, by_all) or not isinstance(c, dropped)]

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crossdev import files
+from tf_crossdev._util import files
 
 
 class Logs:

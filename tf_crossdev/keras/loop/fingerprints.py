@@ -15,10 +15,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.input import arrays, contents, turns
-from tf_crossdev.input.aligning import Aligned, base_names
+from tf_crossdev._util.tensors import checksums
+from tf_crossdev.data import arrays, contents, round_robin
+from tf_crossdev.data.aligning import Aligned, base_names
 from tf_crossdev.keras import compat
-from tf_crossdev.transforms import digests
 
 Fingerprint = dict[str, int]
 
@@ -40,7 +40,7 @@ def of_fit(
     found["steps of an epoch"].append(int(steps or 0))
     for key, value in (*_of_model(model), *_of_data(model, adapter, aligned)):
         found[key].append(value)
-    own = {key: digests.of_bytes(repr(values).encode()) for key, values in found.items()}
+    own = {key: checksums.of_bytes(repr(values).encode()) for key, values in found.items()}
     return own | {_EARLIER_FITS: _finished[_key(folder, own)]}
 
 
@@ -105,7 +105,7 @@ def _of_data(model: Any, adapter: Any, aligned: Aligned | None) -> Iterator[tupl
     elif (sequence := getattr(adapter, "py_dataset", None)) is not None:
         yield "data: sequence", (type(sequence).__name__, sequence.num_batches)
         for name, value in vars(sequence).items():  # Whatever their order, which it may shuffle.
-            if (rows := turns.row_digests(value)) is not None:
+            if (rows := round_robin.row_digests(value)) is not None:
                 yield f"data: attribute {name}", int(rows.sum())
     elif batches := compat.first_batches_of(adapter):
         setting = model.distribute_strategy.extended.input
@@ -118,13 +118,13 @@ def _of_data(model: Any, adapter: Any, aligned: Aligned | None) -> Iterator[tupl
 
 def _of_array(array: Any) -> Any:
     if isinstance(array, tf.RaggedTensor | tf.SparseTensor):
-        return digests.of_batch(array)
+        return checksums.of_batch(array)
     if hasattr(array, "tocoo"):  # Of SciPy.
         return [_of_array(getattr(array.tocoo(), name)) for name in ("row", "col", "data")]
     array = np.atleast_1d(np.asarray(array))
     rows = array[:: 1 + len(array) // _ROWS_OF_A_FILE] if arrays.is_mapped(array) else array
     step = max(1, _BYTES_AT_A_TIME // max(1, rows[:1].nbytes))
-    digest = digests.of_tensor if rows.dtype.kind in "biuf" else digests.of_array
+    digest = checksums.of_tensor if rows.dtype.kind in "biuf" else checksums.of_array
     return array.shape, [digest(rows[i : i + step]) for i in range(0, len(rows), step)]
 
 
@@ -139,9 +139,9 @@ def of_pipeline(aligned: Aligned) -> Iterator[tuple[str, Any]]:
         if not aligned.lists(stage):
             yield (
                 "data: sources",
-                [digests.of_tensor(base_names(x)) for x in stage.source_tensors()],
+                [checksums.of_tensor(base_names(x)) for x in stage.source_tensors()],
             )
-        yield "data: ragged and sparse sources", digests.of_batch(stage.composite_sources())
+        yield "data: ragged and sparse sources", checksums.of_batch(stage.composite_sources())
         yield "data: functions", [f.digest() for f in stage.functions if not f.impurity()]
         for strings in stage.source_strings():
             names = sorted(sorted(tf.reshape(strings, [-1]).numpy()), key=os.path.basename)

@@ -9,15 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_crossdev.input.batches import GlobalReader
-from tf_crossdev.input.feeds import Feed, Feeds, GlobalFeeds
+from tf_crossdev._util.tensors import rows
+from tf_crossdev.data.batches import GlobalReader
+from tf_crossdev.data.feeds import Feed, Feeds, GlobalFeeds
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop.backups import Place
 from tf_crossdev.keras.loop.inputs import Pace
 from tf_crossdev.keras.loop.runner import Runner
-from tf_crossdev.strategy import agreement
-from tf_crossdev.transforms import rows
+from tf_crossdev.strategy import consistency
 
 _WEIGHTS_TO_CHECK_A_CALL = 1 << 20  # On average, so that a large table does not slow each step.
 
@@ -55,14 +55,14 @@ class _Function:
     def _calls_a_check(self) -> int:
         return 1 + sum(math.prod(x.shape) for x in self._model.weights) // _WEIGHTS_TO_CHECK_A_CALL
 
-    def check(self) -> agreement.Check:
+    def check(self) -> consistency.Check:
         """Of all that must be the same everywhere. Metrics and generators need not be."""
         model = self._model
         seeds = compat.seed_states(model)
         free = {id(variables.inner(variable)) for variable in [*seeds, *model.metrics_variables]}
         used = [variable for runner in self._runners.values() for variable in runner.used]
         named = variables.mirrored([model, *optimizers.held_by(model)], used)
-        return agreement.Check(
+        return consistency.Check(
             self._extended.comm, [one for one in named if id(one.variable) not in free]
         )
 

@@ -7,14 +7,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.input import distributing, randomness
-from tf_crossdev.input.arrays import Column, DividedArrays
-from tf_crossdev.input.datasets import DistributedDataset
-from tf_crossdev.input.setting import Setting
-from tf_crossdev.input.turns import Turns
+from tf_crossdev._util.patching import Original
+from tf_crossdev.data import distributing, randomness
+from tf_crossdev.data.arrays import Column, DividedArrays
+from tf_crossdev.data.datasets import DistributedDataset
+from tf_crossdev.data.round_robin import Turns
+from tf_crossdev.data.setting import Setting
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.loop.passes import Passes
-from tf_crossdev.patching import Original
 from tf_crossdev.strategy.extended import Extended
 
 _BY_INDEX = (

@@ -5,12 +5,12 @@ from typing import Any
 
 import keras
 
+from tf_crossdev._util.patching import Original, override
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import draws, metrics, optimizers, variables
 from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.functions import PredictFunction, StepFunction
-from tf_crossdev.patching import Original, override
 from tf_crossdev.strategy.extended import current_strategy
 
 KINDS = ("train", "test", "predict")

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from tf_crossdev.data.feeds import Feed, Feeds
+from tf_crossdev.data.shuffles import Counts, Shuffles
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.input.feeds import Feed, Feeds
-from tf_crossdev.input.shuffles import Counts, Shuffles
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.loop import fingerprints
 from tf_crossdev.keras.loop.py_datasets import EpochHooks

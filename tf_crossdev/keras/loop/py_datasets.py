@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_crossdev.transforms import digests
+from tf_crossdev._util.tensors import checksums
 
 States = dict[str, Any]  # By a generator's name.
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
@@ -106,4 +106,4 @@ def _state_of(generator: Any) -> Any:
 
 def _digest(states: States) -> int:
     with np.printoptions(threshold=10_000):
-        return digests.of_bytes(repr(states).encode())
+        return checksums.of_bytes(repr(states).encode())

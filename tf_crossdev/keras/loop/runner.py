@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.graphs import effects
-from tf_crossdev.input.batches import describe_rows
-from tf_crossdev.input.feeds import Feed, joined, lend_rows, uncut
+from tf_crossdev.compiler.graphs import effects
+from tf_crossdev.data.batches import describe_rows
+from tf_crossdev.data.feeds import Feed, joined, lend_rows, uncut
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop import survey
 from tf_crossdev.keras.loop.stepping import take_step
 from tf_crossdev.keras.step.plan import Plan
 from tf_crossdev.keras.step.state import Step
-from tf_crossdev.strategy import agreement
-from tf_crossdev.strategy.repeating import Repeated
-from tf_crossdev.transforms import rows
+from tf_crossdev.strategy import consistency
+from tf_crossdev.strategy.multi_step import Repeated
 
 
 class _Call(NamedTuple):
@@ -178,7 +178,7 @@ class Runner:
         else:
             writes = effects.writes(tf.compat.v1.get_default_graph())
             changed = list({id(variable): variable for _, variable in writes}.values())
-        agreement.take_chiefs(self._comm, changed, "weights")
+        consistency.take_chiefs(self._comm, changed, "weights")
         leaves = keras.tree.flatten(results)
         own = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
         chiefs = dict(

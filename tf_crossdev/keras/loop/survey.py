@@ -6,19 +6,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.graphs import chance, comparing, constants, effects
-from tf_crossdev.graphs.lookups import Lookup, lookups_in
-from tf_crossdev.input.feeds import Feed, lend_rows, uncut
+from tf_crossdev.compiler.graphs import chance, comparing, constants, effects
+from tf_crossdev.compiler.graphs.lookups import Lookup, lookups_in
+from tf_crossdev.data.feeds import Feed, lend_rows, uncut
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import gathering, optimizers
 from tf_crossdev.keras.loop.stepping import overrides, take_step
 from tf_crossdev.keras.step.plan import Compiled, Plan
 from tf_crossdev.keras.step.rehearsal import Rehearsal
-from tf_crossdev.strategy import agreement
-from tf_crossdev.strategy.understudy import Understudy
-from tf_crossdev.transforms import rows
+from tf_crossdev.strategy import consistency
+from tf_crossdev.strategy.tracing_replica import Understudy
 
 # What Python code raises when it computes with a size that is None, or is not the one it expects.
 _SIZE_ERRORS = (TypeError, ValueError, AssertionError)
@@ -61,7 +61,7 @@ def decide(model: Any, method: str, feed: Feed, eager: bool) -> Plan:
     )
     batch = uncut(extended.comm, feed) if feed.is_global else lend_rows(extended.comm, feed.batches)
     if eager:  # Its Python code may do anything, so it runs once for each step and no more.
-        agreement.require_same_constants(extended.comm, list(constants.tables_of(layers)))
+        consistency.require_same_constants(extended.comm, list(constants.tables_of(layers)))
         if any(isinstance(x, tf.SparseTensor) for x in rows.tensors_of(batch)):
             return undivided(
                 model, method, "with run_eagerly=True, sparse input hides its gradients"
@@ -113,7 +113,7 @@ class _Survey:
         if not step.replica.knows_of_replicas:
             values = tf.nest.flatten([claim.value for claim in step.claims], True)
             own = list(constants.constants_behind(step.graph, values))
-            if warning := agreement.require_same_constants(extended.comm, own):
+            if warning := consistency.require_same_constants(extended.comm, own):
                 extended.warn_once(warning)
         # Processors may round differently, so the workers go by the first who has found something.
         found = any_tensor.share(

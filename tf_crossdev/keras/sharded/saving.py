@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from tf_crossdev.keras import stand_ins
-from tf_crossdev.patching import Original
+from tf_crossdev._util.patching import Original
+from tf_crossdev.keras.sharded import placeholders
 
 
 def fits_in_memory(original: Original, model: Any) -> bool:
     """Keras would put the whole file together in memory."""
-    return not stand_ins.tables_in(model) and original(model)
+    return not placeholders.tables_in(model) and original(model)
 
 
 def refusing(what: str, advice: str) -> Original:
     """Returns a replacement for a method of a layer, which refuses one with a table."""
 
     def refuse(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        stand_ins.refuse_tables(layer, what, advice)
+        placeholders.refuse_tables(layer, what, advice)
         return original(layer, *args, **kwargs)
 
     return refuse
@@ -24,5 +24,5 @@ def refusing(what: str, advice: str) -> Original:
 def watch_early_stopping(original: Original, callback: Any, *args: Any, **kwargs: Any) -> Any:
     if callback.restore_best_weights:
         advice = "Use ModelCheckpoint(save_best_only=True), and load its file afterwards."
-        stand_ins.refuse_tables(callback.model, "restore_best_weights", advice)
+        placeholders.refuse_tables(callback.model, "restore_best_weights", advice)
     return original(callback, *args, **kwargs)

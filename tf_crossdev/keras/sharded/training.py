@@ -13,18 +13,19 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_crossdev._util.patching import Original
+from tf_crossdev._util.tensors import sparse
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.keras import compat, stand_ins
+from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers
-from tf_crossdev.keras.adapters.row_optimizers import RowOptimizer
+from tf_crossdev.keras.sharded import placeholders
+from tf_crossdev.keras.sharded.row_optimizer import RowOptimizer
 from tf_crossdev.keras.step.state import step_of
-from tf_crossdev.patching import Original
 from tf_crossdev.strategy.replica import current_replica
 from tf_crossdev.tables import exchange
 from tf_crossdev.tables.exchange import Rows
 from tf_crossdev.tables.shard import VALUES, Column
 from tf_crossdev.tables.table import Table
-from tf_crossdev.transforms import sparse
 
 
 class _Arrived(NamedTuple):
@@ -50,7 +51,7 @@ def apply(original: Original, optimizer: Any, grads: Any, trainable_variables: A
     tables = {
         i: table
         for i, (gradient, weight) in enumerate(zip(grads, weights, strict=False))
-        if gradient is not None and (table := stand_ins.table_of(weight))
+        if gradient is not None and (table := placeholders.table_of(weight))
     }
     if not tables:
         return original(optimizer, grads, given)

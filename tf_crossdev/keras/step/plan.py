@@ -5,8 +5,8 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tf_crossdev.graphs.chance import Way
-from tf_crossdev.graphs.lookups import Lookup
+from tf_crossdev.compiler.graphs.chance import Way
+from tf_crossdev.compiler.graphs.lookups import Lookup
 
 
 class Settings(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.graphs.chance import Draw
-from tf_crossdev.graphs.comparing import Claim, Kind
+from tf_crossdev._util.tensors import rows
+from tf_crossdev._util.tensors.arithmetic import scaled
+from tf_crossdev.compiler.graphs.chance import Draw
+from tf_crossdev.compiler.graphs.comparing import Claim, Kind
 from tf_crossdev.keras.step.state import Step
-from tf_crossdev.strategy.understudy import Understudy
-from tf_crossdev.transforms import rows
-from tf_crossdev.transforms.numbers import scaled
+from tf_crossdev.strategy.tracing_replica import Understudy
 
 
 class Rehearsal(Step):

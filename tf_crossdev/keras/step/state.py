@@ -20,15 +20,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_crossdev import _tf
-from tf_crossdev.graphs.chance import Draw
-from tf_crossdev.graphs.provenance import Provenance
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import rows
+from tf_crossdev._util.tensors.arithmetic import Value, scaled
+from tf_crossdev._util.tensors.philox import Rows
+from tf_crossdev.compiler.graphs.chance import Draw
+from tf_crossdev.compiler.graphs.provenance import Provenance
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.step.plan import Plan
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.transforms import rows
-from tf_crossdev.transforms.draws import Rows
-from tf_crossdev.transforms.numbers import Value, scaled
 
 
 class Gradient(enum.Enum):

@@ -1,0 +1,116 @@
+"""On a real Ray and a real Spark, each of one node and bound to the loopback address."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import keras
+import pytest
+
+import tf_crossdev
+from tests.keras.parity import assert_close, assert_identical, data, network, trained
+from tests.launcher import crowded
+from tf_crossdev.launcher import serialization
+
+pytestmark = pytest.mark.integrations
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps to the loopback address.
+        import ray
+
+        ray.init("local", num_cpus=3, include_dashboard=False, _temp_dir=folder)
+        assert ray.util.get_node_ip_address() == "127.0.0.1"
+        yield ray
+        ray.shutdown()
+
+
+def train(scope=contextlib.nullcontext, callbacks=()):
+    keras.utils.set_random_seed(0)
+    with scope():
+        model = network()
+        model.compile("adam", "mse")
+    result = trained(model, *data(11), batch_size=4, epochs=4, callbacks=list(callbacks))
+    return result["weights"], result["optimizer"]
+
+
+def test_two_workers_equal_one_process_though_one_is_killed(ray, tmp_path, capsys):
+    def work(folder):
+        strategy = tf_crossdev.MultiWorkerStrategy(timeout=60)
+
+        def kill(epoch, logs):
+            if strategy.rank == 1 and epoch == 2 and not (folder / "killed").exists():
+                (folder / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        backup = keras.callbacks.BackupAndRestore(folder / "backup")
+        state = train(strategy.scope, [backup, keras.callbacks.LambdaCallback(on_epoch_end=kill)])
+        return state, (strategy.rank, strategy.engine)
+
+    results = tf_crossdev.ray.launch(work, 2, args=(tmp_path,), max_restarts=1)
+    states, places = zip(*results, strict=True)
+    assert places == ((0, "shm"), (1, "shm"))
+    assert "restart 1 of 1, after WorkerLostError: worker 1 ended" in capsys.readouterr().err
+    assert_close(states[0], train())
+    assert_identical(states)
+
+
+def test_an_exception_and_a_want_of_resources_are_named(ray):
+    with pytest.raises(ZeroDivisionError) as raised:
+        tf_crossdev.ray.launch(lambda: 1 / 0, 1, resources_per_worker={"CPU": 2})
+    assert "worker 0 failed" in str(raised.value.__cause__)
+    with pytest.raises(tf_crossdev.ClusterConfigError, match="no room for 2 workers"):
+        tf_crossdev.ray.launch(print, 2, resources_per_worker={"CPU": 2}, timeout=2)
+
+
+def test_64_actors_of_one_node_meet(ray, monkeypatch):
+    monkeypatch.setattr(
+        serialization, "keras_support", lambda: None
+    )  # Or each would load TensorFlow.
+    met = tf_crossdev.ray.launch(crowded.meet, 64, resources_per_worker={"CPU": 0.01})
+    assert met == [list(range(64))] * 64
+
+
+def test_inside_ray_train(ray, tmp_path):
+    import numpy as np
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.tensorflow import TensorflowTrainer
+
+    def work():
+        strategy = tf_crossdev.MultiWorkerStrategy(timeout=60)
+        assert strategy.num_workers == 2
+        np.savez(tmp_path / str(strategy.rank), *train(strategy.scope)[0])
+
+    scaling, storage = ScalingConfig(num_workers=2), RunConfig(storage_path=str(tmp_path))
+    TensorflowTrainer(work, scaling_config=scaling, run_config=storage).fit()
+    for rank in (0, 1):
+        assert_close(list(np.load(tmp_path / f"{rank}.npz").values()), train()[0])
+
+
+def test_the_manuals_lines_for_spark(tmp_path):
+    script = f"""
+import pyspark, tf_crossdev
+from tests.launcher import test_ray
+sc = pyspark.SparkContext("local[64]", conf=pyspark.SparkConf().set("spark.ui.enabled", "false"))
+def train():
+    strategy = tf_crossdev.MultiWorkerStrategy(timeout=60)
+    return strategy.num_workers, test_ray.train(strategy.scope)
+{crowded.SPARK_RECIPE}
+test_ray.assert_close(results, [(2, test_ray.train())] * 2)
+from tests.launcher.crowded import meet as train
+results = sc.parallelize(range(64), 64).barrier().mapPartitions(task).collect()
+assert results == [list(range(64))] * 64
+"""
+    own = {"PYTHONPATH": str(ROOT), "PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | own, check=True, timeout=300
+    )

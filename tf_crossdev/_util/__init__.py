@@ -1,0 +1,1 @@
+"""Helpers that know nothing of workers: files, tensors, logging, patching, private TensorFlow."""

@@ -1,0 +1,185 @@
+"""Functions on the rows of batches: nested dense, ragged and sparse tensors, and `None`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors.packing import Count, even_bound
+
+SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
+
+
+def is_tensor(leaf: object) -> bool:
+    return isinstance(leaf, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
+
+
+def has_rows(leaf: Any) -> bool:
+    return is_tensor(leaf) and leaf.shape.rank != 0
+
+
+def tensors_of(batch: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(batch) if is_tensor(leaf)]
+
+
+def specs_of(spec: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(spec) if isinstance(leaf, SPECS)]
+
+
+def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
+    return tf.nest.map_structure(lambda leaf: function(leaf) if is_tensor(leaf) else leaf, batch)
+
+
+def replace_tensors(batch: Any, tensors: Sequence[Any]) -> Any:
+    """The inverse of `tensors_of`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), batch)
+
+
+def count_rows(batch: Any) -> Count:
+    """The rows of a batch's first tensor that is no scalar. Scalars alone count as one row."""
+    first = next(filter(has_rows, tensors_of(batch)), None)
+    if first is None:
+        return 1
+    if first.shape.rank and first.shape[0] is not None:
+        return first.shape[0]
+    if isinstance(first, tf.RaggedTensor):
+        return first.nrows(tf.int64)
+    return tf.shape(first, tf.int64)[0]
+
+
+def rows_agree(batch: Any) -> Any:
+    """Whether all its tensors have equally many rows."""
+    counts = [count_rows(x) for x in tensors_of(batch) if has_rows(x)]
+    if all(isinstance(count, int) for count in counts):
+        return len(set(counts)) <= 1
+    return tf.reduce_all(tf.stack([tf.cast(x, tf.int64) for x in counts]) == counts[0])
+
+
+def rows_by_name(batch: Any) -> dict[str, Count]:
+    return {
+        "batch" + "".join(f"[{key!r}]" for key in path): count_rows(leaf)
+        for path, leaf in _tf.flatten_with_tuple_paths(batch)
+        if has_rows(leaf)
+    }
+
+
+def slice_rows(batch: Any, begin: Count, end: Count) -> Any:
+    def one(tensor: Any) -> Any:
+        if isinstance(tensor, tf.SparseTensor):
+            first_axis = tf.one_hot(0, tf.size(tensor.dense_shape), dtype=tf.int64)
+            size = first_axis * (end - begin) + (1 - first_axis) * tensor.dense_shape
+            part = tf.sparse.slice(tensor, first_axis * begin, size)
+            part.set_shape(any_rows(tensor.shape))
+            return part
+        return tensor[begin:end] if has_rows(tensor) else tensor
+
+    return map_tensors(one, batch)
+
+
+def share_of(batch: Any, replica: int, replicas: int) -> Any:
+    """The first replicas get the spare rows."""
+    if replicas == 1:
+        return batch
+    total = count_rows(batch)
+    begin, end = (even_bound(total, replicas, i) for i in (replica, replica + 1))
+    return slice_rows(batch, begin, end)
+
+
+def first_rows(batch: Any, most: int, fewest: int) -> Any:
+    """Of an eager batch. If it has too few, they are repeated."""
+    copies = -(-fewest // int(count_rows(batch)))
+    longer = map_tensors(lambda x: concat_rows([x] * copies) if has_rows(x) else x, batch)
+    return slice_rows(longer, 0, min(int(count_rows(longer)), most if copies == 1 else fewest))
+
+
+def concat_rows(parts: Sequence[Any]) -> Any:
+    """Joins tensors of one kind."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
+    return tf.concat(list(parts), 0)
+
+
+def any_rows(shape: tf.TensorShape) -> tf.TensorShape:
+    return tf.TensorShape([None]).concatenate(shape[1:]) if shape.rank else shape
+
+
+def any_rows_spec(spec: Any) -> Any:
+    """The spec of a batch like `spec` with any number of rows."""
+
+    def one(leaf: Any) -> Any:
+        if not isinstance(leaf, SPECS) or not leaf.shape.rank:
+            return leaf
+        if isinstance(leaf, tf.RaggedTensorSpec):
+            return tf.RaggedTensorSpec(
+                any_rows(leaf.shape), leaf.dtype, leaf.ragged_rank, leaf.row_splits_dtype
+            )
+        return type(leaf)(any_rows(leaf.shape), leaf.dtype)
+
+    return tf.nest.map_structure(one, spec)
+
+
+def has_fixed_rows(spec: Any) -> bool:
+    return bool(specs_of(spec)[0].shape[:1].is_fully_defined())
+
+
+def paths_of(structure: Any) -> tuple[Any, ...]:
+    return tuple(path for path, _ in _tf.flatten_with_tuple_paths(structure))
+
+
+def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    """Their types and shapes: hashable, and cheap enough for every step."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, tf.Tensor):
+            return leaf.dtype, tuple(leaf.shape)
+        return None if leaf is None else tf.type_spec_from_value(leaf)
+
+    return tuple(map(of_leaf, leaves))
+
+
+def no_rows(spec: Any) -> Any:
+    """A batch of `spec` that is empty. Unknown dimensions are 0, and scalars are zeros."""
+
+    def one(leaf: Any) -> Any:
+        if not isinstance(leaf, SPECS):
+            return None
+        dims = [0] if leaf.shape.rank is None else [d or 0 for d in any_rows(leaf.shape)]
+        if isinstance(leaf, tf.SparseTensorSpec):
+            indices = tf.zeros([0, len(dims)], tf.int64)
+            return tf.SparseTensor(indices, tf.zeros([0], leaf.dtype), dims)
+        if isinstance(leaf, tf.RaggedTensorSpec):
+            values = tf.zeros([0, *dims[leaf.ragged_rank + 1 :]], leaf.dtype)
+            splits = [tf.zeros([1], leaf.row_splits_dtype)] * leaf.ragged_rank
+            return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
+        return tf.zeros(dims, leaf.dtype)
+
+    return tf.nest.map_structure(one, spec)
+
+
+def digest(batch: Any) -> tf.Tensor:
+    """An int64 vector that differs when the contents of two batches of one structure differ."""
+    parts = tf.nest.flatten(tensors_of(batch), expand_composites=True)
+    prints = [tf.fingerprint(_as_one_row(part)) for part in parts]
+    return tf.bitcast(tf.concat(prints, 0), tf.int64)
+
+
+def _as_one_row(tensor: tf.Tensor) -> tf.Tensor:
+    row = tf.reshape(tensor, [1, -1])
+    # The fingerprint of a row of no strings is whatever the memory held.
+    return tf.concat([row, [[""]]], 1) if tensor.dtype == tf.string else row
+
+
+def rows_first(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    """Swaps `axis` with the first axis; doing it twice restores the tensor."""
+    rank = tensor.shape.rank
+    if axis == 0 and rank != 0:
+        return tensor
+    if rank is None or not -rank <= axis < rank:
+        raise ValueError(f"Cannot gather along axis {axis} of a tensor of shape {tensor.shape}.")
+    order = list(range(rank))
+    order[0], order[axis] = order[axis], order[0]
+    return tf.transpose(tensor, order)

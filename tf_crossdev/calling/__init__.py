@@ -1,1 +1,0 @@
-"""Calls a function on new workers. The caller need not load TensorFlow for that."""

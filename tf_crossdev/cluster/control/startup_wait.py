@@ -1,0 +1,45 @@
+"""What a worker says while it waits for the others to start."""
+
+import time
+from collections.abc import Sequence
+
+from tf_crossdev._util import log
+from tf_crossdev.cluster import JOB_VARIABLE
+from tf_crossdev.errors import WorkerTimeoutError
+
+WARN_EVERY_SECONDS = 30.0
+_MOST_NAMES = 8
+
+
+class StartWait:
+    """Tells who has not come, now and then and at the deadline."""
+
+    def __init__(self, names: Sequence[str], rank: int, timeout: float) -> None:
+        self.names, self.rank, self.missing = names, rank, [0]
+        self.hint = ""
+        self._start, self._timeout = time.monotonic(), timeout
+        self._warn_at = min(WARN_EVERY_SECONDS, timeout / 2)
+
+    def check(self) -> None:
+        waited = time.monotonic() - self._start
+        if waited < min(self._warn_at, self._timeout):
+            return
+        who = ", ".join(self.names[rank] for rank in self.missing[:_MOST_NAMES])
+        if len(self.missing) > _MOST_NAMES:
+            who += f" and {len(self.missing) - _MOST_NAMES} more"
+        report = (
+            f"{self.names[self.rank]} has waited {waited:.1f} s for {who} to start. {self.hint}"
+        )
+        if waited >= self._timeout:
+            raise WorkerTimeoutError(
+                f"{report.strip()}\nStart every worker, as the same user, with the same cluster "
+                f"and with the same {JOB_VARIABLE} if any has it."
+            )
+        log.warning(report.strip())
+        self._warn_at += WARN_EVERY_SECONDS
+
+
+def running_twice(name: str) -> str:
+    return (
+        f"{name} is running twice. Give each worker its own task index, and each job its own ports."
+    )

@@ -1,0 +1,223 @@
+"""Names the worker at fault when a round between hosts does not finish.
+
+An engine only ever waits, or reports a broken connection. So each worker has a thread that tells
+the control channel how it stands, and fails the worker's round when the others' news explain why
+it is stuck.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tf_crossdev._util import log
+from tf_crossdev.cluster.control.channel import Channel
+from tf_crossdev.cluster.control.startup_wait import WARN_EVERY_SECONDS
+from tf_crossdev.errors import CrossDevError, WorkerLostError, WorkerTimeoutError, error_named
+
+_STILL_SECONDS = 0.3  # Without a step for this long, a worker counts as standing still.
+_LEAVING_SECONDS = 10.0
+
+
+class Progress(NamedTuple):
+    rounds: int = 0
+    bytes_sent: int = 0
+    waited: Sequence[float] = ()  # Seconds, by the rank waited for; our own if it is not known.
+    steps: int = 0  # Grows whenever data moves.
+    busy: bool = False  # In a round.
+    place: str = "its start"  # The current or last round, for messages.
+
+
+class Watched(Protocol):
+    """What the watchdog needs of a Communicator."""
+
+    def progress(self) -> Progress: ...
+
+    def failure(self) -> CrossDevError | None: ...
+
+    def abort(self, error: CrossDevError) -> None: ...
+
+
+class Watchdog:
+    def __init__(
+        self, channel: Channel, comm: Watched, network: Watched | None, timeout: float
+    ) -> None:
+        """`network` is the part of `comm` that reaches other hosts, if this worker has it."""
+        self.timeout = timeout
+        self._channel, self._comm, self._network = channel, comm, network
+        self._me, self._names = channel.cluster.rank, channel.names
+        self._last, self._since, self._warnings = (-1, False), time.monotonic(), 0
+        self._leaving = threading.Event()
+        self._interrupts = _Interrupts()
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._watch, name="tf_crossdev", daemon=True)
+        self._thread.start()
+
+    def leave(self) -> None:
+        """Returns when the others have heard of it, and no longer need our connections."""
+        if os.getpid() == self._process:
+            self._leaving.set()
+            self._thread.join()
+            self._interrupts.close()
+            self._channel.close()
+
+    def _watch(self) -> None:
+        try:
+            self._keep_looking()
+        except Exception:
+            # Without us, a round could wait for ever. The others see this worker go.
+            self._comm.abort(
+                CrossDevError(
+                    f"The watchdog of {self._names[self._me]} has failed, so it could no longer "
+                    f"name a worker at fault. Please report this:\n{traceback.format_exc()}"
+                )
+            )
+            self._channel.close()
+
+    def _keep_looking(self) -> None:
+        while not self._leaving.wait(self._channel.period):
+            self._look()
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        while not self._look() and time.monotonic() < deadline:
+            time.sleep(self._channel.period / 10)
+
+    def _look(self) -> bool:
+        """Returns whether all the others have seen this worker stop."""
+        progress, now = self._comm.progress(), time.monotonic()
+        if (progress.steps, progress.busy) != self._last:
+            self._last, self._since, self._warnings = (progress.steps, progress.busy), now, 0
+        seconds = now - self._since
+
+        self._channel.post("status", self._status(progress, seconds, self._others()))
+        self._channel.refresh()
+        others = self._others()
+        interrupted = self._interrupts.happened()
+        if not (failure := self._comm.failure()):
+            failure = self._verdict(progress, seconds, others)
+            if interrupted and progress.busy:
+                failure = CrossDevError(
+                    f"{self._names[self._me]} was interrupted in {progress.place}."
+                )
+        if failure:
+            self._comm.abort(failure)  # On both levels.
+        unreachable = self._channel.gone | self._channel.silent
+        return 0 in unreachable or all(
+            rank in unreachable or int(status.get("seen", "0"), 16) >> self._me & 1
+            for rank, status in others.items()
+        )
+
+    def _others(self) -> dict[int, dict[str, Any]]:
+        posted = self._channel.posted("status")
+        return {rank: posted.get(rank, {}) for rank in range(len(self._names)) if rank != self._me}
+
+    def _status(self, progress: Progress, seconds: float, others: dict[int, Any]) -> dict[str, Any]:
+        """It stays the same while training runs, so the channel then carries almost nothing."""
+        failure = self._comm.failure()
+        rounds = None if self._network is None else self._network.progress().rounds
+
+        def may_go(theirs: dict[str, Any]) -> bool:
+            needed = rounds is not None and (theirs.get("rounds") or 0) > rounds
+            return theirs.get("state") in ("left", "failed") and (bool(failure) or not needed)
+
+        # A bit for each rank: worker 0 passes every status on to every worker.
+        seen = sum(1 << rank for rank in others if may_go(others[rank]))
+        status: dict[str, Any] = {"seen": f"{seen:x}"}
+        if failure:
+            return status | {"state": "failed", "kind": type(failure).__name__, "why": str(failure)}
+        if self._leaving.is_set():
+            return status | {"state": "left", "place": progress.place, "rounds": rounds}
+        if seconds < _STILL_SECONDS:
+            return status | {"state": "moving"}
+        return status | {"state": "waiting" if progress.busy else "away", "place": progress.place}
+
+    def _verdict(
+        self, progress: Progress, seconds: float, others: dict[int, Any]
+    ) -> CrossDevError | None:
+        stuck = progress.busy and seconds >= _STILL_SECONDS
+        needs = f"{self._names[self._me]} needs it for {progress.place}."
+        network = None if self._network is None else self._network.progress()
+        for rank, status in others.items():
+            if status.get("state") == "left":
+                rounds = status["rounds"]
+                if network and network.busy and rounds is not None and rounds <= network.rounds:
+                    return WorkerLostError(
+                        f"{self._names[rank]} has exited, or closed its strategy, after "
+                        f"{status['place']}; {needs}\nEvery worker must run the same reductions; "
+                        "see its output for an error."
+                    )
+            elif stuck and rank in self._channel.gone and status.get("state") != "failed":
+                place = status.get("place", "a recent round")
+                return WorkerLostError(
+                    f"{self._names[rank]} died in or after {place}; "
+                    f"{needs}\nIt was killed or crashed: see its output, and the system's log for "
+                    "a lack of memory."
+                )
+        for rank, status in others.items():  # Last, since it may be another's victim.
+            if status.get("state") == "failed":
+                kind = error_named(status["kind"], WorkerLostError)
+                return kind(f"{self._names[rank]} has given up: {status['why']}")
+        return self._lateness(progress, seconds, others) if stuck else None
+
+    def _lateness(
+        self, progress: Progress, seconds: float, others: dict[int, Any]
+    ) -> CrossDevError | None:
+        warn_at = min(WARN_EVERY_SECONDS, self.timeout / 2) + self._warnings * WARN_EVERY_SECONDS
+        if seconds < min(warn_at, self.timeout):
+            return None
+        silent = self._channel.silent
+        late = [
+            f"{self._names[rank]}, which does not answer: it is stopped, or cut off from us"
+            for rank in sorted(silent)
+        ]
+        if 0 not in silent:  # All news comes through worker 0.
+            late += [
+                f"{self._names[rank]}, alive and last seen at {status['place']}"
+                for rank, status in others.items()
+                if status.get("state") == "away" and rank not in silent
+            ]
+        if not late:
+            if any(status.get("state") == "moving" for status in others.values()):
+                return None
+            late = ["the network: every worker is in a round, but no data arrives"]
+        report = f"{self._names[self._me]} has waited {seconds:.1f} s in {progress.place} for:"
+        report = "\n  ".join([report, *late])
+        if seconds >= self.timeout:
+            advice = "See what holds it up; if it is only slow, pass a larger `timeout`."
+            return WorkerTimeoutError(f"{report}\n{advice}")
+        log.warning(report)
+        self._warnings += 1
+        return None
+
+
+class _Interrupts:
+    """Sees Ctrl-C while the main thread is inside TensorFlow and cannot."""
+
+    def __init__(self) -> None:
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._read, False)
+        os.set_blocking(self._write, False)
+        self._swap(-1, self._write)
+
+    @staticmethod
+    def _swap(expected: int, new: int) -> bool:
+        """Leaves alone a descriptor that someone else, such as asyncio, has set."""
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        if (before := signal.set_wakeup_fd(new, warn_on_full_buffer=False)) != expected:
+            signal.set_wakeup_fd(before)
+        return True
+
+    def happened(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            heeded = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            return signal.SIGINT in os.read(self._read, 4096) and heeded
+        return False
+
+    def close(self) -> None:
+        if self._swap(self._write, -1):  # Otherwise Python may still write to it.
+            os.close(self._read)
+            os.close(self._write)

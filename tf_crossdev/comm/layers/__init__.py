@@ -1,1 +1,0 @@
-"""Communicators over other Communicators."""

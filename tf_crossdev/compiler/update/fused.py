@@ -1,0 +1,158 @@
+"""Applies a rule in one op, and in one pass over each gradient, weight and slot."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_crossdev import _native
+from tf_crossdev._util.tensors import sparse
+from tf_crossdev.comm.engines.shm import ShmCommunicator
+from tf_crossdev.compiler.update import programs
+from tf_crossdev.compiler.update.expressions import Node, NotFusableError, Rule
+from tf_crossdev.compiler.update.slots import SharedSlot
+
+
+class Update:
+    def __init__(self, rule: Rule, state: Sequence[Sequence[Any]], rate: tf.Tensor) -> None:
+        """Each of `state` is a weight and its slots. Raises `NotFusableError`."""
+        self._rule, self._rate = rule, rate
+        self._state = [own for own in state if any(id(one) in rule.results for one in own)]
+        in_place = {rule.read(variable) for own in state for variable in own}
+        self._programs = []
+        for own in self._state:
+            if any(variable.dtype != tf.float32 for variable in own):
+                raise NotFusableError("its weights are not all float32")
+            reads = [rule.read(variable) for variable in own]
+            results = [rule.results.get(id(node.source), node) for node in reads]
+            self._programs.append(programs.compile_for(reads, results, in_place))
+        # What is left to TensorFlow, such as a count of steps.
+        self._others = {
+            key: node
+            for key, node in rule.results.items()
+            if rule.read(rule.variables[key]) not in in_place
+        }
+        if any(node.leaves & in_place for node in self._others.values()):
+            raise NotFusableError("it keeps something of a whole weight or slot")
+
+    def can_sum(self, gradients: Sequence[tf.Tensor]) -> bool:
+        """Whether nothing needs these dense gradients before they reach their elements."""
+        given = set(map(self._rule.given, gradients))
+        needed = list(self._others.values())
+        for program in self._programs:
+            if len(program.dense) > 1 or not given.issuperset(program.dense):
+                return False
+            needed += [*program.rows, *program.scalars]
+        return not any(node.leaves & given for node in needed)
+
+    def run(
+        self,
+        host: ShmCommunicator | None,
+        replaced: Mapping[Any, tf.Tensor],
+        *,
+        sums: bool = False,
+        riders: Sequence[tf.Tensor] = (),
+    ) -> list[tf.Tensor]:
+        """Divided among the workers of `host`, if there is one; then it is a round.
+
+        `replaced` gives, by `ref()`, tensors to use in place of those that the rule was read with.
+        With `sums` the dense gradients are this worker's own. Returns the sums of `riders`.
+        """
+        for key, tensor in replaced.items():
+            vars(self._rule.given(key.deref()))["tensor"] = tensor
+        others = {key: node.tensor for key, node in self._others.items()}
+        scalars = list(dict.fromkeys(node for one in self._programs for node in one.scalars))
+        numbers = [_as_scalar(node.tensor) for node in scalars]
+        operands = [tf.stack([_as_scalar(self._rate), *numbers]), tf.zeros([0])]
+        places = {node: i for i, node in enumerate(scalars, 1)}
+        tasks = [self._operands_of(one, operands, len(riders), places) for one in self._programs]
+
+        handles: list[tf.Tensor] = []
+        inputs, offsets = itertools.count(len(riders) + len(operands)), []
+        names = [_name_of(weight) for weight, *_ in self._state]
+        plan = [host.group_id if host else 0, _threads(), len(riders), sums]
+        plan += [len(riders), len(riders) + 1, len(tasks)]
+        for (weight, *slots), task in zip(self._state, tasks, strict=True):
+            handles.append(weight.handle)
+            plan += [next(inputs), len(slots)]
+            for slot in (one.values[0] for one in slots):
+                region = slot.share(host) if host else None
+                handles.append(slot.bare_handle if region else slot.handle)
+                plan += [next(inputs), region.id if region else 0]
+                if region:
+                    offsets.append(region.offset)
+                    names.append(_name_of(slot))
+            plan += task
+
+        op = _native.load("shm").ops.cross_dev_shm_update
+        label = "gradients" + (f", state {sum(offsets):x}" if offsets else "")
+        arguments = np.array(plan, np.int64).tobytes(), "\n".join([label, *names]), "round_update"
+        if host is None:
+            results = op([], operands, handles, *arguments)
+        else:
+            results = host.in_order(
+                lambda order: op(riders, operands, [*handles, order], *arguments)
+            )
+        for key, value in others.items():
+            self._rule.variables[key].assign(value, read_value=False)
+        return [tf.ensure_shape(results[i], rider.shape) for i, rider in enumerate(riders)]
+
+    def can_be_divided(self) -> bool:
+        return all(
+            isinstance(slot.values[0], SharedSlot) for own in self._state for slot in own[1:]
+        )
+
+    def _operands_of(
+        self,
+        program: programs.Program,
+        operands: list[tf.Tensor],
+        first: int,
+        places: dict[Node, int],
+    ) -> list[int]:
+        """Adds a program's tensors to `operands`, and returns its part of the plan."""
+
+        def add(tensor: tf.Tensor) -> int:
+            operands.append(tensor)
+            return first + len(operands) - 1
+
+        indices, rows = -1, []
+        if program.indices is not None:
+            ids = tf.cast(program.indices.tensor, tf.int64)
+            distinct, positions = sparse.sorted_unique(ids, native=True)
+            indices, count = add(distinct), tf.size(distinct, tf.int64)
+            rows = [
+                sparse.sum_rows(node.tensor, positions, count, native=True) for node in program.rows
+            ]
+        lists = [
+            [add(node.tensor) for node in program.dense],
+            [add(tensor) for tensor in rows],
+            [places[node] for node in program.scalars],
+        ]
+        return [
+            *(indices, program.by_rows),
+            *(number for numbers in lists for number in (len(numbers), *numbers)),
+            *(
+                program.temporaries,
+                len(program.instructions),
+                *itertools.chain(*program.instructions),
+            ),
+            *(len(program.results), *program.results),
+        ]
+
+
+def _name_of(variable: Any) -> str:
+    return ascii(variable.name.removesuffix(":0"))
+
+
+def _as_scalar(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor if tensor.shape.rank == 0 else tf.reshape(tensor, []), tf.float32)
+
+
+def _threads() -> int:
+    chosen = tf.config.threading.get_intra_op_parallelism_threads()
+    return (
+        chosen or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0) or len(os.sched_getaffinity(0))
+    )

@@ -1,0 +1,110 @@
+"""What all of a strategy's input has in common."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors.packing import Count, even_bound
+from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.errors import CrossDevError
+
+
+def plain_variable(dtype: tf.DType) -> Any:
+    """A zero that no strategy mirrors."""
+    with tf.init_scope(), tf.device("/cpu:0"):
+        return _tf.ResourceVariable(0, False, dtype=dtype)
+
+
+class Latest:
+    """The size of the global batch that a loop of the user's own has read last."""
+
+    def __init__(self) -> None:
+        self._rows: Any = None
+
+    def _variable(self) -> Any:
+        if self._rows is None and _tf.executing_eagerly_outside_functions():
+            self._rows = plain_variable(tf.int64)
+        return self._rows
+
+    def note(self, total: Count) -> None:
+        if (variable := self._variable()) is not None:
+            variable.assign(tf.cast(total, tf.int64), read_value=False)
+
+    def rows(self) -> tf.Tensor | None:
+        """None where no variable can give a shape."""
+        variable = None if _tf.is_compiling_or_exporting() else self._variable()
+        return None if variable is None else variable.value()
+
+
+class Clock:
+    """Adds up how long this worker has waited for its own input."""
+
+    def __init__(self) -> None:
+        self.eager_seconds = 0.0
+        self._traced_seconds: Any = None
+
+    @property
+    def seconds(self) -> float:
+        traced = 0 if self._traced_seconds is None else self._traced_seconds.numpy()
+        return self.eager_seconds + float(traced)
+
+    def timed(self, read: Callable[[], Any]) -> Any:
+        if tf.executing_eagerly():
+            start = time.perf_counter()
+            try:
+                return read()
+            finally:
+                self.eager_seconds += time.perf_counter() - start
+        if not _tf.executing_eagerly_outside_functions():
+            return read()
+        if self._traced_seconds is None:
+            self._traced_seconds = plain_variable(tf.float64)
+        begun = _now()
+        with tf.control_dependencies([begun]):
+            result = read()
+        with tf.control_dependencies(tf.nest.flatten(result, expand_composites=True)):
+            self._traced_seconds.assign_add(_now() - begun, read_value=False)
+        return result
+
+
+def _now() -> tf.Tensor:
+    if _tf.is_op_determinism_enabled():  # Which forbids TensorFlow's clock.
+        return tf.numpy_function(time.time, [], tf.float64)
+    return tf.timestamp()
+
+
+class Setting(NamedTuple):
+    comm: Communicator
+    devices: Sequence[str]
+    clock: Clock
+    latest: Latest
+    divide: bool | str
+    warn_once: Callable[[str], None]
+    cpus: int  # That this worker has to itself.
+    workers_now: Callable[[], int]  # `comm` is of the time when the input was made.
+    is_users: bool = True  # Else Keras has made the pipeline, and it has no work to divide.
+
+    @property
+    def takes_chiefs(self) -> bool:
+        """Whether the user accepts the chief's batches in place of any others."""
+        return self.divide is False
+
+    @property
+    def replicas(self) -> int:
+        return self.comm.size * len(self.devices)
+
+    def require_usable(self) -> None:
+        if self.comm.size < self.workers_now():
+            raise CrossDevError(
+                "This dataset was distributed inside strategy.alone(), so every worker would get "
+                "all rows. Distribute it again outside."
+            )
+
+    def own_rows(self, total: Count) -> tuple[Count, Count]:
+        """Where the rows of this worker's replicas begin and end."""
+        first = self.comm.rank * len(self.devices)
+        last = first + len(self.devices)
+        return even_bound(total, self.replicas, first), even_bound(total, self.replicas, last)

@@ -1,0 +1,373 @@
+"""Takes a `tf.data` pipeline apart, and puts its stages onto other inputs.
+
+All that we know of the inside of TensorFlow's dataset classes is here.
+"""
+
+import graphlib
+import inspect
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_crossdev._util import _tf
+from tf_crossdev.data.functions import Function, on_elements
+
+Dataset: TypeAlias = tf.data.Dataset
+
+# Where the classes keep what decides which examples they hold.
+_SOURCES = ("_tensors", "_filenames", "_index", "_num_shards", "_count", "_start", "_stop", "_step")
+# The classes of these keep each argument of their constructor, under its name.
+_KEEP_THEIR_ARGUMENTS = (
+    *("dense_to_sparse_batch", "group_by_window", "parse_example", "rebatch", "restructured"),
+    *("scan", "snapshot", "take_while", "unbatch", "unique", "window"),
+)
+_MOST_BYTES_TO_SERIALISE = 512 << 20
+
+
+class CannotMoveError(Exception):
+    """A stage that cannot be put onto another input."""
+
+
+class Stage:
+    def __init__(self, dataset: Dataset, *, with_inputs: bool = True) -> None:
+        self.dataset = node = _unwrapped(dataset)
+        self.inputs: list[Stage] = []
+        self.functions = [Function(wrapper) for wrapper in node._functions()]
+        name = re.sub(r"^_|Parallel|Dataset(V\d)?$", "", type(node).__name__)
+        is_stock = type(node).__module__.startswith("tensorflow.python.data.")
+        self.kind = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower() if is_stock else f"a {name}"
+        self.has_generator = any("GeneratorDataset" in f.kinds for f in self.functions)
+        if self.has_generator and type(node._inputs()[0]).__name__ == "_TensorDataset":
+            self.kind = "from_generator"
+        self.seeds: tuple[int, int] | None = None  # In place of a shuffle's own.
+        self.between: Callable[[], None] | None = None  # Called after each of a repeat's rounds.
+        self.order: Any = None  # In which to take the rows of `from_tensor_slices`.
+        self.cycle_length: int | None = None  # In place of an interleave's default.
+        self.cores: int | None = None  # For which it, or one in its functions, was given that.
+        self.tap: Any = None  # A function of its dataset that lets the elements through.
+        if with_inputs:
+            self._find_inputs()
+
+    def _find_inputs(self) -> None:
+        """Uses no recursion, for a chain of `concatenate` may be longer than Python's stack."""
+        known: dict[int, Stage] = {}
+        pending = [self]
+        while pending:
+            stage = pending.pop()
+            for dataset in () if stage.kind == "from_generator" else stage.dataset._inputs():
+                if id(dataset) not in known:
+                    known[id(dataset)] = Stage(dataset, with_inputs=False)
+                    pending.append(known[id(dataset)])
+                stage.inputs.append(known[id(dataset)])
+
+    def __str__(self) -> str:
+        return f"{self.kind}({self.functions[0].name})" if self.kind == "map" else self.kind
+
+    def walk(self, *, stop_at: str = "") -> list["Stage"]:
+        """This stage and all before it, each once."""
+        found: dict[Stage, None] = {}
+        pending = [self]
+        while pending:
+            if (stage := pending.pop()) not in found:
+                found[stage] = None
+                pending += [] if stage.kind == stop_at else reversed(stage.inputs)
+        return list(found)
+
+    def inputs_first(self) -> list["Stage"]:
+        """Returns the stages of `walk`, each after its inputs."""
+        graph = {stage: stage.inputs for stage in self.walk()}
+        return list(graphlib.TopologicalSorter(graph).static_order())
+
+    @property
+    def depth(self) -> int:
+        depths: dict[Stage, int] = {}
+        for stage in self.inputs_first():
+            depths[stage] = 1 + max((depths[one] for one in stage.inputs), default=0)
+        return depths[self]
+
+    @property
+    def is_changed(self) -> bool:
+        return any(x is not None for x in (self.seeds, self.order, self.cores, self.between))
+
+    def remembers_passes(self) -> bool:
+        """Whether a pass up to here can depend on how far the earlier ones were read."""
+        stages = self.walk()
+        if any(stage.has_generator or stage.kind == "cache" for stage in stages):
+            return True
+        repeated = (x for stage in stages if stage.kind == "repeat" for x in stage.walk())
+        in_order = (f for stage in stages if not stage.parallel_calls for f in stage.functions)
+        counts = any(kind.startswith("Assign") for function in in_order for kind in function.kinds)
+        return counts or any(stage.kind == "shuffle" for stage in repeated)
+
+    def source_tensors(self) -> Iterator[tf.Tensor]:
+        for leaf in tf.nest.flatten([vars(self.dataset).get(name) for name in _SOURCES]):
+            if isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.variant, tf.resource):
+                yield leaf
+
+    def source_strings(self) -> Iterator[tf.Tensor]:
+        """Yields all that may name the files that it reads."""
+        yield from (tensor for tensor in self.source_tensors() if tensor.dtype == tf.string)
+        if self.kind == "sql":
+            yield self.dataset._data_source_name
+        if self.kind == "load":
+            found = [x for x in Path(self.dataset._path).rglob("*") if x.is_file()]
+            yield tf.constant([os.fsencode(x) for x in found], tf.string)
+
+    def composite_sources(self) -> list[Any]:
+        """Returns the ragged and sparse tensors of `from_tensor_slices`."""
+        node = self.dataset
+        if self.kind != "tensor_slice" or all(x.dtype != tf.variant for x in node._tensors):
+            return []
+        specs = _tf.data_nest.map_structure(lambda spec: spec._batch(None), node.element_spec)
+        found = _tf.data_structure.from_compatible_tensor_list(specs, node._tensors)
+        return [
+            x for x in tf.nest.flatten(found) if isinstance(x, tf.RaggedTensor | tf.SparseTensor)
+        ]
+
+    @property
+    def writes_to(self) -> str:
+        """The path of a cache or a snapshot, or else an empty string."""
+        if self.kind == "cache":
+            return os.fsdecode(self.dataset._filename.numpy())
+        is_snapshot = self.kind in ("snapshot", "legacy_snapshot")
+        return os.fsdecode(tf.constant(self.dataset._path).numpy()) if is_snapshot else ""
+
+    @property
+    def is_memory_cache(self) -> bool:
+        return self.kind == "cache" and not self.writes_to
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether nothing is known of what it does. `enumerate` hides its counter so too."""
+        if self.kind == "variant":
+            return bool(self.dataset.cardinality() < 1 << 62)
+        return self.kind.startswith("a ")
+
+    @property
+    def is_unordered(self) -> bool:
+        """Whether it lets elements overtake each other."""
+        if self.kind == "options":
+            return self.dataset.options().deterministic is False
+        if self.kind == "interleave" and self.parallel_calls:  # It does not keep its setting.
+            return True
+        return vars(self.dataset).get("_deterministic") == "false"
+
+    @property
+    def lacks_cycle_length(self) -> bool:
+        return self.kind == "interleave" and int(self.dataset._cycle_length) == tf.data.AUTOTUNE
+
+    @property
+    def own_seeds(self) -> tuple[int, int]:
+        """Both are 0 for a shuffle without a seed."""
+        return int(self.dataset._seed), int(self.dataset._seed2)
+
+    @property
+    def reshuffles(self) -> bool:
+        return self.dataset._reshuffle_each_iteration is not False
+
+    @property
+    def size(self) -> int:
+        """Its batch size, buffer size or count; 0 for a stage that has none."""
+        own = vars(self.dataset)
+        return next((int(own[x]) for x in ("_batch_size", "_buffer_size", "_count") if x in own), 0)
+
+    @property
+    def parallel_calls(self) -> int | None:
+        calls = vars(self.dataset).get("_num_parallel_calls")
+        return None if calls is None else int(calls)
+
+    def on(self, inputs: list[Dataset], function: Callable[[Any], Any] | None = None) -> Dataset:
+        """This stage on other inputs, and with another function. Raises `CannotMoveError`."""
+        node, (source, *others) = self.dataset, inputs or [None]
+        apply = (
+            self.functions
+            and source is not None
+            and on_elements(source.element_spec, function or self.functions[0])
+        )
+        match self.kind:
+            case "tensor_slice":
+                tensors = [tf.gather(tensor, self.order) for tensor in node._tensors]
+                shapes = node._flat_shapes
+                variant = tf.raw_ops.TensorSliceDataset(components=tensors, output_shapes=shapes)
+                return tf.data.experimental.from_variant(variant, node.element_spec)
+            case "shuffle":
+                return self._shuffle(source)
+            case "repeat" if self.between is not None:
+                return _followed_by(self.between, source).repeat(node._count)
+            case "repeat" | "take" | "skip":
+                return getattr(source, self.kind)(node._count)
+            case "shard":
+                return source.shard(node._num_shards, node._index)
+            case "prefetch":
+                return source.prefetch(int(node._buffer_size))
+            case "options":
+                return source.with_options(node.options())
+            case "assert_cardinality":
+                return tf.data.experimental.assert_cardinality(node._expected_cardinality)(source)
+            case "batch" | "padded_batch":
+                return self.batches_of(source, node._batch_size, node._drop_remainder)
+            case "zip":
+                return Dataset.zip(self.zipped(inputs))
+            case "concatenate":
+                return source.concatenate(others[0])
+            case "ignore_errors":
+                return source.ignore_errors()
+            case "map":
+                return source.map(apply, self.parallel_calls)
+            case "filter" | "flat_map":
+                return getattr(source, self.kind)(apply)
+            case "interleave" if (
+                hasattr(node, "_prefetch_input_elements") and not self.parallel_calls
+            ):
+                lengths = self.cycle_length or node._cycle_length, node._block_length
+                return type(node)(source, apply, *lengths, False, None, None)
+            case "interleave":
+                length, calls = self.cycle_length or int(node._cycle_length), self.parallel_calls
+                calls = min(calls, length) if calls and self.cycle_length else calls
+                return source.interleave(apply, length, node._block_length, calls)
+            case "cache" if self.writes_to:
+                return source.cache(node._filename)
+            case "directed_interleave":
+                return type(node)(source, others, node._stop_on_empty_dataset)
+            case "dense_to_ragged":
+                specs = tf.nest.flatten(node.element_spec)
+                types = [x.row_splits_dtype for x in specs if isinstance(x, tf.RaggedTensorSpec)]
+                return type(node)(source, next(iter(types), tf.int64))
+            case kind if kind in _KEEP_THEIR_ARGUMENTS:
+                return type(node)(source, **self._arguments())
+        raise CannotMoveError(self.kind)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Returns those that its class was called with, but for its input."""
+        node = self.dataset
+        functions = {id(f.wrapper): on_elements(f.takes, f) for f in self.functions}
+        _, *names = inspect.signature(type(node)).parameters
+        kept = {name: vars(node)[f"_{name}"] for name in names if f"_{name}" in vars(node)}
+        return {name: functions.get(id(value), value) for name, value in kept.items()}
+
+    def cache_for(self, cores: int, source: Dataset) -> Dataset:
+        """Returns this cache on another input. Later loops get the same one, and find it full."""
+        return self.kept(f"cache_{cores}", source.cache)
+
+    def kept(self, name: str, make: Callable[[], Any]) -> Any:
+        """Returns a value that is made once, and lives as long as the user's dataset."""
+        if (key := f"_crossdev_{name}") not in vars(self.dataset):
+            vars(self.dataset)[key] = make()
+        return vars(self.dataset)[key]
+
+    def batches_of(self, source: Dataset, size: Any, drop_remainder: Any) -> Dataset:
+        node = self.dataset
+        if self.kind == "batch":
+            return source.batch(size, drop_remainder)
+        return source.padded_batch(size, node._padded_shapes, node._padding_values, drop_remainder)
+
+    def unpadded(self, source: Dataset) -> Dataset:
+        return source.batch(self.dataset._batch_size, self.dataset._drop_remainder)
+
+    def zipped(self, branches: list[Any]) -> Any:
+        return _tf.data_nest.pack_sequence_as(self.dataset._datasets, branches)
+
+    def unzipped(self, element: Any) -> list[Any]:
+        return list(_tf.data_nest.flatten_up_to(self.dataset._datasets, element))
+
+    @property
+    def token(self) -> str:
+        """Tells this very object from an equal one, in this process or another."""
+        return str(vars(self.dataset).setdefault("_crossdev_token", secrets.token_hex(8)))
+
+    def reseed(self, seeds: tuple[int, int], *, goes_on: bool) -> None:
+        """With `goes_on`, the passes are counted on from an earlier loop with these seeds."""
+        kept = vars(self.dataset).setdefault("_crossdev_reseeded", {}) if goes_on else {}
+        if seeds not in kept:
+            kept[seeds] = self._shuffled(Dataset.range(1), seeds, tf.raw_ops.DummySeedGenerator())
+        self.seeds, self._counter = seeds, kept[seeds]
+
+    @property
+    def seed_owner(self) -> Dataset:
+        """The dataset that holds this shuffle's generator of seeds."""
+        return self.dataset if self.seeds is None else self._counter
+
+    def probe(self) -> Dataset:
+        """Returns a shuffle of one element with this shuffle's generator."""
+        return self._shuffle(Dataset.range(1), 1)
+
+    def _shuffle(self, source: Dataset, size: int = 0) -> Dataset:
+        """A shuffle counts its passes in a generator. The new one shares that of the old."""
+        owner = self.seed_owner
+        if "_crossdev_generator" not in vars(owner):
+            sources = [] if self.seeds else [x for one in self.walk() for x in one.source_tensors()]
+            if (
+                sum(x.shape.num_elements() * x.dtype.size for x in sources)
+                > _MOST_BYTES_TO_SERIALISE
+            ):
+                raise CannotMoveError(self.kind)
+            owner._crossdev_generator = _generator_of(owner)
+        seeds = self.seeds or self.own_seeds
+        result = self._shuffled(source, seeds, owner._crossdev_generator, size)
+        result._owner = owner  # The generator goes with it.
+        return result
+
+    def _shuffled(
+        self, source: Dataset, seeds: tuple[int, int], generator: tf.Tensor, size: int = 0
+    ) -> Dataset:
+        variant = tf.raw_ops.ShuffleDatasetV3(
+            input_dataset=source._variant_tensor,
+            buffer_size=size or self.dataset._buffer_size,
+            seed=seeds[0],
+            seed2=seeds[1],
+            seed_generator=generator,
+            reshuffle_each_iteration=self.reshuffles,
+            **source._flat_structure,
+        )
+        result = tf.data.experimental.from_variant(variant, source.element_spec)
+        result._source = source  # Its Python functions must stay alive.
+        return result
+
+
+def is_symbolic(dataset: Dataset) -> bool:
+    """Whether it was made inside a graph, and so cannot be taken apart."""
+    return bool(tf.is_symbolic_tensor(dataset._variant_tensor))
+
+
+def _followed_by(action: Callable[[], None], source: Dataset) -> Dataset:
+    def act() -> int:
+        action()
+        return 0
+
+    def nothing(_: tf.Tensor) -> Dataset:
+        return source.take(tf.ensure_shape(tf.py_function(act, [], tf.int64), []))
+
+    return source.concatenate(Dataset.range(1).flat_map(_tf.unconverted(nothing)))
+
+
+def ends_with_prefetch(dataset: Dataset) -> bool:
+    while type(dataset := _unwrapped(dataset)).__name__ == "_OptionsDataset":
+        (dataset,) = dataset._inputs()
+    return type(dataset).__name__ == "_PrefetchDataset"
+
+
+def _unwrapped(dataset: Dataset) -> Dataset:
+    for inner in (vars(dataset).get(name) for name in ("_impl", "_dataset")):
+        if isinstance(inner, tf.data.Dataset) and inner._variant_tensor is dataset._variant_tensor:
+            return _unwrapped(inner)
+    return dataset
+
+
+def _generator_of(shuffle: Dataset) -> tf.Tensor:
+    """Its handle shows only in the dataset's serialised form."""
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    try:
+        text = shuffle._as_serialized_graph(external_state_policy=policy).numpy()
+    except tf.errors.OpError:
+        raise CannotMoveError("shuffle") from None
+    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(text).node}
+    last = nodes[next(node for node in nodes.values() if node.op == "_Retval").input[0]]
+    if last.op != "ShuffleDatasetV3":
+        raise CannotMoveError("shuffle")
+    handle = nodes[last.input[4]].attr["value"].tensor
+    return tf.io.parse_tensor(handle.SerializeToString(), tf.resource)

@@ -1,0 +1,153 @@
+"""Makes a model of stock layers from one with sharded tables."""
+
+import itertools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_crossdev.keras import compat
+from tf_crossdev.keras.sharded import placeholders
+from tf_crossdev.keras.sharded.embedding import ShardedEmbedding
+from tf_crossdev.tables import archive, exchange
+from tf_crossdev.tables.shard import VALUES
+
+_ROWS_A_READ = 1 << 16
+
+
+def unshard(model: Any) -> Any:
+    """A copy of the model in which stock Keras layers hold the tables whole. It is not compiled.
+
+    All workers call it together, and each gets a plain model. With `input_dim=None`, an id that
+    has no row gets zeros there.
+
+    Args:
+      model: A functional or `Sequential` model, or one `ShardedEmbedding`.
+    """
+    for table in placeholders.tables_in(model)[:1]:
+        table.meet("unshard of a model with")
+    copies: dict[int, Any] = {}
+
+    def plain(layer: Any) -> Any:
+        if id(layer) not in copies:
+            copies[id(layer)] = (
+                _stock_form(layer) if isinstance(layer, ShardedEmbedding) else copy_of(layer)
+            )
+        return copies[id(layer)]
+
+    def copy_of(layer: Any) -> Any:
+        if not (tables := placeholders.tables_in(layer)):
+            pairs.append((layer, type(layer).from_config(layer.get_config())))
+            return pairs[-1][1]
+        if not compat.is_made_of_layers(layer):
+            raise ValueError(
+                f"{type(layer).__name__} calls {tables[0].name} from code of its own, which "
+                "unshard cannot rewrite. Make a new one with unshard(layer) in that layer's place."
+            )
+        return keras.models.clone_model(layer, clone_function=plain)
+
+    pairs: list[tuple[Any, Any]] = []
+    result = plain(model)
+    for layer, copy in pairs:
+        if isinstance(layer, keras.Layer):
+            if layer.weights and not copy.built:
+                copy.build_from_config(layer.get_build_config())
+            compat.copy_state(layer, copy)
+    return result
+
+
+def _stock_form(layer: ShardedEmbedding) -> Any:
+    lookup, rows = _by_id(layer) if layer.input_dim is None else (None, _all_rows(layer))
+    options = {"dtype": layer.dtype_policy, "trainable": layer.trainable}
+    is_alone = lookup is None and layer.combiner is None
+    embedding = keras.layers.Embedding(
+        *rows.shape,
+        embeddings_initializer="zeros",
+        mask_zero=layer.mask_zero and layer.combiner is None,
+        name=layer.name if is_alone else f"{layer.name}_rows",
+        **options,
+    )
+    embedding.build()
+    embedding.set_weights([rows])
+    if is_alone:
+        return embedding
+    like = compat.first_input_of(layer)
+    if like is not None and like.sparse:
+        raise ValueError(
+            f"No stock layer takes the sparse ids of {layer.table.name}; make them ragged."
+        )
+    dtype = "string" if layer.table.has_texts else "int64"
+    shape = (None, None) if like is None else like.shape
+    given = keras.Input(
+        batch_shape=shape,
+        dtype=getattr(like, "dtype", dtype),
+        ragged=getattr(like, "ragged", False),
+    )
+    ids = given if lookup is None else lookup(given)
+    outputs = embedding(ids)
+    if layer.combiner is not None:
+        outputs = _combined(layer, ids, outputs)
+    return keras.Model(given, outputs, name=layer.name)
+
+
+def _combined(layer: ShardedEmbedding, ids: Any, rows: Any) -> Any:
+    ops = keras.ops
+    counted = ops.expand_dims(
+        ops.cast(ops.not_equal(ids, 0 if layer.mask_zero else -1), rows.dtype), -1
+    )
+    sums, counts = ops.sum(rows * counted, -2), ops.maximum(ops.sum(counted, -2), 1)
+    return (
+        sums
+        if layer.combiner == "sum"
+        else sums / (counts if layer.combiner == "mean" else ops.sqrt(counts))
+    )
+
+
+def _all_rows(layer: ShardedEmbedding) -> np.ndarray:
+    """First values need no round, since every worker can make any."""
+    table, height = layer.table, layer.num_rows()
+    rows = np.empty([height, layer.output_dim], layer.variable_dtype)
+    for first in range(0, height, _ROWS_A_READ):
+        ids = tf.range(first, min(height, first + _ROWS_A_READ), dtype=tf.int64)
+        rows[first : first + _ROWS_A_READ] = table.values(ids)
+    for piece in archive.pieces(table, [VALUES])[1]:
+        rows[piece["ids"].numpy()] = piece["0"]
+    return rows
+
+
+def _by_id(layer: ShardedEmbedding) -> tuple[Any, np.ndarray]:
+    """A layer that numbers the known ids, and the rows by those numbers."""
+    pieces, like = list(archive.pieces(layer.table, [VALUES])[1]), compat.first_input_of(layer)
+    by_text = any("letters" in x for x in pieces) or getattr(like, "dtype", None) == "string"
+    keys = [
+        exchange.joined_texts(x["lengths"], x["letters"]).numpy() if by_text else x["ids"].numpy()
+        for x in pieces
+    ]
+    known = dict(
+        zip(
+            itertools.chain(*(x.tolist() for x in keys)),
+            itertools.chain(*(x["0"].numpy() for x in pieces)),
+            strict=True,
+        )
+    )
+    padding, unused = (
+        (b"", (b"[UNK%d]" % i for i in itertools.count()))
+        if by_text
+        else (0, itertools.count(-1, -1))
+    )
+    first = [layer.get_rows([padding])[0]] if layer.mask_zero else []
+    vocabulary = sorted(known.keys() - ({padding} if layer.mask_zero else set()))
+    # Keras takes no empty vocabulary.
+    unknown, spare = itertools.islice((x for x in unused if x not in known), 2)
+    zeros = np.zeros(layer.output_dim, layer.variable_dtype)
+    rows = np.array([*first, zeros, *(known.get(key, zeros) for key in vocabulary or [spare])])
+    as_key: Any = bytes.decode if by_text else int
+    kind = keras.layers.StringLookup if by_text else keras.layers.IntegerLookup
+    lookup = kind(
+        vocabulary=list(map(as_key, vocabulary or [spare])),
+        mask_token=as_key(padding) if layer.mask_zero else None,
+        oov_token=as_key(unknown),
+        name=f"{layer.name}_ids",
+    )
+    return lookup, rows

@@ -1,0 +1,201 @@
+"""The public strategy: `strategy/` with `keras/` plugged into its hook."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev._util import _tf
+from tf_crossdev.cluster import Cluster, find_cluster
+from tf_crossdev.comm.compression import Compressor
+from tf_crossdev.comm.process_group import Membership
+from tf_crossdev.cross_device.base import is_mean
+from tf_crossdev.cross_device.collective import GroupOps, join
+from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
+from tf_crossdev.cross_device.in_process import choose_the_best
+from tf_crossdev.keras import install
+from tf_crossdev.keras.step.plan import Settings
+from tf_crossdev.keras.v2 import install as legacy
+from tf_crossdev.strategy.extended import Extended
+from tf_crossdev.strategy.saving import checkpoints, receipts
+
+
+class MultiWorkerStrategy(tf.distribute.Strategy):
+    """Synchronous training on several workers, with the result of one process.
+
+    Every worker runs the same program and makes this strategy. Making it waits for the others.
+
+    Args:
+      cluster_resolver: Describes the cluster; by default it is read from the environment. A
+        process without a cluster is a lone worker.
+      devices: This worker's devices; by default its share of the host's GPUs, or else one CPU.
+      cross_device_ops: Reduces among this worker's devices. With a `MultiWorkerAllReduce` and the
+        devices of a whole cluster, this one process drives them all.
+      engine: What runs between hosts: "auto", "gloo", "collective" or "mpi"; or "shm", which
+        insists on one host.
+      hierarchical: Whether the workers of a host first reduce through shared memory.
+      compression: None, "fp16", "bf16", "2bit" or a `compression.TwoBit`, for the dense gradients
+        of Keras's optimizers.
+      merge_rows: Whether the duplicate rows of an optimizer's sparse gradients are summed before
+        they are sent. "auto" does so only where the update stays that of one process.
+      own_loss: How a loss written by hand in a Keras model reduces over its rows: "mean", or
+        "sum". None assumes "mean" and says so when it meets such a loss.
+      divide_input: Whether only one worker reads and decodes an example. "auto" does so where the
+        batches provably stay the same; True also where that cannot be proved, or else fails.
+      sync_batch_norm: Whether every `BatchNormalization` takes the statistics of the global batch.
+      timeout: Seconds to wait for a worker that is alive but does not come.
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: Any = None,
+        *,
+        devices: Sequence[Any] | None = None,
+        cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
+        engine: str = "auto",
+        hierarchical: bool = True,
+        compression: Any = None,
+        merge_rows: bool | str = "auto",
+        own_loss: str | None = None,
+        divide_input: bool | str = "auto",
+        sync_batch_norm: bool = False,
+        timeout: float = 600.0,
+    ) -> None:
+        if merge_rows not in ("auto", True, False):
+            raise ValueError(f'merge_rows must be "auto", True or False, not {merge_rows!r}.')
+        if not (isinstance(divide_input, bool) or divide_input == "auto"):
+            raise ValueError(f'divide_input must be "auto", True or False, not {divide_input!r}.')
+        if not isinstance(sync_batch_norm, bool):
+            raise ValueError(f"sync_batch_norm must be True or False, not {sync_batch_norm!r}.")
+        if own_loss not in (None, "mean", "sum"):
+            raise ValueError(f'own_loss must be "mean", "sum" or None, not {own_loss!r}.')
+        if isinstance(cross_device_ops, GroupOps) or not isinstance(
+            cross_device_ops, tf.distribute.CrossDeviceOps | None
+        ):
+            raise ValueError(
+                "cross_device_ops must reduce among one worker's devices, as AllReduce does; "
+                f"got {type(cross_device_ops).__name__}."
+            )
+        in_graph = isinstance(cross_device_ops, MultiWorkerAllReduce)
+        cluster = Cluster() if in_graph else find_cluster(cluster_resolver)
+        compressor = None if compression is None else Compressor(compression)
+        self._membership, names = join(cluster, devices, engine, hierarchical, timeout)
+        with self._membership.closed_on_error():
+            self._while_open = contextlib.ExitStack()
+            weakref.finalize(self, self._while_open.close)
+            label = (
+                f"a new strategy with {len(names)} devices a worker, divide_input={divide_input}"
+            )
+            self._while_open.enter_context(
+                receipts.joined(self._membership.comm, label, timeout, compresses=bool(compressor))
+            )
+            local_ops = cross_device_ops or choose_the_best(names)
+            ops = GroupOps(self._membership, local_ops, bool(merge_rows), compressor)
+            lone_ops = GroupOps(Membership(Cluster()), local_ops, bool(merge_rows))
+            settings = Settings(merge_rows, own_loss, sync_batch_norm)
+            extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
+            extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
+            super().__init__(extended)
+            self._while_open.callback(extended.failed_steps.close)
+            self._while_open.enter_context(_saves_served())
+            if cluster.size > 1:
+                self._while_open.enter_context(install.watching_fit(extended))
+
+    @property
+    def rank(self) -> int:
+        """This worker's number; the chief's is 0."""
+        return self._membership.comm.rank
+
+    @property
+    def local_rank(self) -> int:
+        """This worker's number among those of its host."""
+        return self._membership.comm.local_rank
+
+    @property
+    def num_workers(self) -> int:
+        return self._membership.comm.size
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this is worker 0, and no evaluator."""
+        return self._membership.is_chief
+
+    @property
+    def engine(self) -> str:
+        """What is in use, such as "shm" or "shm+gloo", or "local" for a lone worker."""
+        return self._membership.comm.engine
+
+    @_tf.unconverted
+    def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
+        """As in `tf.distribute.Strategy`; `value` may be a nested structure."""
+        mean = is_mean(reduce_op)
+        if axis is None:
+            return super().reduce("MEAN" if mean else "SUM", value, None)
+
+        def own_sums(structure: Any) -> list[tuple[tf.Tensor, tf.Tensor]]:
+            return [
+                (tf.reduce_sum(x, axis), tf.reduce_prod(tf.gather(tf.shape(x, tf.int64), _axes(x))))
+                for x in map(tf.convert_to_tensor, tf.nest.flatten(structure))
+            ]
+
+        def _axes(tensor: tf.Tensor) -> tf.Tensor:
+            return tf.constant(tf.nest.flatten(axis), tf.int32) % tf.rank(tensor)
+
+        totals = super().reduce("SUM", self.run(_tf.unconverted(own_sums), (value,)), None)
+        results = [x / tf.cast(count, x.dtype) if mean else x for x, count in totals]
+        return tf.nest.pack_sequence_as(value, results)
+
+    @_tf.unconverted
+    def barrier(self) -> None:
+        """Waits until every worker has called it."""
+        self.extended.comm.barrier()
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Inside this context, this thread's loops and reductions leave out the other workers."""
+        return self.extended.alone()
+
+    def stats(self) -> dict[str, Any]:
+        """What the group of workers has done so far, as this worker saw it."""
+        seconds = self.extended.input_clock.seconds
+        return {**self._membership.comm.stats(), "seconds_in_input": seconds}
+
+    def close(self) -> None:
+        """Leaves the group of workers, unless something else in this process still uses it."""
+        if self.extended.failed_steps.cause():  # Its variables must still not be saved.
+            refusing = contextlib.ExitStack()
+            refusing.enter_context(_saves_served())
+            weakref.finalize(self, refusing.close)
+        self._while_open.close()
+        self._membership.close()
+
+
+@contextlib.contextmanager
+def _in_scope() -> Iterator[None]:
+    with _saves_served(), install.active(), legacy.active():
+        yield
+
+
+@contextlib.contextmanager
+def _saves_served() -> Iterator[None]:
+    with checkpoints.served(), install.saves_served(), legacy.saves_served():
+        yield
+
+
+def _resolver_of(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:
+    jobs: dict[str, list[str]] = {}
+    for rank, address in enumerate(cluster.addresses):
+        jobs.setdefault(cluster.task(rank)[0], []).append(str(address))
+    if jobs:  # Most launchers tell only worker 0's address.
+        jobs.setdefault("worker", []).extend(
+            ["unknown:0"] * (cluster.size - len(cluster.addresses))
+        )
+    jobs = {job: tasks for job, tasks in jobs.items() if tasks}
+    task_type, task_id = (
+        cluster.task(cluster.rank) if jobs or cluster.is_evaluator else (None, None)
+    )
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(jobs), task_type=task_type, task_id=task_id
+    )

@@ -1,0 +1,59 @@
+"""Refuses to save variables that a failed step may have left half updated."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tf_crossdev._util import _tf
+from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.errors import CrossDevError
+
+
+class FailedSteps:
+    """Notes whether a strategy's group of workers has failed in the middle of a step."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self._process = comm, os.getpid()
+        self._cause: CrossDevError | None = None
+        self._depth = 0
+        self._has_unseen_steps = False
+
+    @contextlib.contextmanager
+    def running(self, *, trains: bool) -> Iterator[None]:
+        """Encloses a step, and the tracing of it."""
+        self._depth += 1
+        try:
+            yield
+        except BaseException:
+            self._cause = self._cause or (self._comm.failure() if trains else None)
+            raise
+        finally:
+            self._depth -= 1
+
+    def for_replicas(self, is_traced: bool) -> contextlib.AbstractContextManager[None]:
+        """Encloses `strategy.run`. No Python sees when the user's `tf.function` runs or fails."""
+        if self._depth:
+            return contextlib.nullcontext()
+        self._has_unseen_steps |= is_traced
+        return self.running(trains=True)
+
+    def cause(self) -> CrossDevError | None:
+        is_open = self._has_unseen_steps and os.getpid() == self._process
+        return self._cause or (self._comm.failure() if is_open else None)
+
+    def close(self) -> None:
+        """Comes before the group is closed, which looks like a failure."""
+        self._cause, self._has_unseen_steps = self.cause(), False
+
+
+def require_whole_step(objects: Iterable[Any]) -> None:
+    """Raises if any of the objects is a variable whose last step may not have been finished."""
+    variables = (getattr(one, "__dict__", {}).get("_value", one) for one in objects)
+    strategies = {x.distribute_strategy for x in variables if isinstance(x, _tf.MirroredVariable)}
+    for steps in filter(None, (getattr(x.extended, "failed_steps", None) for x in strategies)):
+        if cause := steps.cause():
+            raise CrossDevError(
+                "Nothing was saved, and the earlier file is as it was: a step has failed, so the "
+                f"weights may be half updated. Go on from the last save. The failure: {cause}"
+            )
