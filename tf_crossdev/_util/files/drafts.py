@@ -6,11 +6,9 @@ of which machine owns it, and that process rewrites a file in it every second.
 
 import contextlib
 import errno
-import hashlib
 import os
 import re
 import secrets
-import socket
 import tempfile
 import threading
 import time
@@ -67,22 +65,13 @@ class Target(NamedTuple):
 
 
 def new_name(tag: str) -> str:
-    return f"{PREFIX}{_machine()}-{os.getpid()}-{tag}-{secrets.token_hex(4)}"
-
-
-def _machine() -> str:
-    """Is the same for processes that see each other's process ids."""
-    marks = [socket.gethostname(), "", ""]
-    with contextlib.suppress(OSError):
-        marks[1] = Path("/proc/sys/kernel/random/boot_id").read_text()
-        marks[2] = os.readlink("/proc/self/ns/pid")
-    return hashlib.sha256(repr(marks).encode()).hexdigest()[:8]
+    return f"{PREFIX}{filesystem.machine_id('pid')}-{os.getpid()}-{tag}-{secrets.token_hex(4)}"
 
 
 def has_dead_owner(scratch: str) -> bool:
     """Returns whether that is certain, which it can be only on the owner's machine."""
     match = _NAME.fullmatch(os.path.basename(scratch))
-    if not match or match[1] != _machine():
+    if not match or match[1] != filesystem.machine_id("pid"):
         return False
     try:
         return bool(psutil.Process(int(match[2])).status() == psutil.STATUS_ZOMBIE)

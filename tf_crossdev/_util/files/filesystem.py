@@ -1,14 +1,19 @@
 """File operations that take a local path or a URL. Only a URL needs TensorFlow."""
 
 import contextlib
+import hashlib
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import google_crc32c
 
 AnyPath = str | os.PathLike[str]
+_READ_BYTES = 1 << 20
 
 
 def gfile() -> Any:
@@ -106,6 +111,24 @@ def local_copy(path: AnyPath, name: str | None = None) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         gfile().copy(path, copy := os.path.join(folder, name))
         yield copy
+
+
+def crc32c(path: AnyPath | bytes, size: int | None = None) -> int:
+    """Returns the CRC-32C of a local file, or of its first `size` bytes."""
+    crc, left = 0, os.path.getsize(path) if size is None else size
+    with open(path, "rb", buffering=0) as file:
+        while data := file.read(min(_READ_BYTES, left)):
+            crc, left = google_crc32c.extend(crc, data), left - len(data)
+    return crc
+
+
+def machine_id(namespace: Literal["pid", "mnt"]) -> str:
+    """Returns an id that processes share if they see the same process ids, or the same mounts."""
+    parts = [socket.gethostname(), "", ""]
+    with contextlib.suppress(OSError):
+        parts[1] = Path("/proc/sys/kernel/random/boot_id").read_text()
+        parts[2] = os.readlink(f"/proc/self/ns/{namespace}")
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 
 
 def sync(path: Path) -> None:

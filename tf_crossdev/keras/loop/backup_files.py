@@ -18,9 +18,8 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import google_crc32c
 import keras
 import numpy as np
 import tensorflow as tf
@@ -43,7 +42,6 @@ from tf_crossdev.keras.sharded import placeholders
 FORMAT = 3
 _GROUP = "tf_crossdev"
 _MARK, _CRC_BYTES = b"tf_crossdev crc32c", 4
-_BYTES_AT_A_TIME = 1 << 20
 gfile = tf.io.gfile
 
 
@@ -149,8 +147,8 @@ class Folder:
         state = state | {"format": FORMAT, "fingerprint": self.slot.fingerprint}
         with files.replacing(self.slot.file(WEIGHTS), self._set_previous) as draft:
             write(draft, (_GROUP, None, {"state": pack(state)}))
-            with open(draft, "r+b") as file:
-                file.write(_ending_for(file, draft.stat().st_size))
+            with open(draft, "ab") as file:
+                file.write(_trailer(draft))
         with files.replacing(self.slot.file(METADATA)) as draft:
             place = {"epoch": state["epoch"], "batch": max(0, state["steps"] - 1)}
             draft.write_text(json.dumps(place))
@@ -223,19 +221,16 @@ def _of_format_1(path: str) -> dict[str, Any]:
     }
 
 
-def _ending_for(file: BinaryIO, size: int) -> bytes:
-    """Reads so many bytes from the file's start, and returns their mark and checksum."""
-    crc = 0
-    for start in range(0, size, _BYTES_AT_A_TIME):
-        crc = google_crc32c.extend(crc, file.read(min(_BYTES_AT_A_TIME, size - start)))
-    return _MARK + crc.to_bytes(_CRC_BYTES, "little")
+def _trailer(path: str | Path, size: int | None = None) -> bytes:
+    return _MARK + files.crc32c(path, size).to_bytes(_CRC_BYTES, "little")
 
 
 def _check(path: str) -> bool:
     """Returns whether the file has a checksum. Raises `ValueError` if that is wrong."""
     size = max(0, os.path.getsize(path) - len(_MARK) - _CRC_BYTES)
     with open(path, "rb") as file:
-        expected, found = _ending_for(file, size), file.read()
+        file.seek(size)
+        expected, found = _trailer(path, size), file.read()
     if found.startswith(_MARK) and found != expected:
         raise ValueError("its checksum differs")
     return found == expected
