@@ -1,4 +1,4 @@
-"""Gives all workers the same outcome of a save or load in which all take part."""
+"""Raises one worker's error on all workers, in a save or load in which all take part."""
 
 import builtins
 import contextlib
@@ -11,41 +11,41 @@ from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import CrossDevError
 
-# Whichever error a worker gets that has come here by itself, it shows this label.
+# A worker that has called by itself sees this label, whichever error it gets.
 _LABEL = "saving or loading sync-on-read variables or a sharded table, which every worker must call"
-_MARK = "is_raised_by_all_workers"
+_IS_SHARED = "is_raised_by_all_workers"
 
 
-def check(comm: Communicator, error: Exception | None = None) -> None:
-    """Waits for all workers, and raises on all the error of the first that has one."""
+def check(comm: Communicator, error: Exception | None = None, label: str = _LABEL) -> None:
+    """Waits for all workers, and raises on all of them the error of the lowest rank with one."""
     if comm.size == 1:
         if error is not None:
             raise error
-    elif comm.count([error is not None], _LABEL)[0]:
-        reports = any_tensor.share(comm, error and _describe(error), "why a file has failed")
-        common = _rebuild(*next(filter(None, reports)))
-        setattr(common, _MARK, True)
+    elif comm.count([error is not None], label)[0]:
+        reports = any_tensor.share(comm, error and _serialize(error), label)
+        common = _deserialize(*next(filter(None, reports)))
+        setattr(common, _IS_SHARED, True)
         raise common from error
 
 
 @contextlib.contextmanager
 def shared(comm: Communicator) -> Iterator[None]:
-    """Raises an error of any worker inside on all of them.
+    """Raises on all workers an error that any of them raises inside the block.
 
-    Inside, a collective that follows something that can fail must come after a `check`, which is
-    where the others then meet the worker that has failed.
+    Inside, a `check` must precede each collective that follows code which can fail. The worker
+    that has failed skips that collective, so the others must learn of its error first.
     """
     try:
         yield
     except Exception as error:
-        if comm.size == 1 or hasattr(error, _MARK) or comm.failure():
+        if comm.size == 1 or hasattr(error, _IS_SHARED) or comm.failure():
             raise
         check(comm, error)
     check(comm)
 
 
-def _kinds() -> dict[str, type]:
-    """The classes that another worker may name."""
+def _error_classes() -> dict[str, type]:
+    """Returns the error classes that another worker may name."""
     ours = [CrossDevError]
     for kind in ours:
         ours += kind.__subclasses__()
@@ -54,8 +54,8 @@ def _kinds() -> dict[str, type]:
     return {x.__name__: x for x in kinds if not x.__name__.startswith(("Unicode", "OpError"))}
 
 
-def _describe(error: Exception) -> tuple[str, list[Any]]:
-    kinds = _kinds()
+def _serialize(error: Exception) -> tuple[str, list[Any]]:
+    kinds = _error_classes()
     name = next(x.__name__ for x in type(error).__mro__ if kinds.get(x.__name__) is x)
     if isinstance(error, tf.errors.OpError) and name != "Exception":
         return name, [None, None, error.message]
@@ -64,8 +64,8 @@ def _describe(error: Exception) -> tuple[str, list[Any]]:
     return name, [str(error)]
 
 
-def _rebuild(name: str, arguments: list[Any]) -> Exception:
+def _deserialize(name: str, arguments: list[Any]) -> Exception:
     with contextlib.suppress(KeyError, TypeError):
-        error: Exception = _kinds()[name](*arguments)
+        error: Exception = _error_classes()[name](*arguments)
         return error
     return CrossDevError(f"{name}: {arguments}")

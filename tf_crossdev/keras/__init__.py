@@ -1,1 +1,1 @@
-"""Makes Keras objects that were created under our scope compute what one process would."""
+"""Makes Keras objects that were created under the strategy's scope compute as in one process."""

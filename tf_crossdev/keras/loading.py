@@ -1,6 +1,6 @@
-"""Has `load_weights` check all of a file before it changes anything.
+"""Makes `load_weights` check all of a file before it changes anything.
 
-Keras assigns layer by layer. So it first runs the load with every assignment left out.
+Keras assigns layer by layer. So each load is preceded by a dry run, which skips the assignments.
 """
 
 import contextlib
@@ -11,45 +11,43 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tf_crossdev._util import files
+from tf_crossdev._util import context, files
 from tf_crossdev._util.patching import Original, Patch, Patches, definer
 from tf_crossdev.comm import outcomes
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.sharded import placeholders
-from tf_crossdev.strategy.saving import reading
+from tf_crossdev.strategy.saving import load_retries
 from tf_crossdev.tables import archive
 from tf_crossdev.tables.table import Table
 
 
 def patches() -> list[Patch]:
     return [
-        Patch(compat.LOAD_WEIGHTS.owner, compat.LOAD_WEIGHTS.name, _load_weights),
-        *(
-            Patch(x.owner, x.name, _load_h5)
-            for x in (compat.LOAD_LEGACY, compat.LOAD_LEGACY_BY_NAME)
-        ),
+        Patch(*compat.LOAD_WEIGHTS[:2], _load_weights),
+        Patch(*compat.LOAD_LEGACY[:2], _check_and_load),
+        Patch(*compat.LOAD_LEGACY_BY_NAME[:2], _check_and_load),
     ]
 
 
 def _assign(original: Original, *args: Any) -> None:
-    if not _is_dry.get():
+    if not _is_dry_run.get():
         original(*args)
 
 
-_is_dry = contextvars.ContextVar("is_dry", default=False)
+_is_dry_run = contextvars.ContextVar("is_dry_run", default=False)
 _ASSIGN = Patch(definer(*compat.ASSIGN[:2]), compat.ASSIGN.name, _assign)
-_assignments_watched = Patches(lambda: [_ASSIGN]).applied
+_assign_patched = Patches(lambda: [_ASSIGN]).applied
 
 
-def _dry_run(load: Callable[[], Any]) -> None:
-    with _assignments_watched(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The real load gives them.
-        _run_with(_is_dry, True, load)
+def _dry_run(load: Original, *args: Any, **kwargs: Any) -> None:
+    with _assign_patched(), context.setting(_is_dry_run, True), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real load gives the same warnings.
+        load(*args, **kwargs)
 
 
-def _load_h5(original: Original, *args: Any, **kwargs: Any) -> None:
-    _dry_run(lambda: original(*args, **kwargs))
-    original(*args, **kwargs)
+def _check_and_load(load: Original, *args: Any, **kwargs: Any) -> None:
+    _dry_run(load, *args, **kwargs)
+    load(*args, **kwargs)
 
 
 def _load_weights(
@@ -59,17 +57,16 @@ def _load_weights(
     if placeholders.takes_rows.get() and (tables := placeholders.tables_in(model)):
         return _load_with_tables(load, str(filepath), tables, skip_mismatch)
 
-    def check_and_load() -> None:
-        with _checked_archive(str(filepath)) as path:
-            _dry_run(lambda: load(path))
-            load(path)
+    def attempt() -> None:
+        with _verified_copy(str(filepath)) as path:
+            _check_and_load(load, path)
 
-    reading.consistently(str(filepath), check_and_load)
+    load_retries.until_unchanged(str(filepath), attempt)
 
 
 @contextlib.contextmanager
-def _checked_archive(path: str) -> Iterator[str]:
-    """Gives a local path. Keras seeks in a `.keras` file, which bypasses its checksums."""
+def _verified_copy(path: str) -> Iterator[str]:
+    """Gives a local path. Verifies a `.keras` file's checksums, which Keras's seeking bypasses."""
     with files.local_copy(path) as local:
         if path.endswith(".keras"):
             with zipfile.ZipFile(local) as zipped:
@@ -81,6 +78,7 @@ def _checked_archive(path: str) -> Iterator[str]:
 def _load_with_tables(
     load: Callable[[str], None], filepath: str, tables: list[Table], skip_mismatch: bool
 ) -> None:
+    """Loads a model with sharded tables on all workers, or raises the same error on all."""
     errors: dict[Table, Exception | None] = {}
 
     def check(table: Table, fetch: archive.Fetch, _: str, beside: Any) -> None:
@@ -98,26 +96,20 @@ def _load_with_tables(
 
     comm = tables[0].comm
     with contextlib.ExitStack() as stack:
-        with outcomes.shared(comm):
+        with outcomes.shared(comm), context.setting(placeholders.row_loader, check):
             try:
-                path = stack.enter_context(_checked_archive(filepath))
-                _run_with(placeholders.row_loader, check, lambda: _dry_run(lambda: load(path)))
+                path = stack.enter_context(_verified_copy(filepath))
+                _dry_run(load, path)
             except Exception as error:
                 if cause := next(filter(None, errors.values()), None):
                     raise cause from cause.__cause__
                 if isinstance(error, ValueError) or filepath in str(error):
                     raise
                 raise OSError(f"{filepath!r} is damaged: {error}") from error
-        for table in tables if skip_mismatch else ():  # All workers skip the same ones.
+        for table in tables if skip_mismatch else ():  # All workers skip the same tables.
             try:
                 outcomes.check(comm, errors.get(table))
             except archive.TableFileError as error:
                 errors[table] = error
-        with outcomes.shared(comm):
-            _run_with(placeholders.row_loader, take, lambda: load(path))
-
-
-def _run_with(setting: contextvars.ContextVar[Any], value: Any, load: Callable[[], Any]) -> None:
-    context = contextvars.copy_context()
-    context.run(setting.set, value)
-    context.run(load)
+        with outcomes.shared(comm), context.setting(placeholders.row_loader, take):
+            load(path)

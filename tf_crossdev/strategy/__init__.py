@@ -1,1 +1,1 @@
-"""Variables, input and `run` for a group of workers. Nothing here knows Keras."""
+"""The strategy's variables, replicas, consistency checks and saving. Nothing imports Keras."""

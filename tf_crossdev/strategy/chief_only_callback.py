@@ -1,12 +1,12 @@
-"""A callback, of either Keras, that only the chief runs."""
+"""Wraps a callback, of Keras 3 or `tf_keras`, that only the chief runs."""
 
 from typing import Any
 
 from tf_crossdev.strategy.extended import Extended
 
 
-class LoneCallback:
-    """Runs it inside `alone()`, so it may predict, evaluate or read metrics without a round."""
+class ChiefOnlyCallback:
+    """Runs the callback inside `alone()`, so it may predict or read metrics with no collective."""
 
     def __init__(self, callback: Any, extended: Extended) -> None:
         self.callback, self._extended = callback, extended

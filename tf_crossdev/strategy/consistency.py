@@ -1,4 +1,4 @@
-"""Finds out whether the workers hold the same state, and makes them take the chief's."""
+"""Compares the workers' variables by checksum, and copies the chief's values to all."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,52 +25,42 @@ class Named(NamedTuple):
     variable: _tf.MirroredVariable
 
 
-def digests_of(comm: Communicator, variables: Iterable[_tf.MirroredVariable]) -> list[list[int]]:
-    """By variable and by device. What all workers keep in the same memory needs none."""
+def _checksums(comm: Communicator, variables: Iterable[_tf.MirroredVariable]) -> list[list[int]]:
+    """Returns checksums by variable and device. State in memory that all workers share gets 0."""
 
-    def of_part(part: Any) -> int:
-        is_shared = comm.host is comm and isinstance(part, SharedSlot) and part.is_as_shared()
-        return 0 if is_shared else checksums.of_tensor(part.value())
+    def of_copy(copy: Any) -> int:
+        is_shared = comm.host is comm and isinstance(copy, SharedSlot) and copy.is_as_shared()
+        return 0 if is_shared else checksums.of_tensor(copy.value())
 
-    return [[of_part(part) for part in one.values] for one in variables]
+    return [[of_copy(copy) for copy in variable.values] for variable in variables]
 
 
 class Check:
-    """Compares variables inside someone else's all-reduce, to which it adds two numbers."""
-
-    NOTHING = (0, 0)
+    """Compares the workers' variables, through two `numbers` that the caller all-reduces."""
 
     def __init__(self, comm: Communicator, variables: Sequence[Named]) -> None:
         self._comm = comm
         self._names = [name for name, _ in variables]
-        self._digests = digests_of(comm, (variable for _, variable in variables))
-        devices_differ = any(len(set(own)) > 1 for own in self._digests)
+        self._checksums = _checksums(comm, (variable for _, variable in variables))
+        devices_differ = any(len(set(own)) > 1 for own in self._checksums)
         # 48 bits, so that the sum over all workers fits.
-        self.numbers = (checksums.of_array(self._digests) >> 16, int(devices_differ))
+        self.numbers = (checksums.of_array(self._checksums) >> 16, int(devices_differ))
 
     def judge(self, sums: Sequence[int], when: str) -> None:
-        comm = self._comm
-        if tuple(sums) == (comm.size * self.numbers[0], 0):
+        """Raises a `MismatchError` that starts with `when`, if the sums show a difference."""
+        if tuple(sums) == (self._comm.size * self.numbers[0], 0):
             return
-        by_worker = any_tensor.share(comm, self._digests, "variables that differ")
+        by_worker = any_tensor.share(self._comm, self._checksums, "the comparison of variables")
         if len(counts := {len(theirs) for theirs in by_worker}) > 1:
             raise MismatchError(f"{when}, the workers' models have {sorted(counts)} variables.")
-        differing = {
-            i: [rank for rank, own in enumerate(copies) if set(own) != {copies[0][0]}]
-            for i, copies in enumerate(zip(*by_worker, strict=True))
-        }
-        lines = [
-            f"  {self._names[i]!r}: its copies differ, on {_workers(ranks)} from worker 0's first"
-            for i, ranks in differing.items()
-            if ranks
-        ]
+        lines = []
+        for name, copies in zip(self._names, zip(*by_worker, strict=True), strict=True):
+            if odd := [f"worker {r}" for r, own in enumerate(copies) if set(own) != {copies[0][0]}]:
+                where = ", ".join(odd[:8]) + ", ..." * (len(odd) > 8)
+                lines.append(f"  {name!r}: its copies differ from the first replica's on {where}")
         more = [f"  and {len(lines) - 10} more"] if len(lines) > 10 else []
-        raise MismatchError(
-            "\n".join(
-                [f"{when}, the replicas no longer hold the same variables:", *lines[:10], *more]
-            )
-            + f"\n{_ADVICE}"
-        )
+        heading = f"{when}, the replicas no longer hold the same variables:"
+        raise MismatchError("\n".join([heading, *lines[:10], *more, _ADVICE]))
 
 
 def require_same_values(comm: Communicator, tensors: Mapping[str, tf.Tensor]) -> list[Any]:
@@ -78,8 +68,8 @@ def require_same_values(comm: Communicator, tensors: Mapping[str, tf.Tensor]) ->
     with tf.device("/device:CPU:0"):
         own = [tf.fingerprint(tf.reshape(tensor, [1, -1])) for tensor in tensors.values()]
         own = tf.bitcast(tf.stack(own, 1), tf.int64)
-        (everyones,), _ = comm.all_gather([own], label="checksums of the weights")
-        differs = tf.reduce_any(everyones != everyones[:1], 0)
+        (gathered,), _ = comm.all_gather([own], label="the comparison of weights")
+        differs = tf.reduce_any(gathered != gathered[:1], 0)
         messages = [f"The workers hold different values of {name!r}. {_ADVICE}" for name in tensors]
         first, agree = tf.argmax(tf.cast(differs, tf.int32)), ~tf.reduce_any(differs)
         if not tf.executing_eagerly():
@@ -90,29 +80,28 @@ def require_same_values(comm: Communicator, tensors: Mapping[str, tf.Tensor]) ->
 
 
 def copy_from_chief(comm: Communicator, variables: Sequence[Any], label: str) -> list[bool]:
-    """Returns which had differed. Also finds out whether the workers built different models."""
-    own = np.array(digests_of(comm, variables), np.int64).reshape(
-        1, len(variables), -1 if variables else 0
-    )
+    """Broadcasts the variables that differ, and returns which did. Fails if the models differ."""
+    shape = 1, len(variables), -1 if variables else 0
+    own = np.array(_checksums(comm, variables), np.int64).reshape(shape)
     label = f"{label}, {len(variables)} variables"
-    everyones = comm.all_gather([tf.constant(own)], label=label).tensors[0].numpy()
-    differ = (everyones != everyones[:1, :, :1]).any((0, 2)).tolist()
+    gathered = comm.all_gather([tf.constant(own)], label=label).tensors[0].numpy()
+    differ = (gathered != gathered[:1, :, :1]).any((0, 2)).tolist()
     take_chiefs(comm, [one for one, wanted in zip(variables, differ, strict=True) if wanted], label)
     return list(differ)
 
 
 def take_chiefs(comm: Communicator, variables: Sequence[Any], label: str) -> None:
-    """Also inside a `tf.function`."""
+    """Assigns the chief's values to all copies of the variables, eagerly or in a graph."""
     values = any_tensor.broadcast(comm, [one.values[0].value() for one in variables], label)
     for variable, value in zip(variables, values, strict=True):
-        for part in variable.values[comm.rank == 0 :]:
-            part.assign(value, read_value=False)
+        for copy in variable.values[comm.rank == 0 :]:
+            copy.assign(value, read_value=False)
 
 
 def require_same_constants(comm: Communicator, own: Sequence[Constant]) -> str | None:
-    """Single numbers may differ on purpose, as the rank does; for those it returns a warning."""
-    everyones = any_tensor.share(comm, own, "constants")
-    by_worker = [[Constant(*c) for c in theirs] for theirs in everyones]
+    """Raises if constants differ. For a scalar, which may be the rank, it returns a warning."""
+    gathered = any_tensor.share(comm, own, "the comparison of the model's constants")
+    by_worker = [[Constant(*c) for c in theirs] for theirs in gathered]
     common = set.intersection(*({c.digest for c in theirs} for theirs in by_worker))
     odd = [(r, c) for r, theirs in enumerate(by_worker) for c in theirs if c.digest not in common]
     if not odd:
@@ -126,7 +115,3 @@ def require_same_constants(comm: Communicator, own: Sequence[Constant]) -> str |
     if constant.is_scalar:
         return message
     raise MismatchError(message)
-
-
-def _workers(ranks: Sequence[int]) -> str:
-    return ", ".join(f"worker {rank}" for rank in ranks[:8]) + ", ..." * (len(ranks) > 8)

@@ -1,4 +1,4 @@
-"""What a plain `tf.Variable` can do, and TensorFlow's distributed ones cannot."""
+"""The methods of a plain `tf.Variable` that TensorFlow's distributed variables lack."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ def _updating(name: str) -> Callable[..., Any]:
 
 
 class LikePlain:
-    """Comes before a `DistributedVariable` among a class's bases."""
+    """A mixin, which must precede `DistributedVariable` among a class's bases."""
 
     __int__, __float__, __complex__ = map(_as_number, (int, float, complex))
     sparse_read, gather_nd = _reading("gather"), _reading("gather_nd")
@@ -50,11 +50,12 @@ class LikePlain:
         return self
 
     def __reduce__(self: Any) -> Any:
-        """A pickle holds a plain variable, and so loads without a strategy."""
-        return _plain(self).__reduce__()
+        """Pickles it as a plain variable, which loads without a strategy."""
+        name = self.name.split(":")[0]
+        return _tf.ResourceVariable(self.value(), self.trainable, name=name).__reduce__()
 
     def __repr__(self: Any) -> str:
-        """Of this replica's part: printing must not be a round."""
+        """Shows this replica's copy, since printing must not run a collective."""
         return repr(self._get_on_device_or_primary())
 
     __str__ = __repr__
@@ -62,8 +63,3 @@ class LikePlain:
     def _update_cross_replica(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = super()._update_cross_replica(*args, **kwargs)  # type: ignore[misc]
         return self if tf.executing_eagerly() and result is not None else result
-
-
-def _plain(variable: Any) -> tf.Variable:
-    name = variable.name.split(":")[0]
-    return _tf.ResourceVariable(variable.value(), variable.trainable, name=name)

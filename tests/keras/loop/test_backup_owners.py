@@ -17,7 +17,8 @@ from tests import workers
 from tests.keras.loop.test_models_and_callbacks import compiled_network
 from tests.keras.loop.test_resuming import contents, stopping_after
 from tests.keras.parity import assert_close, data, trained
-from tf_crossdev.keras.loop import csv_logs, fingerprints
+from tf_crossdev.keras.loop import fingerprints
+from tf_crossdev.keras.loop.backup import csv_logs
 
 callbacks = keras.callbacks
 STORED = Path(__file__).parents[2] / "stored"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import tempfile
 import time
 from pathlib import Path
@@ -20,8 +21,7 @@ from tests.marks import exhaustive
 from tests.strategy.saving import watching, ways
 from tests.strategy.saving.together import assert_one_writer, saved_by_all
 from tests.strategy.saving.ways import WAYS, WITH_TABLES, fill
-from tf_crossdev._util.files import drafts
-from tf_crossdev.strategy.saving import election
+from tf_crossdev.strategy.saving import writer_election
 
 
 @pytest.mark.parametrize("count", [2, exhaustive(3)])
@@ -46,7 +46,7 @@ def test_two_hosts_share_a_folder_without_locks_or_extended_attributes(hosts, tm
     names = ["save_weights", "save_weights, in shards", "CheckpointManager"]
 
     def work(strategy):
-        drafts.socket.gethostname = lambda: f"host {strategy.rank // 2}"
+        socket.gethostname = lambda: f"host {strategy.rank // 2}"
         os.setxattr = watching.unsupported
         return saved_by_all(strategy, {x: WAYS[x] for x in names}, tmp_path)
 
@@ -82,7 +82,7 @@ def test_the_chief_writes_if_it_comes_within_its_head_start(tmp_path):
         way = WAYS["Checkpoint.write"]
         fill(model := ways.made(way, strategy), strategy.rank)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(election, "_HEAD_START_SECONDS", 60)
+            patch.setattr(writer_election, "_HEAD_START_SECONDS", 60)
             if strategy.is_chief:
                 workers.wait_for((tmp_path / "waiting").exists)
             else:
@@ -189,7 +189,7 @@ def test_a_worker_that_waits_for_a_writer_takes_over_when_it_dies(is_near, tmp_p
             sleep = time.sleep
             time.sleep = lambda x: ((tmp_path / "waiting").touch(), sleep(x))
             if not is_near:
-                drafts.socket.gethostname, election.SILENCE_SECONDS = lambda: "another", 0.2
+                socket.gethostname, writer_election._SILENCE_SECONDS = lambda: "another", 0.2
         way.saver(model, tmp_path)()
         return way.read(model, tmp_path)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tests import workers
 from tests.strategy.saving import watching, ways
 from tests.strategy.saving.ways import fill
-from tf_crossdev.strategy.saving import election
+from tf_crossdev.strategy.saving import writer_election
 
 
 def saved_by_all(strategy, chosen, root):
@@ -24,7 +24,9 @@ def saved_by_all(strategy, chosen, root):
             if late == strategy.rank:
                 workers.wait_for(done.exists)
             with watching.commits() as commits, pytest.MonkeyPatch.context() as patch:
-                patch.setattr(election, "_HEAD_START_SECONDS", 0)  # So that their claims race.
+                patch.setattr(
+                    writer_election, "_HEAD_START_SECONDS", 0
+                )  # So that their claims race.
                 save()
             if late is not None:
                 done.touch()

@@ -1,4 +1,4 @@
-"""Stand-ins for stores, and a way to see a folder as a kill at any instant would leave it."""
+"""Fake stores, and snapshots of a folder as a kill at any instant would leave it."""
 
 import contextlib
 import errno
@@ -8,15 +8,21 @@ import shutil
 import pytest
 import tensorflow as tf
 
-from tf_crossdev._util.files import drafts, filesystem
+from tf_crossdev._util.files import StagingFolder, filesystem
 
 
 @contextlib.contextmanager
 def commits():
-    """Collects the drafts that this process commits."""
-    made, commit = [], drafts.Draft.commit
+    """Collects the staged paths that this process commits."""
+    made, commit = [], StagingFolder.commit
+
+    def recording(staged, *args):
+        has_files = commit(staged, *args)
+        made.append(staged.path)
+        return has_files
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drafts.Draft, "commit", lambda *x: (commit(*x), made.append(x[0].path)))
+        patch.setattr(StagingFolder, "commit", recording)
         yield made
 
 

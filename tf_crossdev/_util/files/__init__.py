@@ -1,23 +1,6 @@
-"""Replaces local and remote files so that nobody ever sees half of one, or half of a set."""
+"""Replaces local and remote files atomically: one file, or several as one change."""
 
-from tf_crossdev._util.files.drafts import Draft, Target, replacing
-from tf_crossdev._util.files.filesystem import (
-    crc32c,
-    is_remote,
-    local_copy,
-    machine_id,
-    opened,
-    sync,
-)
+from tf_crossdev._util.files.filesystem import crc32c, local_copy, machine_id, opened
+from tf_crossdev._util.files.staging import StagingFolder, Target, replacing
 
-__all__ = [
-    "Draft",
-    "Target",
-    "crc32c",
-    "is_remote",
-    "local_copy",
-    "machine_id",
-    "opened",
-    "replacing",
-    "sync",
-]
+__all__ = ["StagingFolder", "Target", "crc32c", "local_copy", "machine_id", "opened", "replacing"]

@@ -1,6 +1,6 @@
-"""Moves the files of a draft into place, all at one instant.
+"""Moves staged files into place, all at one instant.
 
-A draft's files lie in the folder `new` of its scratch folder. One file takes one rename. Several
+The files lie in the subfolder `new` of their staging folder. One file takes one rename. Several
 are switched through a symbolic link:
 
 1. `old` gets hard links to the files that will be replaced, and the link `current` points at it.
@@ -23,13 +23,14 @@ from pathlib import Path
 
 from tf_crossdev._util.files import filesystem
 
-NEW, _OLD, _CURRENT = "new", "old", "current"
-# For the old files of a set, where there are no links. Nothing removes it after a kill.
+PREFIX = ".saving-"  # Of all temporary names.
+NEW, _OLD, _CURRENT, _TARGETS = "new", "old", "current", "targets"
+# Holds the old files where there are no symbolic links. Nothing removes it after a kill.
 SET_ASIDE = "previous"
 
 
-def require_writable(path: str | Path) -> None:
-    """Raises what opening the file to write would, since a rename would not mind."""
+def _require_writable(path: str | Path) -> None:
+    """Raises the error that opening the file for writing would raise. A rename checks nothing."""
     with contextlib.suppress(FileNotFoundError):
         mode = os.stat(path).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
@@ -37,122 +38,114 @@ def require_writable(path: str | Path) -> None:
         os.close(os.open(path, os.O_WRONLY))
 
 
-def names_under(folder: Path, *, of_folders: bool = False) -> list[Path]:
+def _names_under(folder: Path, *, of_folders: bool = False) -> list[Path]:
     found = (path for path in folder.rglob("*") if path.is_dir() == of_folders)
     return sorted(path.relative_to(folder) for path in found)
 
 
-def commit(scratch: Path, folder: Path, when_ready: Callable[[], None]) -> None:
-    """Gives a local folder the files of the draft, durably. Its other files stay."""
-    new = scratch / NEW
-    names, inner = names_under(new), names_under(new, of_folders=True)
+def commit(staging: Path, folder: Path, on_ready: Callable[[], None]) -> None:
+    """Moves the staged files into a local folder, durably. The folder's other files stay."""
+    new = staging / NEW
+    names, subfolders = _names_under(new), _names_under(new, of_folders=True)
     for name in names:
-        require_writable(folder / name)
+        _require_writable(folder / name)
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(folder / name, new / name)
         filesystem.sync(new / name)
-    for name in (*inner, Path()) if len(names) > 1 else ():
+    for name in (*subfolders, Path()) if len(names) > 1 else ():
         filesystem.sync(new / name)
-    when_ready()
+    on_ready()
     if not folder.exists():
         os.rename(new, folder)
         filesystem.sync(folder.parent)
         return
-    for name in inner:
+    for name in subfolders:
         (folder / name).mkdir(exist_ok=True)
-    targets = {name: _target(folder / name) for name in names}
+    targets = {name: _resolve(folder / name) for name in names}
     if len(names) == 1:
         _move(new / names[0], targets[names[0]])
-    elif _prepare_switch(scratch, targets):
-        _switch(scratch, targets)
+    elif _prepare_switch(staging, targets):
+        _switch(staging, targets)
     else:
-        _rename_in_turn(str(scratch), {str(name): str(x) for name, x in targets.items()})
+        _rename_one_by_one(str(staging), {str(name): str(x) for name, x in targets.items()})
     _sync_folders(targets)
 
 
-def commit_remote(written: Path, scratch: str, folder: str, when_ready: Callable[[], None]) -> None:
+def commit_remote(local: Path, staging: str, folder: str, on_ready: Callable[[], None]) -> None:
     """Uploads all files of a local folder before it changes any in the remote one."""
-    names = [name.as_posix() for name in names_under(written)]
+    names = [name.as_posix() for name in _names_under(local)]
     for name in names:
-        filesystem.make_folders(os.path.dirname(copy := f"{scratch}/{NEW}/{name}"))
-        filesystem.gfile().copy(str(written / name), copy, overwrite=True)
-    when_ready()
-    for inner in names_under(written, of_folders=True):
-        filesystem.make_folders(f"{folder}/{inner.as_posix()}")
-    _rename_in_turn(scratch, {name: os.path.join(folder, name) for name in names})
+        filesystem.make_folders(os.path.dirname(copy := f"{staging}/{NEW}/{name}"))
+        filesystem.gfile().copy(str(local / name), copy, overwrite=True)
+    on_ready()
+    for subfolder in _names_under(local, of_folders=True):
+        filesystem.make_folders(f"{folder}/{subfolder.as_posix()}")
+    _rename_one_by_one(staging, {name: os.path.join(folder, name) for name in names})
 
 
-def settle(scratch: Path) -> None:
+def replace_links(staging: Path) -> None:
     """Puts files in place of the links that a switch has left, however far it came."""
-    if not (scratch / _CURRENT).is_symlink():
-        return
-    for name, target in _switched(scratch):
-        if not (target.is_symlink() and _leads_into(target) == scratch.name):
+    entries = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # No switch has begun.
+        entries = os.fsdecode((staging / _TARGETS).read_bytes()).split("\0")
+    for name, relative in zip(entries[::2], entries[1::2], strict=False):
+        target = Path(os.path.normpath(staging / relative))  # The folder may have been moved.
+        if not (target.is_symlink() and _staging_of(target) == staging.name):
             continue
         try:
-            _move(scratch / _CURRENT / name, target)
+            _move(staging / _CURRENT / name, target)
         except FileNotFoundError:  # There was no old file, or another process has just moved it.
             if not target.exists():
                 target.unlink(missing_ok=True)
 
 
-def _switched(scratch: Path) -> list[tuple[Path, Path]]:
-    """The names and targets of the switch. They are relative, so the folder may have moved."""
-    with contextlib.suppress(FileNotFoundError):
-        words = os.fsdecode((scratch / "targets").read_bytes()).split("\0")
-        pairs = zip(words[::2], words[1::2], strict=False)
-        return [(Path(name), Path(os.path.normpath(scratch / path))) for name, path in pairs]
-    return []
+def _staging_of(link: Path) -> str | None:
+    """Returns the name of the staging folder, if a switch has made the link."""
+    pairs = itertools.pairwise(Path(os.readlink(link)).parts)
+    return next((a for a, b in pairs if a.startswith(PREFIX) and b == _CURRENT), None)
 
 
-def _leads_into(link: Path) -> str | None:
-    """The name of the scratch folder, if the link is one of a switch."""
-    parts = Path(os.readlink(link)).parts
-    pairs = itertools.pairwise(parts)
-    return next((a for a, b in pairs if a.startswith(".saving-") and b == _CURRENT), None)
-
-
-def _target(path: Path) -> Path:
+def _resolve(path: Path) -> Path:
     """Follows the user's links, but not one that a killed switch has left."""
-    while path.is_symlink() and not _leads_into(path):
+    while path.is_symlink() and not _staging_of(path):
         path = path.parent / os.readlink(path)
     return path.parent.resolve() / path.name
 
 
-def _prepare_switch(scratch: Path, targets: dict[Path, Path]) -> bool:
-    """Returns whether the file system has the symbolic links for it."""
+def _prepare_switch(staging: Path, targets: dict[Path, Path]) -> bool:
+    """Does step 1 of a switch. Returns False if the file system has no symbolic links."""
     try:
-        os.symlink(_OLD, scratch / _CURRENT)
+        os.symlink(_OLD, staging / _CURRENT)
     except OSError:
         return False
-    (scratch / _OLD).mkdir()
+    (staging / _OLD).mkdir()
     for name, target in targets.items():
         if target.exists():
-            (kept := scratch / _OLD / name).parent.mkdir(parents=True, exist_ok=True)
+            (kept := staging / _OLD / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(target.resolve(), kept)
             except OSError:
                 shutil.copy2(target, kept)
                 filesystem.sync(kept)
-    words = (f"{name}\0{os.path.relpath(x, scratch)}" for name, x in targets.items())
-    (scratch / "targets").write_bytes(os.fsencode("\0".join(words)))
-    for path in (scratch / "targets", scratch / _OLD, scratch):
+    entries = (f"{name}\0{os.path.relpath(x, staging)}" for name, x in targets.items())
+    (staging / _TARGETS).write_bytes(os.fsencode("\0".join(entries)))
+    for path in (staging / _TARGETS, staging / _OLD, staging):
         filesystem.sync(path)
     return True
 
 
-def _switch(scratch: Path, targets: dict[Path, Path]) -> None:
+def _switch(staging: Path, targets: dict[Path, Path]) -> None:
     for name, target in targets.items():
-        _point(target, os.path.relpath(scratch / _CURRENT / name, target.parent), scratch)
+        _set_link(target, os.path.relpath(staging / _CURRENT / name, target.parent), staging)
     _sync_folders(targets)
-    _point(scratch / _CURRENT, NEW, scratch)
-    filesystem.sync(scratch)
-    settle(scratch)
+    _set_link(staging / _CURRENT, NEW, staging)
+    filesystem.sync(staging)
+    replace_links(staging)
 
 
-def _point(link: Path, at: str, scratch: Path) -> None:
-    os.symlink(at, scratch / "link")
-    _move(scratch / "link", link)
+def _set_link(link: Path, at: str, staging: Path) -> None:
+    os.symlink(at, staging / "link")
+    _move(staging / "link", link)
 
 
 def _move(source: Path, target: Path) -> None:
@@ -161,7 +154,7 @@ def _move(source: Path, target: Path) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:  # The user's link leads to another file system.
             raise
-        copy = target.with_name(f".saving-{secrets.token_hex(8)}")
+        copy = target.with_name(PREFIX + secrets.token_hex(8))
         try:
             shutil.copy2(source, copy, follow_symlinks=False)
             if not copy.is_symlink():
@@ -177,18 +170,18 @@ def _sync_folders(targets: dict[Path, Path]) -> None:
         filesystem.sync(folder)
 
 
-def _rename_in_turn(scratch: str, targets: dict[str, str]) -> None:
-    """Is atomic if at most one file is replaced. Otherwise it never mixes old and new files."""
+def _rename_one_by_one(staging: str, targets: dict[str, str]) -> None:
+    """Commits without links: atomically if it replaces one file, and never mixing old and new."""
     replaced = [name for name, target in targets.items() if filesystem.exists(target)]
     with contextlib.ExitStack() as undo:
         for name in replaced if len(replaced) > 1 else ():
-            filesystem.make_folders(os.path.dirname(aside := f"{scratch}/{SET_ASIDE}/{name}"))
+            filesystem.make_folders(os.path.dirname(aside := f"{staging}/{SET_ASIDE}/{name}"))
             filesystem.rename(targets[name], aside)
             undo.callback(filesystem.rename, aside, targets[name])
         # Last come the files that lead a reader to the others.
         for name in sorted(targets, key=lambda x: (x in replaced, -x.count("/"), ".index" in x)):
-            filesystem.rename(f"{scratch}/{NEW}/{name}", targets[name])
+            filesystem.rename(f"{staging}/{NEW}/{name}", targets[name])
             if name not in replaced:
                 undo.callback(filesystem.remove, targets[name])
         undo.pop_all()
-    filesystem.remove(f"{scratch}/{SET_ASIDE}")
+    filesystem.remove(f"{staging}/{SET_ASIDE}")

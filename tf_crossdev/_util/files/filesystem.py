@@ -27,24 +27,23 @@ def is_remote(path: AnyPath) -> bool:
 
 
 def plain(path: AnyPath) -> str:
-    """Returns the path as text, without the scheme that stands for a local file."""
+    """Returns the path as a string, without "file://", which stands for a local file."""
     return os.fspath(path).removeprefix("file://")
 
 
 @contextlib.contextmanager
-def unless_missing() -> Iterator[None]:
+def _unless_missing() -> Iterator[None]:
     """Ignores the error for a file that is not there, from either kind of store."""
     try:
         yield
     except Exception as error:
-        kinds = ("FileNotFoundError", "NotFoundError")
-        if type(error).__name__ not in kinds and "Not a directory" not in str(error):
+        if type(error).__name__ not in ("FileNotFoundError", "NotADirectoryError", "NotFoundError"):
             raise
 
 
 def names_in(folder: str) -> list[str]:
     """Lists a folder. One that is missing or cannot be read has no names."""
-    with unless_missing(), contextlib.suppress(PermissionError):
+    with _unless_missing(), contextlib.suppress(PermissionError):
         names = gfile().listdir(folder) if is_remote(folder) else os.listdir(folder)
         return [name.strip("/") for name in names]
     return []
@@ -80,7 +79,7 @@ def rename(source: str, target: str) -> None:
 
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
-    with unless_missing():
+    with _unless_missing():
         if is_remote(path):
             (gfile().rmtree if gfile().isdir(path) else gfile().remove)(path)
         elif os.path.isdir(path):
@@ -90,13 +89,14 @@ def remove(path: str) -> None:
 
 
 def version(path: str) -> tuple[int, ...] | None:
-    """Returns what changes when a file is replaced, led by its time in nanoseconds, or None."""
-    with unless_missing():
-        if is_remote(path):
+    """Returns a file's time in nanoseconds, and more that changes when it is replaced, or None."""
+    with _unless_missing(), contextlib.suppress(PermissionError):
+        if not is_remote(path):
+            local = os.stat(path)
+            return local.st_mtime_ns, local.st_ino
+        if exists(path):  # For a path that leads through a file, `stat` has no error of its own.
             remote = gfile().stat(path)
             return remote.mtime_nsec, remote.length
-        local = os.stat(path)
-        return local.st_mtime_ns, local.st_ino
     return None
 
 
@@ -133,12 +133,9 @@ def machine_id(namespace: Literal["pid", "mnt"]) -> str:
 
 def sync(path: Path) -> None:
     """Returns when the file, or the folder's list of files, is on the disk."""
-    if not path.is_dir():
-        with opened(path) as descriptor:
-            os.fsync(descriptor)
-        return
-    # Some file systems cannot do it for a folder, and it needs the permission to read.
-    with contextlib.suppress(OSError), opened(path) as descriptor:
+    # Some file systems cannot sync a folder, and that needs the permission to read it.
+    ignored = [OSError] if path.is_dir() else []
+    with contextlib.suppress(*ignored), opened(path) as descriptor:
         os.fsync(descriptor)
 
 

@@ -1,1 +1,1 @@
-"""`fit`, `evaluate` and `predict`: what runs their steps, and what happens between them."""
+"""`fit`, `evaluate` and `predict`: their input, steps, callbacks and backups."""

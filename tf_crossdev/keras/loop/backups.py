@@ -1,10 +1,13 @@
-"""What a `BackupAndRestore` must hold for a job to go on as if nothing had happened.
+"""Collects the training state for a backup, and restores it on all workers.
 
-Keras's callback, on the chief, still decides when to save. The saving comes after all callbacks.
+Keras's `BackupAndRestore`, on the chief, still decides when to save. The save itself comes after
+all other callbacks, so that it holds their state too.
 """
 
 import collections
 import contextlib
+import signal
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,213 +15,226 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev._util import _tf
+from tf_crossdev._util import _tf, log
+from tf_crossdev.cluster import preemption
 from tf_crossdev.comm import any_tensor, outcomes
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
-from tf_crossdev.keras.loop import fingerprints, passes
-from tf_crossdev.keras.loop.backup_files import Folder, load_with_rows, pack, unpack
-from tf_crossdev.keras.loop.backup_slots import BackupError, Slot
-from tf_crossdev.keras.loop.csv_logs import Logs
+from tf_crossdev.keras.loop import passes
+from tf_crossdev.keras.loop.backup.csv_logs import CsvLogs
+from tf_crossdev.keras.loop.backup.folders import BackupFolder
+from tf_crossdev.keras.loop.backup_files import Folder, load_weights, pack, unpack
 from tf_crossdev.keras.sharded import placeholders
 
 
 class Place(NamedTuple):
-    """What the last step before a backup has left."""
+    """The logs and metrics of an unfinished epoch, as of the last step before its backup."""
 
     logs: dict[str, Any]
     metrics: list[Any]  # The values of the model's `metrics_variables`.
 
 
 class Backups:
-    """For one `fit`, on every worker."""
+    """Saves and restores the backups of one `fit`. All workers call it, and the chief writes."""
 
-    def __init__(self, model: Any, callback: Any, callbacks: list[Any], loop: passes.Loop) -> None:
-        """`callback` is the chief's `BackupAndRestore`, and None on the others."""
+    def __init__(self, model: Any, callbacks: list[Any], loop: passes.Loop) -> None:
         self._model, self._callbacks, self._loop = model, callbacks, loop
         self._extended = model.distribute_strategy.extended
         self._comm = self._extended.comm
-        self.first_epoch: int | None = None
-        self.is_due = self.are_kept = False
-        self._state: Any = None  # As restored.
-        self._folder: Folder | None = None
-        self._error: str | None = None
-        self._logs = Logs(callbacks)
-        if callback is not None:
-            self._root, self._deletes = str(callback.backup_dir), callback.delete_checkpoint
-            callback.delete_checkpoint = False  # It would delete other fits' backups too.
-            loop.ending.callback(setattr, callback, "delete_checkpoint", self._deletes)
-            loop.ending.enter_context(compat.taken_over(callback, self._load, self._ask))
-            with self._noting_errors():
-                self._open(callback.double_checkpoint)
-            if self._folder is None or self._folder.slot.logs or self._folder.slot.has_backup():
-                loop.ending.enter_context(self._logs.kept())
+        self._first_epoch: int | None = None
+        self._epoch, self._is_due = 0, False
+        self._restored: Any = None
+        self._storage: Folder | None = None  # Only on the chief, and with a `BackupAndRestore`.
+        self._error: Exception | None = None
+        self._csv_logs, self._preemption = CsvLogs(callbacks), preemption.Notice()
+        for callback in callbacks:
+            if isinstance(callback, keras.callbacks.BackupAndRestore):
+                self._take_over(callback)
+                break
+
+    def _take_over(self, callback: Any) -> None:
+        ending, root = self._loop.ending, str(callback.backup_dir)
+        # Keras would delete the whole folder, with other fits' backups.
+        self._deletes, callback.delete_checkpoint = callback.delete_checkpoint, False
+        ending.callback(setattr, callback, "delete_checkpoint", self._deletes)
+        ending.enter_context(compat.taken_over(callback, self._load, self._request_save))
+        folder = None
+        with self._deferring_errors():
+            folder = BackupFolder(root, self._loop.inputs[0].fingerprint(self._model, root))
+            self._storage = Folder(folder, callback.double_checkpoint)
+            ending.callback(self._storage.close)
+            if not folder.has_backup() and (csv_logs := self._csv_logs.snapshot_at_start()):
+                folder.claim(csv_logs)
+        if folder is None or folder.csv_logs or folder.has_backup():
+            ending.enter_context(self._csv_logs.appending())
 
     @contextlib.contextmanager
-    def _noting_errors(self) -> Iterator[None]:
-        """`resume` raises them on all workers."""
+    def _deferring_errors(self) -> Iterator[None]:
+        """Keeps an error of the chief for `resume`, which raises it on all workers."""
         try:
             yield
-        except BackupError as error:
-            self._error = str(error)
+        except Exception as error:
+            self._error = error
 
-    def _open(self, keeps_previous: bool) -> None:
-        slot = Slot(self._root, self._loop.inputs[0].fingerprint(self._model, self._root))
-        self._folder = Folder(slot, keeps_previous)
-        self._loop.ending.callback(self._folder.close)
-        if not slot.has_backup() and (logs := self._logs.record_at_start()):
-            slot.claim(logs)
-
-    def _ask(self) -> None:
-        self.is_due = True
+    def _request_save(self) -> None:
+        self._is_due = True
 
     def _load(self) -> None:
-        with self._noting_errors():
-            self._state = self._folder and self._folder.restore(self._model)
-
-    def on_first_epoch(self, epoch: int) -> None:
-        """Is called without a backup. A log may have lines of a run that died before its first."""
-        self.first_epoch = epoch
-        if self._folder is not None and self._folder.slot.logs:
-            self._logs.go_to(self._folder.slot.logs, epoch)
+        with self._deferring_errors():
+            self._restored = self._storage and self._storage.restore(self._model)
 
     def resume(self, epochs: int) -> Place | None:
-        """After the chief has loaded. Returns the place in an epoch, if that is unfinished."""
+        """Gives all workers the chief's state. Returns an epoch's progress, if it is unfinished."""
         model, optimizer = self._model, self._model.optimizer
-        own = {
-            "are_kept": self._folder is not None,
-            "error": self._error,
-            "state": self._state,
-            "file": self._folder and self._folder.restored,
-            "epoch": compat.epoch_to_resume(model),
-            "is_built": optimizer is not None and optimizer.built,
-        }
+        outcomes.check(self._comm, self._error, "the start of fit")
+        csv_logs = self._restored and self._restored.pop("csv_logs", None)  # Only the chief logs.
+        is_built = optimizer is not None and optimizer.built
+        own = [self._storage is not None, self._restored, compat.epoch_to_resume(model), is_built]
         packed = tf.constant(pack(own if self._comm.rank == 0 else None))
-        chiefs = unpack(any_tensor.from_worker(self._comm, [packed], "backup")[0])
-        if chiefs["error"]:
-            raise BackupError(chiefs["error"])
-        self.are_kept, self._state = chiefs["are_kept"], (state := chiefs["state"])
-        if self.are_kept:
+        (packed,) = any_tensor.from_worker(self._comm, [packed], "the start of fit")
+        has_backups, state, epoch, is_built = unpack(packed)
+        if has_backups:
             self._loop.inputs[0].back_up(self._loop)
-        if chiefs["is_built"] and not optimizer.built:
+        if is_built and not optimizer.built:
             optimizer.build(model.trainable_variables)
         variables.copy_from_chief(model, optimizers.held_by(model))
-        if state is not None and placeholders.tables_in(model):
-            load_with_rows(model, chiefs["file"])
         if state is None:
-            compat.resume_at(model, chiefs["epoch"])
-            return None
-        self.first_epoch = state.get("first_epoch", state["epoch"])
-        if self._folder is not None:
-            self._logs.go_to(state.get("csv_logs"), state["epoch"])
-        self._take_state()
+            compat.resume_at(model, epoch)
+        else:
+            self._resume_from(state, csv_logs, epochs)
+        if has_backups:
+            self._loop.ending.enter_context(self._preemption)
+        self._restored = state if state and state["steps"] else None
+        return Place(state["logs"], state["metrics"]) if self._restored else None
+
+    def _resume_from(self, state: dict[str, Any], csv_logs: Any, epochs: int) -> None:
+        model, epoch = self._model, state["epoch"]
+        if placeholders.tables_in(model):
+            load_weights(model, state["file"], with_tables=True)
+        self._first_epoch = state.get("first_epoch", epoch)
+        if self._storage is not None:
+            self._csv_logs.roll_back(csv_logs, epoch)
+        self._set_state(state)
         self._loop.validation = state.get("validation")
         record = state.get("training", {"served": [], "order": None})
-        self._loop.inputs[0].go_to(record, state["epoch"] - self.first_epoch, state["steps"])
-        has_stopped = any(getattr(one, "stopped_epoch", 0) for _, one, _ in self._stateful())
-        compat.resume_at(model, max(epochs, state["epoch"]) if has_stopped else state["epoch"])
+        self._loop.inputs[0].go_to(record, epoch - self._first_epoch, state["steps"])
+        has_stopped = any(getattr(x, "stopped_epoch", 0) for _, x, _ in self._stateful_callbacks())
+        compat.resume_at(model, max(epochs, epoch) if has_stopped else epoch)
         self._loop.ending.callback(compat.resume_at, model, 0)
-        if not state["steps"]:
-            self._state = None
-        return Place(state["logs"], state["metrics"]) if state["steps"] else None
 
-    def restore_again(self) -> None:
-        """Callbacks have seen the epoch's start and one step twice. What they did is undone."""
-        if self._folder is not None:
-            self._folder.restore(self._model)
+    def undo_repeated_callbacks(self) -> None:
+        """Restores the backup again, since callbacks saw its epoch's start and last step twice."""
+        if self._storage is not None:
+            load_weights(self._model, self._restored["file"], with_tables=False)
         variables.copy_from_chief(self._model, optimizers.held_by(self._model))
-        self._take_state()
-        self._state, self.is_due = None, False
+        self._set_state(self._restored)
+        self._restored, self._is_due = None, False
 
-    def prepare(self) -> None:
-        """After the first step, which has made the optimizer's state."""
-        if self._folder is not None:
-            self._folder.prepare(self._model)
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if self._first_epoch is None:
+            self._first_epoch = epoch
+            # There was no backup, but a run that died before its first may have logged lines.
+            if self._storage is not None and (csv_logs := self._storage.folder.csv_logs):
+                self._csv_logs.roll_back(csv_logs, epoch)
 
-    def save(self, epoch: int, steps: int, logs: Any) -> None:
-        self.is_due = False
+    def allocate_copies(self) -> None:
+        """Must follow the first step, which creates the optimizer's state."""
+        if self._storage is not None:
+            self._storage.allocate_copies(self._model)
+
+    def flags(self) -> list[bool]:
+        """Returns this worker's flags, which the caller all-reduces for `save_if_due`."""
+        has_failed = self._storage is not None and self._storage.failure() is not None
+        return [self._preemption.received, self._is_due, has_failed]
+
+    def save_if_due(self, sums: list[int], steps: int, logs: Any) -> None:
+        """Follows so many `steps` of the epoch, or with 0 its end. Exits after a SIGTERM."""
+        is_preempted, is_due, has_failed = sums
+        epoch = self._epoch if steps else self._epoch + 1
+        if has_failed:
+            self.finish(may_delete=False)
+        if is_due or is_preempted:
+            self._save(epoch, steps, logs)
+        if is_preempted:
+            self.finish(may_delete=False)
+            message = f"SIGTERM: saved a backup after {steps} steps of epoch {epoch + 1}."
+            log.job_warning(message, self._comm.rank)
+            self._comm.barrier("the backup after SIGTERM")
+            sys.exit(128 + signal.SIGTERM)
+
+    def finish(self, *, may_delete: bool) -> None:
+        """Waits for the chief's write, and raises its error on all, unless the backup is deleted.
+
+        It is a collective, so afterwards all workers find the files that the chief has written.
+        """
+        if self._storage is not None:
+            self._storage.wait()
+            if may_delete and self._deletes:
+                self._storage.folder.delete()
+                self._storage = None
+        failure = self._storage.failure() if self._storage else None
+        outcomes.check(self._comm, failure, "the end of fit")
+
+    def _save(self, epoch: int, steps: int, logs: Any) -> None:
+        self._is_due = False
         metrics = [variable.numpy() for variable in self._model.metrics_variables if steps]
-        residuals, has_tables = self._everyones_residuals(), placeholders.tables_in(self._model)
+        state = {"epoch": epoch, "steps": steps, "logs": dict(logs or {}), "metrics": metrics}
+        state["residuals"] = self._gather_residuals()
+        has_tables = placeholders.tables_in(self._model)
         with outcomes.shared(self._comm) if has_tables else contextlib.nullcontext():
-            if self._folder is not None:
-                place = {"epoch": epoch, "steps": steps, "logs": dict(logs or {})}
-                more = {"metrics": metrics, "residuals": residuals}
-                self._folder.save(self._model, place | more | self._own_state())
+            if self._storage is not None:
+                self._storage.save(self._model, state | self._local_state())
             elif has_tables:
                 compat.pretend_to_save(self._model)
 
-    def _own_state(self) -> dict[str, Any]:
+    def _local_state(self) -> dict[str, Any]:
         """Returns the part of a backup that needs no other worker."""
-        inputs = self._loop.inputs
-        callbacks = {
-            key: {name: getattr(callback, name) for name in names if hasattr(callback, name)}
-            for key, callback, names in self._stateful()
-        }
-        shared = compat.global_seed_state()
+        inputs, global_seed = self._loop.inputs, compat.global_seed_state()
         return {
-            "first_epoch": self.first_epoch,
+            "first_epoch": self._first_epoch,
             "generators": [np.array(state) for state in compat.seed_states(self._model)],
-            "global_generator": None if shared is None else np.array(shared),
-            "callbacks": callbacks,
-            "csv_logs": self._logs.record(),
+            "global_generator": None if global_seed is None else np.array(global_seed),
+            "callbacks": {
+                key: {name: getattr(callback, name) for name in names if hasattr(callback, name)}
+                for key, callback, names in self._stateful_callbacks()
+            },
+            "csv_logs": self._csv_logs.snapshot(),
             "training": inputs[0].record(),
             "validation": inputs[1].record() if inputs[1:] else self._loop.validation,
         }
 
-    @property
-    def has_failed(self) -> bool:
-        return self._folder is not None and self._folder.failure() is not None
-
-    def raise_failure(self) -> None:
-        own = self._folder and self._folder.failure()
-        if message := any_tensor.share(self._comm, own, "whether the backup is written")[0]:
-            raise BackupError(message)
-
-    def finish(self, *, is_last: bool) -> None:
-        """Waits for the write. It does not matter if it has failed and is deleted anyway."""
-        if self._folder is not None:
-            self._folder.wait()
-            if is_last and self._deletes:
-                self._folder.slot.delete()
-                fingerprints.note_finished(self._root, self._folder.slot.fingerprint)
-                self._folder = None
-        self.raise_failure()
-
-    def _take_state(self) -> None:
-        state = self._state
-        for generator, value in zip(
-            compat.seed_states(self._model), state.get("generators", ()), strict=False
-        ):
+    def _set_state(self, state: dict[str, Any]) -> None:
+        """Restores the random generators, the callbacks and the residuals of compression."""
+        generators = compat.seed_states(self._model)
+        for generator, value in zip(generators, state.get("generators", ()), strict=False):
             generator.assign(value)
         if state.get("global_generator") is not None:
             compat.global_seed_generator().state.assign(state["global_generator"])
-        for key, callback, _ in self._stateful():
+        for key, callback, _ in self._stateful_callbacks():
             vars(callback).update(state.get("callbacks", {}).get(key, {}))
-        self._take_residuals(state.get("residuals", []))
+        self._set_residuals(state.get("residuals", []))
 
-    def _stateful(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
-        """The stock callbacks, by a key that does not depend on which others this worker has."""
-        seen: collections.Counter[str] = collections.Counter()
-        for callback in self._callbacks:
-            for kind, names in compat.CALLBACK_STATE.items():
-                if isinstance(callback, getattr(keras.callbacks, kind)):
-                    seen[kind] += 1
-                    yield f"{kind} {seen[kind]}", callback, names
+    def _stateful_callbacks(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+        """Yields a key that is equal on all workers, a stock callback, and its state's names."""
+        for kind, names in compat.CALLBACK_STATE.items():
+            found = (x for x in self._callbacks if isinstance(x, getattr(keras.callbacks, kind)))
+            yield from ((f"{kind} {i}", callback, names) for i, callback in enumerate(found, 1))
 
     def _weight_keys(self) -> list[str]:
         return [_tf.key_of(variables.inner(weight)) for weight in self._model.weights]
 
-    def _everyones_residuals(self) -> list[Any]:
-        """By rank, pairs of a weight's index and what compression has left of its gradients."""
+    def _gather_residuals(self) -> list[Any]:
+        """Returns, by rank, pairs of a weight's index and its residual of gradient compression."""
         if (residuals := self._extended.residuals) is None:
             return []
         kept = residuals.values()
-        own = [(i, kept[key]) for i, key in enumerate(self._weight_keys()) if key in kept]
-        (packed,), lengths = self._comm.all_gather([tf.constant(pack(own))], label="residuals")
+        own = pack([(i, kept[key]) for i, key in enumerate(self._weight_keys()) if key in kept])
+        (packed,), lengths = self._comm.all_gather([tf.constant(own)], label="saving a backup")
         return [unpack(theirs) for theirs in tf.split(packed, lengths[0])]
 
-    def _take_residuals(self, by_rank: list[Any]) -> None:
-        """On another number of workers, the chief takes all that was left over."""
+    def _set_residuals(self, by_rank: list[Any]) -> None:
+        """Restores each worker's own. On another number of workers, the chief gets their sum."""
         if (residuals := self._extended.residuals) is None:
             return
         if len(by_rank) == self._comm.size:

@@ -1,8 +1,8 @@
-"""Tells which `fit` a backup belongs to.
+"""Computes the fingerprint of a `fit`, which tells whose a backup is.
 
-A fingerprint maps what it describes to a digest. Only the entries that two of them both have are
-compared, so that a newer Keras, or a later version of this package, may add some. The meaning of an
-entry must never change: stored backups would no longer be found.
+A fingerprint maps keys such as "optimizer: class" to checksums. Only the keys that two fingerprints
+both have are compared, so that a newer Keras, or a later version of this package, may add some. A
+key and its meaning must never change: stored backups would no longer be found.
 """
 
 import collections
@@ -24,18 +24,18 @@ Fingerprint = dict[str, int]
 
 _EARLIER_FITS = "place in the script: equal fits before it"
 _FILES_TO_SAMPLE = 64
-_ROWS_OF_A_FILE = 8
-_BYTES_AT_A_TIME = 16 << 20
+_MAPPED_ROWS_TO_SAMPLE = 8
+_CHUNK_BYTES = 16 << 20
 
 _finished: collections.Counter[Any] = collections.Counter()  # By folder and fingerprint.
-# Callbacks change the learning rate, and a retry may come with the same optimizer.
-_as_first_seen: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+# As first seen: callbacks change the learning rate, and a retry may use the same optimizer.
+_optimizer_entries: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def of_fit(
     model: Any, adapter: Any, aligned: Aligned | None, steps: int | None, folder: str
 ) -> Fingerprint:
-    """`adapter` is Keras's, of the training data. It needs no other worker."""
+    """Returns the fingerprint, without a collective. `adapter` is Keras's for the training data."""
     found = collections.defaultdict[str, list[Any]](list)
     found["steps of an epoch"].append(int(steps or 0))
     for key, value in (*_of_model(model), *_of_data(model, adapter, aligned)):
@@ -45,7 +45,7 @@ def of_fit(
 
 
 def note_finished(folder: str, fingerprint: Fingerprint) -> None:
-    """Makes an equal `fit` with this folder a later one. After a failed one it is a retry."""
+    """Counts a finished `fit`, so that the next equal one is not taken for a retry of it."""
     _finished[_key(folder, fingerprint)] += 1
 
 
@@ -68,7 +68,7 @@ def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
         yield "loss: name", loss if isinstance(loss, str) else _name_of(loss)
         yield from _settings("loss: ", loss)
     if isinstance(optimizer := model.optimizer, keras.Optimizer):
-        yield from _as_first_seen.setdefault(optimizer, list(_of_optimizer(optimizer)))
+        yield from _optimizer_entries.setdefault(optimizer, list(_of_optimizer(optimizer)))
 
 
 def _of_optimizer(optimizer: Any) -> Iterator[tuple[str, Any]]:
@@ -86,14 +86,14 @@ def _name_of(thing: Any) -> str:
 
 
 def _settings(topic: str, owner: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the numbers and choices in its config. Names and seeds may differ by run."""
+    """Yields the numbers and choices in the owner's config, but no name or seed, which may vary."""
     try:
         config = dict(owner.get_config())
     except Exception:  # It has none, or its own code has not been written for saving.
         return
     for key, value in config.items():
-        is_own_text = isinstance(value, str) and not type(owner).__module__.startswith("keras.")
-        is_plain = isinstance(value, int | float | str | None) and not is_own_text
+        is_users_text = isinstance(value, str) and not type(owner).__module__.startswith("keras.")
+        is_plain = isinstance(value, int | float | str | None) and not is_users_text
         if is_plain and key not in ("name", "seed"):
             yield f"{topic}.{key}", value
 
@@ -104,7 +104,7 @@ def _of_data(model: Any, adapter: Any, aligned: Aligned | None) -> Iterator[tupl
         yield "data: arrays", [_of_array(x) for x in keras.tree.flatten(given) if x is not None]
     elif (sequence := getattr(adapter, "py_dataset", None)) is not None:
         yield "data: sequence", (type(sequence).__name__, sequence.num_batches)
-        for name, value in vars(sequence).items():  # Whatever their order, which it may shuffle.
+        for name, value in vars(sequence).items():  # A sum, since it may shuffle the rows.
             if (rows := round_robin.row_digests(value)) is not None:
                 yield f"data: attribute {name}", int(rows.sum())
     elif batches := compat.first_batches_of(adapter):
@@ -119,17 +119,17 @@ def _of_data(model: Any, adapter: Any, aligned: Aligned | None) -> Iterator[tupl
 def _of_array(array: Any) -> Any:
     if isinstance(array, tf.RaggedTensor | tf.SparseTensor):
         return checksums.of_batch(array)
-    if hasattr(array, "tocoo"):  # Of SciPy.
+    if hasattr(array, "tocoo"):  # One of SciPy's sparse matrices.
         return [_of_array(getattr(array.tocoo(), name)) for name in ("row", "col", "data")]
     array = np.atleast_1d(np.asarray(array))
-    rows = array[:: 1 + len(array) // _ROWS_OF_A_FILE] if arrays.is_mapped(array) else array
-    step = max(1, _BYTES_AT_A_TIME // max(1, rows[:1].nbytes))
-    digest = checksums.of_tensor if rows.dtype.kind in "biuf" else checksums.of_array
-    return array.shape, [digest(rows[i : i + step]) for i in range(0, len(rows), step)]
+    rows = array[:: 1 + len(array) // _MAPPED_ROWS_TO_SAMPLE] if arrays.is_mapped(array) else array
+    step = max(1, _CHUNK_BYTES // max(1, rows[:1].nbytes))
+    checksum = checksums.of_tensor if rows.dtype.kind in "biuf" else checksums.of_array
+    return array.shape, [checksum(rows[i : i + step]) for i in range(0, len(rows), step)]
 
 
 def of_pipeline(aligned: Aligned) -> Iterator[tuple[str, Any]]:
-    """Leaves out what a resumed run takes from the backup: seeds, and the order of files."""
+    """Yields a pipeline's entries, without seeds and file order, which a backup restores."""
     yield "data: listing", int(aligned.listed_rows().sum())
     for stage in aligned.top.walk():
         if stage.kind in ("prefetch", "options"):
@@ -137,10 +137,8 @@ def of_pipeline(aligned: Aligned) -> Iterator[tuple[str, Any]]:
         yield "data: stages", stage.kind
         yield "batch size: of a dataset" if "batch" in stage.kind else "data: sizes", stage.size
         if not aligned.lists(stage):
-            yield (
-                "data: sources",
-                [checksums.of_tensor(base_names(x)) for x in stage.source_tensors()],
-            )
+            sources = map(base_names, stage.source_tensors())
+            yield "data: sources", [checksums.of_tensor(x) for x in sources]
         yield "data: ragged and sparse sources", checksums.of_batch(stage.composite_sources())
         yield "data: functions", [f.digest() for f in stage.functions if not f.impurity()]
         for strings in stage.source_strings():

@@ -1,1 +1,1 @@
-"""`fit`, `evaluate` and `predict` of Keras 2, the package `tf_keras`."""
+"""Distributes `fit`, `evaluate` and `predict` of Keras 2, the package `tf_keras`."""

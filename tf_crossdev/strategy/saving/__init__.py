@@ -1,1 +1,1 @@
-"""The one way to save: which worker writes, and when the others may go on. It knows no format."""
+"""Saving and loading on several workers: which one writes, and when the others may go on."""

@@ -1,4 +1,4 @@
-"""Finds what would make a restore fail halfway, before it has changed anything."""
+"""Validates a TensorFlow checkpoint before a restore, which could otherwise fail halfway."""
 
 import math
 from collections.abc import Iterator
@@ -7,11 +7,12 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
+from tf_crossdev.strategy.saving.failed_steps import unwrap
 from tf_crossdev.tables import checkpoints as table_checkpoints
 from tf_crossdev.tables.table import Table
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-_ELEMENTS_A_READ = 1 << 24
+_ELEMENTS_PER_READ = 1 << 24
 
 
 def check(checkpoint: Any, prefix: str, io_device: str | None) -> None:
@@ -20,11 +21,11 @@ def check(checkpoint: Any, prefix: str, io_device: str | None) -> None:
     shapes, graph = reader.get_variable_to_shape_map(), TrackableObjectGraph()
     if _GRAPH_KEY in shapes:
         graph.ParseFromString(reader.get_tensor(_GRAPH_KEY))
-    # Of a table, each worker reads only its own pieces.
+    # Of a sharded table, each worker reads only its own shards.
     tables = tuple(f"{x.registered_saver.object_name}/" for x in graph.nodes if _is_table(x))
     dtypes = reader.get_variable_to_dtype_map()
     for keys in _batches({key: x for key, x in shapes.items() if not key.startswith(tables)}):
-        with tf.device(io_device), tf.device("/device:CPU:0"):  # It verifies their checksums.
+        with tf.device(io_device), tf.device("/device:CPU:0"):  # Reading verifies checksums.
             tf.raw_ops.RestoreV2(
                 prefix=prefix,
                 tensor_names=keys,
@@ -34,8 +35,7 @@ def check(checkpoint: Any, prefix: str, io_device: str | None) -> None:
     for node, live in _matches(graph, checkpoint._saver._graph_view):
         if isinstance(live, Table) and _is_table(node):
             table_checkpoints.check(live, reader, prefix, node.registered_saver.object_name)
-        variable = getattr(live, "__dict__", {}).get("_value", live)
-        if not isinstance(variable, tf.Variable):
+        if not isinstance(variable := unwrap(live), tf.Variable):
             continue
         for key in (x.checkpoint_key for x in node.attributes if x.name == "VARIABLE_VALUE"):
             if key in shapes and not variable.shape.is_compatible_with(shapes[key]):
@@ -50,9 +50,10 @@ def _is_table(node: Any) -> bool:
 
 
 def _batches(shapes: dict[str, list[int]]) -> Iterator[list[str]]:
+    """Yields the keys in batches that are small enough to read at once."""
     keys, elements = list[str](), 0
     for key, shape in sorted(shapes.items()):
-        if keys and elements + math.prod(shape) > _ELEMENTS_A_READ:
+        if keys and elements + math.prod(shape) > _ELEMENTS_PER_READ:
             yield keys
             keys, elements = [], 0
         keys.append(key)

@@ -1,4 +1,4 @@
-"""Sends TensorFlow's checkpoints and SavedModels through the one way to save."""
+"""Patches TensorFlow's checkpoints and SavedModels to go through `writing.save`."""
 
 import contextlib
 import contextvars
@@ -14,21 +14,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev._util import _tf
+from tf_crossdev._util import _tf, context
 from tf_crossdev._util.files import Target, filesystem
 from tf_crossdev._util.patching import Original, Patch, Patches
 from tf_crossdev.comm import outcomes
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
-from tf_crossdev.strategy.saving import checkpoint_checks, reading, writing
-from tf_crossdev.strategy.saving.failed_steps import require_whole_step
-from tf_crossdev.strategy.saving.writing import Layout, Team
+from tf_crossdev.strategy.saving import checkpoint_checks, load_retries, writing
+from tf_crossdev.strategy.saving.failed_steps import unwrap
+from tf_crossdev.strategy.saving.writing import FileLayout, Team
 from tf_crossdev.strategy.variables import SyncOnReadVariable
 from tf_crossdev.tables import checkpoints as table_checkpoints
 from tf_crossdev.tables.table import Table
 
 _STATE_FILE = "checkpoint"
-_only_in_memory = contextvars.ContextVar("only_in_memory", default=False)
+_leaves_files_alone = contextvars.ContextVar("leaves_files_alone", default=False)
 
 
 def _patches() -> list[Patch]:
@@ -38,9 +38,9 @@ def _patches() -> list[Patch]:
         Patch(checkpoint, "read", _read),
         Patch(checkpoint, "save", _without_async),
         Patch(checkpoint, "restore", _without_async),
-        Patch(checkpoint, "_maybe_create_save_counter", _without_strategy),
-        Patch(management, "update_checkpoint_state_internal", _unless_only_in_memory),
-        Patch(management, "_delete_file_if_exists", _unless_only_in_memory),
+        Patch(checkpoint, "_maybe_create_save_counter", without_strategy),
+        Patch(management, "update_checkpoint_state_internal", _only_on_writer),
+        Patch(management, "_delete_file_if_exists", _only_on_writer),
         Patch(_tf.saved_model_save, "save_and_return_nodes", _export),
     ]
 
@@ -51,13 +51,11 @@ served = Patches(_patches).applied
 def group_that_holds(objects: Iterable[Any]) -> Communicator:
     """Returns the workers that must all take part in reading the objects."""
     for one in objects:
-        variable = getattr(one, "__dict__", {}).get("_value", one)  # Keras's variables wrap one.
-        if isinstance(one, Table) and one.comm.size > 1:
-            return one.comm
-        if isinstance(variable, SyncOnReadVariable):
-            comm: Communicator = variable.distribute_strategy.extended.comm
-            if comm.size > 1:
-                return comm
+        comm: Communicator | None = one.comm if isinstance(one, Table) else None
+        if isinstance(variable := unwrap(one), SyncOnReadVariable):
+            comm = variable.distribute_strategy.extended.comm
+        if comm is not None and comm.size > 1:
+            return comm
     return LocalCommunicator()
 
 
@@ -66,14 +64,14 @@ def _objects_of(checkpoint: Any) -> list[Any]:
 
 
 def _synchronous(options: Any) -> Any:
-    """When a save returns, every worker may load it, so none can go on in the background."""
+    """Turns off background saving, since every worker may load a save as soon as it returns."""
     options = copy.copy(options) or tf.train.CheckpointOptions()
     options.enable_async = options.experimental_enable_async_checkpoint = False
     return options
 
 
 def _through_this_host(options: Any) -> Any:
-    """A draft may be on this host's disk, which the remote devices of a cluster do not see."""
+    """Does the I/O on this host, since remote devices may not see the staging folder."""
     jobs = {tf.DeviceSpec.from_string(x.name).job for x in tf.config.list_logical_devices()}
     if "localhost" in jobs and len(jobs) > 1 and not options.experimental_io_device:
         options = copy.copy(options)
@@ -86,14 +84,14 @@ def _without_async(original: Original, checkpoint: Any, *args: Any, **kwargs: An
     return original(checkpoint, *args[:1], options=options and _synchronous(options), **kwargs)
 
 
-def _without_strategy(original: Original, checkpoint: Any) -> None:
-    """One worker alone may save, also inside the scope."""
+def without_strategy(original: Original, *args: Any) -> Any:
+    """Wraps a function that creates variables while saving, which one worker may do by itself."""
     with _tf.without_strategy() if tf.executing_eagerly() else contextlib.nullcontext():
-        original(checkpoint)
+        return original(*args)
 
 
-def _unless_only_in_memory(original: Original, *args: Any, **kwargs: Any) -> None:
-    if not _only_in_memory.get():
+def _only_on_writer(original: Original, *args: Any, **kwargs: Any) -> None:
+    if not _leaves_files_alone.get():
         original(*args, **kwargs)
 
 
@@ -101,29 +99,24 @@ def _write(
     original: Original, checkpoint: Any, file_prefix: Any, options: Any = None, **more: Any
 ) -> Any:
     options = _through_this_host(_synchronous(options))
-    if tf.inside_function() and not (writing.is_saving() or _tf.is_compiling_or_exporting()):
-        in_graph = functools.partial(original, checkpoint, options=options, **more)
-        return _write_in_graph(in_graph, file_prefix, _objects_of(checkpoint))
+    write = functools.partial(original, checkpoint, options=options)
+    if tf.inside_function() and not (writing.is_saving.get() or _tf.is_compiling_or_exporting()):
+        return _write_in_graph(lambda x: write(x, **more), file_prefix, _objects_of(checkpoint))
     if not tf.executing_eagerly():
-        return original(checkpoint, file_prefix, options, **more)
-    prefix = _as_text(file_prefix)
+        return write(file_prefix, **more)
+    prefix, objects = _as_text(file_prefix), _objects_of(checkpoint)
     callbacks = [*(options.experimental_write_callbacks or ()), *filter(None, more.values())]
     options.experimental_write_callbacks = None
-    # Those of `save` and of a manager write the state file, and delete old checkpoints.
-    own = [x for x in callbacks if str(getattr(x, "__module__", "")).startswith("tensorflow.")]
+    # TensorFlow's own callbacks write the state file, and delete a manager's old checkpoints.
+    stock = [x for x in callbacks if str(getattr(x, "__module__", "")).startswith("tensorflow.")]
 
-    def assist() -> None:
-        registered = checkpoint._saver._gather_serialized_tensors()[2]
-        table_checkpoints.assist(registered)
+    def take_part() -> None:
+        table_checkpoints.assist(checkpoint._saver._gather_serialized_tensors()[2])
 
-    require_whole_step(objects := _objects_of(checkpoint))
-    comm = group_that_holds(objects)
-    write = functools.partial(original, checkpoint, options=options)
-    if not _save(prefix, write, Team(comm, assist), own):
-        in_memory = contextvars.copy_context()
-        in_memory.run(_only_in_memory.set, True)
-        in_memory.run(_call, own, prefix)
-    _call([x for x in callbacks if x not in own], prefix)
+    if not _save(prefix, write, objects, Team(group_that_holds(objects), take_part), stock):
+        with context.setting(_leaves_files_alone, True):  # A manager still updates its own list.
+            _call(stock, prefix)
+    _call([x for x in callbacks if x not in stock], prefix)
     return prefix
 
 
@@ -136,25 +129,28 @@ def _call(callbacks: list[Any], prefix: str) -> None:
         callback(*[prefix][: len(inspect.signature(callback).parameters)])
 
 
-def _save(prefix: str, write: Callable[[str], Any], team: Team | None, records: list[Any]) -> bool:
-    target, name = Target.of(prefix), os.path.basename(prefix)
+def _save(
+    prefix: str, write: Callable[[str], Any], objects: list[Any], team: Team | None, stock: Any
+) -> bool:
+    """Saves a checkpoint, and has its writer call TensorFlow's `stock` callbacks."""
+    folder, name = Target.of(prefix).folder, os.path.basename(prefix)
     written: set[str] = set()
 
-    def write_draft(draft: str) -> None:
-        write(draft)
+    def write_staged(staged: str) -> None:
+        write(staged)
         # Without links, a remote commit is atomic only if the index is all that it replaces.
-        while filesystem.is_remote(prefix) and _data_files(draft) & _data_files(prefix):
-            _add_data_file(draft)
-        written.update(_data_files(draft))
+        while filesystem.is_remote(prefix) and _data_files(staged) & _data_files(prefix):
+            _add_data_file(staged)
+        written.update(_data_files(staged))
 
-    def afterwards() -> None:
+    def after_commit() -> None:
         for stale in _data_files(prefix) - written:
-            filesystem.remove(os.path.join(target.folder, stale))
-        _call(records, prefix)
+            filesystem.remove(os.path.join(folder, stale))
+        _call(stock, prefix)
 
-    anchor, kind = (_STATE_FILE, name.rpartition("-")[0]) if records else (f"{name}.index", "")
-    layout = Layout(makes_folder=True, anchor=anchor, kind=kind)
-    return writing.save(prefix, write_draft, layout, team, afterwards)
+    main_file, kind = (_STATE_FILE, name.rpartition("-")[0]) if stock else (f"{name}.index", "")
+    layout = FileLayout(makes_folder=True, main_file=main_file, kind=kind)
+    return writing.save(prefix, write_staged, layout, team, objects, after_commit)
 
 
 def _data_files(prefix: str) -> set[str]:
@@ -164,7 +160,7 @@ def _data_files(prefix: str) -> set[str]:
 
 
 def _add_data_file(prefix: str) -> None:
-    """Changes the names of all data files, which hold their number."""
+    """Adds a dummy data file. That renames all of them, since each name holds their count."""
     before, extra = _data_files(prefix), f"{prefix}.extra"
     key = f"tf_crossdev/padding/{len(before)}"
     _move_checkpoint(prefix, old := f"{prefix}.old")
@@ -184,14 +180,14 @@ def _move_checkpoint(source: str, target: str) -> None:
 def _write_in_graph(
     write: Callable[[tf.Tensor], tf.Tensor], prefix: Any, objects: list[Any]
 ) -> tf.Tensor:
-    """The graph's ops order the reads among its updates, so each worker runs them."""
+    """Has each worker's graph write a temporary copy, in order with its updates, and saves one."""
 
     def commit(written: tf.Tensor, prefix: tf.Tensor) -> tf.Tensor:
+        source = _as_text(written)
         try:
-            require_whole_step(objects)
-            _save(_as_text(prefix), lambda x: _move_checkpoint(_as_text(written), x), None, [])
+            _save(_as_text(prefix), lambda x: _move_checkpoint(source, x), objects, None, [])
         finally:
-            shutil.rmtree(os.path.dirname(_as_text(written)))
+            shutil.rmtree(os.path.dirname(source))
         return prefix
 
     with tf.device("/device:CPU:0"):
@@ -213,7 +209,7 @@ def _read(original: Original, checkpoint: Any, save_path: Any, options: Any = No
                 checkpoint_checks.check(checkpoint, prefix, options.experimental_io_device)
             return original(checkpoint, prefix, options)
 
-    return load() if comm.size > 1 else reading.consistently(f"{prefix}.index", load)
+    return load() if comm.size > 1 else load_retries.until_unchanged(f"{prefix}.index", load)
 
 
 def _export(
@@ -233,13 +229,13 @@ def _export(
     def write(path: str) -> None:
         results.append(original(obj, path, signatures, options, *args, **kwargs))
 
-    def assist() -> None:
+    def take_part() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write(folder)
 
     objects = tf.train.TrackableView(obj).descendants()
-    require_whole_step(objects)
-    comm = group_that_holds(x for x in objects if not isinstance(x, Table))  # A table refuses.
-    with _tf.without_strategy():  # Keras makes a variable for each that it exports.
-        writing.save(export_dir, write, Layout(is_folder=True), Team(comm, assist))
+    # A sharded table refuses to be exported, so it must not make the workers wait for each other.
+    comm = group_that_holds(x for x in objects if not isinstance(x, Table))
+    with _tf.without_strategy():  # Keras creates a variable for each one that it exports.
+        writing.save(export_dir, write, FileLayout(is_folder=True), Team(comm, take_part), objects)
     return results[-1]

@@ -11,13 +11,13 @@ from tf_crossdev.errors import CrossDevError
 
 
 class FailedSteps:
-    """Notes whether a strategy's group of workers has failed in the middle of a step."""
+    """Records whether a strategy's group of workers has failed in the middle of a step."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._process = comm, os.getpid()
         self._cause: CrossDevError | None = None
         self._depth = 0
-        self._has_unseen_steps = False
+        self._has_traced_steps = False
 
     @contextlib.contextmanager
     def running(self, *, trains: bool) -> Iterator[None]:
@@ -32,24 +32,30 @@ class FailedSteps:
             self._depth -= 1
 
     def for_replicas(self, is_traced: bool) -> contextlib.AbstractContextManager[None]:
-        """Encloses `strategy.run`. No Python sees when the user's `tf.function` runs or fails."""
+        """Encloses `strategy.run`. A traced step may later run and fail unseen by Python."""
         if self._depth:
             return contextlib.nullcontext()
-        self._has_unseen_steps |= is_traced
+        self._has_traced_steps |= is_traced
         return self.running(trains=True)
 
     def cause(self) -> CrossDevError | None:
-        is_open = self._has_unseen_steps and os.getpid() == self._process
-        return self._cause or (self._comm.failure() if is_open else None)
+        """Returns the failure that may have interrupted a training step, or None."""
+        may_be_unseen = self._has_traced_steps and os.getpid() == self._process
+        return self._cause or (self._comm.failure() if may_be_unseen else None)
 
     def close(self) -> None:
-        """Comes before the group is closed, which looks like a failure."""
-        self._cause, self._has_unseen_steps = self.cause(), False
+        """Must be called before the group is closed, since that looks like a failure."""
+        self._cause, self._has_traced_steps = self.cause(), False
 
 
-def require_whole_step(objects: Iterable[Any]) -> None:
+def unwrap(saved: Any) -> Any:
+    """Returns the `tf.Variable` inside a Keras variable, and any other object as it is."""
+    return getattr(saved, "__dict__", {}).get("_value", saved)
+
+
+def refuse_half_updated(objects: Iterable[Any]) -> None:
     """Raises if any of the objects is a variable whose last step may not have been finished."""
-    variables = (getattr(one, "__dict__", {}).get("_value", one) for one in objects)
+    variables = map(unwrap, objects)
     strategies = {x.distribute_strategy for x in variables if isinstance(x, _tf.MirroredVariable)}
     for steps in filter(None, (getattr(x.extended, "failed_steps", None) for x in strategies)):
         if cause := steps.cause():

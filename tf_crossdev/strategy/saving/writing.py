@@ -1,122 +1,105 @@
-"""`save`, through which every route writes its files."""
+"""`save`, through which every way to save writes its files: once, and atomically."""
 
 import contextvars
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tf_crossdev._util.files import Draft, Target, filesystem
+from tf_crossdev._util import context
+from tf_crossdev._util.files import StagingFolder, Target, filesystem
 from tf_crossdev.comm import outcomes
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.strategy.saving import election, receipts
+from tf_crossdev.strategy.saving import failed_steps, receipts, writer_election
 
-_is_saving = contextvars.ContextVar("is_saving", default=False)
-
-
-def is_saving() -> bool:
-    """Returns whether this thread is inside `save`, so that what it writes is part of a draft."""
-    return _is_saving.get()
+# Whether this thread is inside `save`, so that what it writes goes into a staging folder already.
+is_saving = contextvars.ContextVar("is_saving", default=False)
 
 
 def is_path(path: Any) -> bool:
-    """Returns whether it is a place for files, and no open file or repository of Hugging Face."""
+    """Returns False for an open file or a repository of Hugging Face, which cannot be staged."""
     return isinstance(path, str | os.PathLike) and not str(path).startswith("hf://")
 
 
-class Layout(NamedTuple):
-    """How a route's files lie."""
+class FileLayout(NamedTuple):
+    """Which files a way to save writes for the path that it is given."""
 
-    is_folder: bool = False  # The path names a folder, of which other files stay.
-    makes_folder: bool = False  # The route creates the folder that the path lies in.
-    anchor: str | None = None  # The name of a file that each save writes, if the path is none.
-    kind: str = ""  # Tells apart the saves of different things that have one anchor.
+    is_folder: bool = False  # The path names a folder, whose other files stay.
+    makes_folder: bool = False  # The folder that the path lies in is created if it is missing.
+    main_file: str | None = None  # The name of a file that each save writes, if not the path's.
+    kind: str = ""  # Tells apart the saves of different things that have the same main file.
 
 
 class Team(NamedTuple):
-    """For a save that reads values which lie on all workers."""
+    """Describes a save that all workers must call, since reading its values takes collectives."""
 
     comm: Communicator
-    assist: Callable[[], Any]  # Makes the writer's collectives, and keeps nothing.
+    take_part: Callable[[], Any]  # Runs the same collectives as the writer, and keeps nothing.
 
 
 def save(
     path: Any,
     write: Callable[[Any], Any],
-    layout: Layout = Layout(),  # noqa: B008
+    layout: FileLayout = FileLayout(),  # noqa: B008
     team: Team | None = None,
-    afterwards: Callable[[], Any] = lambda: None,
+    objects: Iterable[Any] = (),
+    after_commit: Callable[[], Any] = lambda: None,
 ) -> bool:
-    """Has one worker call `write` with the path of a draft, and commits that.
+    """Has one worker call `write` with a path in a staging folder. Returns whether this one did.
 
     On every worker that calls it, it returns when the files are in place. Without a `team`, any
-    workers may call it, and none waits for one that does not. The writer calls `afterwards` after
-    the commit, before any other worker returns. Returns whether this worker was the writer.
+    workers may call it, and none waits for one that does not. It refuses `objects` that a failed
+    step may have left half updated. The writer calls `after_commit` before another worker returns.
     """
-    if is_saving():
-        write(path)
-        afterwards()
-        return True
-    token = _is_saving.set(True)
-    try:
-        if not is_path(path):
+    failed_steps.refuse_half_updated(objects)
+    writes_directly = is_saving.get() or not is_path(path)
+
+    def commit(staged: StagingFolder) -> bool:
+        write(staged.path)
+        has_files = staged.commit()  # A user's method may write only on the chief.
+        after_commit()
+        return has_files
+
+    with context.setting(is_saving, True):
+        if writes_directly:
             write(path)
+            after_commit()
             return True
         target = Target.of(path, is_folder=layout.is_folder)
-
-        def commit(draft: Draft) -> bool:
-            """Returns whether there were files. A user's method may write only on the chief."""
-            write(draft.path)
-            has_files = not draft.is_empty()
-            draft.commit()
-            afterwards()
-            return has_files
-
-        if team is not None and team.comm.size > 1:
-            return _save_together(target, layout, commit, team)
-        return _save_unless_done(target, layout, commit)
-    finally:
-        _is_saving.reset(token)
+        if team is None or team.comm.size == 1:
+            return _save_unless_done(target, layout, commit)
+        outcomes.check(team.comm)  # A worker that calls by itself fails before it stages anything.
+        with outcomes.shared(team.comm):
+            _, tag = _prepare(target, layout)
+            with writer_election.lowest_rank(target, tag, team.comm) as staged:
+                if staged is None:
+                    team.take_part()
+                else:
+                    commit(staged)
+        return staged is not None
 
 
-def _prepare(target: Target, layout: Layout) -> tuple[str, str]:
-    """Returns the path of the anchor, and the tag of the drafts that would replace it."""
+def _prepare(target: Target, layout: FileLayout) -> tuple[str, str]:
+    """Readies the folder. Returns the main file's path, and the tag by which workers claim it."""
     if layout.makes_folder and not layout.is_folder:
         filesystem.make_folders(target.folder)
-    target.tidy()
-    name = layout.anchor or target.name
-    anchor = target.folder if name is None else os.path.join(target.folder, name)
-    return anchor, receipts.digest(receipts.current_job().token, os.path.basename(anchor))
+    target.remove_abandoned()
+    name = layout.main_file or target.name
+    main_file = target.folder if name is None else os.path.join(target.folder, name)
+    return main_file, receipts.short_hash(receipts.counter.job_id, os.path.basename(main_file))
 
 
-def _save_unless_done(target: Target, layout: Layout, commit: Callable[[Draft], bool]) -> bool:
-    anchor, topic = _prepare(target, layout)
-    job = receipts.current_job()
-    ticket = job.next_ticket((anchor, layout.kind), target.name or "")
-
-    def is_done() -> bool:
-        return ticket is not None and receipts.has_receipt(ticket, target, anchor, layout.kind)
-
-    # Workers that come at about the same time save the chief's values.
-    pattern = re.sub(r"\d+", "", anchor)
-    defers = ticket is not None and job.rank > 0 and pattern not in job.own_paths
-    if defers and not election.another_comes(target, topic, is_done):
-        job.own_paths.add(pattern)
-    with election.first_to_come(target, topic, is_done, job.timeout) as draft:
-        if draft is not None and commit(draft) and ticket is not None:
-            job.leave_receipt(ticket, target, anchor, layout.kind)
-    return draft is not None
-
-
-def _save_together(
-    target: Target, layout: Layout, commit: Callable[[Draft], bool], team: Team
-) -> bool:
-    outcomes.check(team.comm)  # A worker that is here by itself fails before it has made a draft.
-    with outcomes.shared(team.comm):
-        _, topic = _prepare(target, layout)
-        with election.lowest_rank(target, topic, team.comm) as draft:
-            if draft is None:
-                team.assist()
-            else:
-                commit(draft)
-    return draft is not None
+def _save_unless_done(target: Target, layout: FileLayout, commit: Callable[..., bool]) -> bool:
+    main_file, tag = _prepare(target, layout)
+    counter = receipts.counter
+    marker = counter.next_marker(target, main_file, layout.kind)
+    is_done = marker.exists if marker else lambda: False
+    # The head start makes workers that call at about the same time save the chief's values.
+    pattern = re.sub(r"\d+", "", main_file)
+    waits_for_chief = marker and counter.rank > 0 and pattern not in counter.unshared_paths
+    if waits_for_chief and not writer_election.give_head_start(target, tag, is_done):
+        counter.unshared_paths.add(pattern)
+    with writer_election.first_to_claim(target, tag, is_done, counter.timeout) as staged:
+        if staged is not None and commit(staged) and marker:
+            counter.write_marker(marker)
+    return staged is not None
