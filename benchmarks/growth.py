@@ -1,4 +1,4 @@
-"""What a round costs by itself, and how its time and memory grow."""
+"""What a collective costs by itself, and how its time and memory grow."""
 
 import resource
 
@@ -18,23 +18,23 @@ def growth() -> Prepare:
 
     reduce, _, count = all_reduce.reducer("auto")
 
-    def chain(sizes: list[int], rounds: int, repeats: int) -> Measure:
+    def chain(sizes: list[int], length: int, repeats: int) -> Measure:
         """Of tensors that are made in the graph, and then reduced in place."""
 
         @tf.function(autograph=False)
         def call(start: tf.Tensor) -> tf.Tensor:
             values = [tf.fill([size], start * (i + 1)) for i, size in enumerate(sizes)]
-            for _ in range(rounds):
+            for _ in range(length):
                 values = reduce(lambda values=values: values)
             return values[0][-1]
 
         tiny = tf.constant(2.0**-100)
-        assert call(tiny) == 2.0**-100 * count**rounds
+        assert call(tiny) == 2.0**-100 * count**length
         return timed(lambda: call(tiny), repeats)
 
-    def one_round(sizes: list[int], rounds: int, repeats: int) -> Measure:
-        many, one = chain(sizes, 1 + rounds, repeats), chain(sizes, 1, repeats)
-        return lambda: (many() - one()) / rounds
+    def one_collective(sizes: list[int], length: int, repeats: int) -> Measure:
+        many, one = chain(sizes, 1 + length, repeats), chain(sizes, 1, repeats)
+        return lambda: (many() - one()) / length
 
     def memory() -> Measure:
         def peak_mib() -> float:
@@ -47,7 +47,7 @@ def growth() -> Prepare:
         return lambda: extra
 
     def latency() -> Measure:
-        seconds = one_round([1024], 100, 100)
+        seconds = one_collective([1024], 100, 100)
         return lambda: 1e6 * seconds()
 
     def ratio(above: Measure, below: Measure) -> Measure:
@@ -56,8 +56,8 @@ def growth() -> Prepare:
     makers = [
         memory,
         latency,
-        lambda: ratio(one_round([10 << 24], 8, 1), one_round([1 << 24], 8, 5)),
-        lambda: ratio(one_round([1024] * 1610, 4, 20), one_round([1024] * 161, 4, 50)),
+        lambda: ratio(one_collective([10 << 24], 8, 1), one_collective([1 << 24], 8, 5)),
+        lambda: ratio(one_collective([1024] * 1610, 4, 20), one_collective([1024] * 161, 4, 50)),
     ]
     return lambda case: makers[_CASES.index(case)]()
 

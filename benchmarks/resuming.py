@@ -38,7 +38,7 @@ def _steps_in(folder: Path) -> list[Path]:
 
 
 def kill_at_random() -> None:
-    chance, in_a_save = random.Random(0), 0
+    rng, in_a_save = random.Random(0), 0
     with tempfile.TemporaryDirectory() as name:
         undisturbed = job(contextlib.nullcontext, Path(name, "backup"), epochs=EPOCHS)[0]
     for _ in range(KILLS // KILLS_A_JOB):
@@ -46,17 +46,17 @@ def kill_at_random() -> None:
             folder = Path(name)
             work = workers.with_strategy(functools.partial(_work, folder), 1, {})
             for _ in range(KILLS_A_JOB):
-                with workers.started(work, chance.randint(1, 3)) as processes:
-                    steps = chance.randint(1, 10)
+                with workers.started(work, rng.randint(1, 3)) as processes:
+                    steps = rng.randint(1, 10)
                     while len(_steps_in(folder)) < steps:
                         _, error = processes[0].outcome(0.01)
                         assert error == "it did not finish in time", error or "it has finished"
-                    time.sleep(chance.uniform(0, 0.03))
-                    os.kill(chance.choice(processes).pid, signal.SIGKILL)
+                    time.sleep(rng.uniform(0, 0.03))
+                    os.kill(rng.choice(processes).pid, signal.SIGKILL)
                 in_a_save += any(folder.glob("backup/.saving-*"))
                 for path in _steps_in(folder):
                     path.unlink()
-            assert_close(workers.run(work, chance.randint(1, 3), 600)[0], undisturbed, 1e-3, 1e-4)
+            assert_close(workers.run(work, rng.randint(1, 3), 600)[0], undisturbed, 1e-3, 1e-4)
     print(f"{KILLS} kills, {in_a_save} of them within a save: all jobs end as an undisturbed one.")
 
 

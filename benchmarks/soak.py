@@ -42,7 +42,7 @@ def _traces() -> tuple[list[str], int]:
 
 
 def kill_at_random() -> None:
-    chance, before, delays = random.Random(0), _traces(), []
+    rng, before, delays = random.Random(0), _traces(), []
     for kill in range(KILLS):
         with tempfile.TemporaryDirectory() as started:
             work = functools.partial(_reduce_until_told, ENGINES[kill % 4 == 3], started)
@@ -50,8 +50,8 @@ def kill_at_random() -> None:
                 deadline = time.monotonic() + 60
                 while len(os.listdir(started)) < WORKERS and time.monotonic() < deadline:
                     time.sleep(0.01)
-                time.sleep(chance.uniform(0, 0.2))
-                victim, killed_at = chance.randrange(WORKERS), time.monotonic()
+                time.sleep(rng.uniform(0, 0.2))
+                victim, killed_at = rng.randrange(WORKERS), time.monotonic()
                 os.kill(processes[victim].pid, signal.SIGKILL)
                 for kind, message, told_at in workers.results(
                     processes[:victim] + processes[victim + 1 :], 15

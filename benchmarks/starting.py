@@ -49,7 +49,7 @@ def start(hosts: Hosts, settings: dict[str, str]) -> list[str]:
 
 def main(starts: int = STARTS) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    chance, failed, began = random.Random(0), 0, time.monotonic()
+    rng, failed, began = random.Random(0), 0, time.monotonic()
     with Hosts(2).made() as hosts:
         for number in range(starts):
             if number % 10 == 0:
@@ -57,7 +57,7 @@ def main(starts: int = STARTS) -> None:
                 for host in range(2):
                     remove = hosts.command_on(host, "tc", "qdisc", "del", "dev", "eth0", "root")
                     subprocess.run(remove, check=True)
-            settings = {"MALLOC_PERTURB_": str(chance.randrange(1, 256))} if number % 2 else {}
+            settings = {"MALLOC_PERTURB_": str(rng.randrange(1, 256))} if number % 2 else {}
             if errors := start(hosts, settings):
                 failed += 1
                 print(f"Start {number + 1}, with {settings}:", *errors, sep="\n", flush=True)

@@ -50,7 +50,7 @@ class Hosts:
         _ip("-n", self.switch, "link", "set", f"port{host}", "nomaster")
 
     def shape(self, bits_a_second):
-        """What each host can send. The bucket holds a large segment, and a timer's tick."""
+        """Limits what each host can send. The bucket holds a large segment, and a timer's tick."""
         burst = max(1 << 17, int(bits_a_second / 8 / 1000))
         rule = ["tbf", "rate", int(bits_a_second), "burst", burst, "latency", "100ms"]
         for host in range(len(self.names)):
@@ -58,7 +58,7 @@ class Hosts:
             subprocess.run(command, check=True)
 
     def add_network(self):
-        """A second one, on which a host has the interface eth1. Returns the addresses."""
+        """Adds a second network, on the interface eth1, and returns the hosts' addresses."""
         self._connect(1)
         return [address.replace(".0.", ".1.") for address in self.addresses]
 
@@ -67,19 +67,8 @@ class Hosts:
         _ip("-n", self.switch, "link", "add", bridge, "up", "type", "bridge")
         for i, name in enumerate(self.names):
             port = f"port{i}" + "b" * network
-            _ip(
-                "-n",
-                name,
-                "link",
-                "add",
-                interface,
-                "type",
-                "veth",
-                "peer",
-                port,
-                "netns",
-                self.switch,
-            )
+            pair = [interface, "type", "veth", "peer", port, "netns", self.switch]
+            _ip("-n", name, "link", "add", *pair)
             _ip("-n", self.switch, "link", "set", port, "master", bridge, "up")
             _ip("-n", name, "address", "add", f"10.77.{network}.{i + 1}/24", "dev", interface)
             _ip("-n", name, "link", "set", interface, "up")
@@ -104,7 +93,7 @@ class Hosts:
         return workers.environments(len(placement), addresses)
 
     def started(self, function, placement, ranks=None, **extra):
-        """`function(rank)` in each worker. `placement` gives their hosts, by rank."""
+        """Runs `function(rank)` in each worker. `placement` gives their hosts, by rank."""
         cluster = self.environments(placement)
         return workers.ended(
             [

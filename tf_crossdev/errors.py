@@ -55,9 +55,3 @@ class WorkerTimeoutError(CrossDevError):
     """A worker did not come within the timeout."""
 
     fault = Fault.TIMEOUT
-
-
-def error_named(name: str, default: type[CrossDevError]) -> type[CrossDevError]:
-    """The class of an error that another worker has reported."""
-    kinds = (ClusterConfigError, MismatchError, WorkerLostError, WorkerTimeoutError)
-    return next((kind for kind in kinds if kind.__name__ == name), default)

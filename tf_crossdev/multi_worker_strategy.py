@@ -1,4 +1,4 @@
-"""The public strategy: `strategy/` with `keras/` plugged into its hook."""
+"""MultiWorkerStrategy, the public class, which installs `keras/` into `strategy/`."""
 
 import contextlib
 import weakref
@@ -82,18 +82,16 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         in_graph = isinstance(cross_device_ops, MultiWorkerAllReduce)
         cluster = Cluster() if in_graph else find_cluster(cluster_resolver)
         compressor = None if compression is None else Compressor(compression)
-        self._membership, names = join(cluster, devices, engine, hierarchical, timeout)
-        with self._membership.closed_on_error():
+        self._group, names = join(cluster, devices, engine, hierarchical, timeout)
+        with self._group.closed_on_error():
             self._while_open = contextlib.ExitStack()
             weakref.finalize(self, self._while_open.close)
-            label = (
-                f"a new strategy with {len(names)} devices a worker, divide_input={divide_input}"
-            )
+            label = f"a new strategy\t{len(names)} devices per worker\tdivide_input={divide_input}"
             self._while_open.enter_context(
-                receipts.joined(self._membership.comm, label, timeout, compresses=bool(compressor))
+                receipts.joined(self._group.comm, label, timeout, compresses=bool(compressor))
             )
             local_ops = cross_device_ops or choose_the_best(names)
-            ops = GroupOps(self._membership, local_ops, bool(merge_rows), compressor)
+            ops = GroupOps(self._group, local_ops, bool(merge_rows), compressor)
             lone_ops = GroupOps(Membership(Cluster()), local_ops, bool(merge_rows))
             settings = Settings(merge_rows, own_loss, sync_batch_norm)
             extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
@@ -107,30 +105,30 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
     @property
     def rank(self) -> int:
         """This worker's number; the chief's is 0."""
-        return self._membership.comm.rank
+        return self._group.current.rank
 
     @property
     def local_rank(self) -> int:
         """This worker's number among those of its host."""
-        return self._membership.comm.local_rank
+        return self._group.current.local_rank
 
     @property
     def num_workers(self) -> int:
-        return self._membership.comm.size
+        return self._group.current.size
 
     @property
     def is_chief(self) -> bool:
         """Whether this is worker 0, and no evaluator."""
-        return self._membership.is_chief
+        return self._group.current.is_chief
 
     @property
     def engine(self) -> str:
-        """What is in use, such as "shm" or "shm+gloo", or "local" for a lone worker."""
-        return self._membership.comm.engine
+        """The engine in use, such as "shm" or "shm+gloo", or "local" for a lone worker."""
+        return self._group.comm.engine
 
     @_tf.unconverted
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
-        """As in `tf.distribute.Strategy`; `value` may be a nested structure."""
+        """Reduces as `tf.distribute.Strategy` does. `value` may be a nested structure."""
         mean = is_mean(reduce_op)
         if axis is None:
             return super().reduce("MEAN" if mean else "SUM", value, None)
@@ -158,9 +156,9 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         return self.extended.alone()
 
     def stats(self) -> dict[str, Any]:
-        """What the group of workers has done so far, as this worker saw it."""
+        """Returns what the group of workers has done so far, as this worker saw it."""
         seconds = self.extended.input_clock.seconds
-        return {**self._membership.comm.stats(), "seconds_in_input": seconds}
+        return {**self._group.comm.stats(), "seconds_in_input": seconds}
 
     def close(self) -> None:
         """Leaves the group of workers, unless something else in this process still uses it."""
@@ -169,7 +167,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             refusing.enter_context(_saves_served())
             weakref.finalize(self, refusing.close)
         self._while_open.close()
-        self._membership.close()
+        self._group.close()
 
 
 @contextlib.contextmanager
@@ -186,16 +184,12 @@ def _saves_served() -> Iterator[None]:
 
 def _resolver_of(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:
     jobs: dict[str, list[str]] = {}
-    for rank, address in enumerate(cluster.addresses):
+    # Most launchers tell only worker 0's address, and a lone worker may have none.
+    unknown = ["unknown:0"] * (cluster.size - len(cluster.addresses)) if cluster.addresses else []
+    for rank, address in enumerate([*cluster.addresses, *unknown]):
         jobs.setdefault(cluster.task(rank)[0], []).append(str(address))
-    if jobs:  # Most launchers tell only worker 0's address.
-        jobs.setdefault("worker", []).extend(
-            ["unknown:0"] * (cluster.size - len(cluster.addresses))
-        )
-    jobs = {job: tasks for job, tasks in jobs.items() if tasks}
-    task_type, task_id = (
-        cluster.task(cluster.rank) if jobs or cluster.is_evaluator else (None, None)
-    )
+    has_task = jobs or cluster.is_evaluator
+    task_type, task_id = cluster.task(cluster.rank) if has_task else (None, None)
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(jobs), task_type=task_type, task_id=task_id
     )

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "../../tf_crossdev/_native/core/group.h"
-#include "../../tf_crossdev/_native/shm/lockstep.h"
+#include "../../tf_crossdev/_native/shm/transport.h"
 
 using namespace crossdev;
 
@@ -17,36 +17,36 @@ using namespace crossdev;
 namespace {
 
 constexpr Dtype kInt32{"int32", 4, Number::kI32};
-constexpr int kRounds = 12;
+constexpr int kCollectives = 12;
 constexpr size_t kLongestSlot = 600;
 
 struct Death {};
 
 // Dies before or after one of its steps, leaving rubbish where it was still allowed to write.
-class Mortal : public Lockstep {
+class DyingTransport : public ShmTransport {
  public:
-  using Lockstep::Lockstep;
-  int moments_to_live = -1;
+  using ShmTransport::ShmTransport;
+  int points_until_death = -1;
 
-  void step(const Route& route, const Opening* opening) override {
-    age();
-    Lockstep::step(route, opening);
-    age();
+  void step(const Route& route, const Header* header) override {
+    maybe_die();
+    ShmTransport::step(route, header);
+    maybe_die();
   }
 
  private:
-  void age() {
-    if (moments_to_live-- != 0) return;
+  void maybe_die() {
+    if (points_until_death-- != 0) return;
     std::memset(outbox(), 0x7f, 4096);
     throw Death();
   }
 };
 
-int32_t value(int rank, int round, size_t tensor, size_t i) {
-  return static_cast<int32_t>(1000003 * rank + 1009 * round + 31 * tensor + i);
+int32_t value(int rank, int collective, size_t tensor, size_t i) {
+  return static_cast<int32_t>(1000003 * rank + 1009 * collective + 31 * tensor + i);
 }
 
-// slot += gradient; weight -= 2 * slot. The slots of all rounds are in memory that workers share.
+// slot += gradient; weight -= 2 * slot. The slots of all collectives are in memory that workers share.
 void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
   const size_t count = 1 + random() % 3;
   const float workers = static_cast<float>(group.size());
@@ -65,8 +65,8 @@ void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
     task.results = {6, 4};
     task.size = length;
   }
-  Round round{Operation::kUpdate, "stress", {}};
-  group.update(round, 0, tasks, true, [] {});
+  Collective collective{Operation::kUpdate, "stress", {}};
+  group.update(collective, 0, tasks, true, [] {});
   for (size_t t = 0; t < count; ++t) {
     for (size_t i = 0; i < weights[t].size(); ++i) {
       const float total = workers * static_cast<float>(i) + workers * (workers - 1) / 2;
@@ -75,14 +75,14 @@ void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
   }
 }
 
-// One round, drawn alike on all workers. Buffers are of exactly the right size.
-void run_round(Group& group, int rank, int number, unsigned seed, float* slots, bool in_background) {
+// One collective, drawn alike on all workers. Buffers are of exactly the right size.
+void run_collective(Group& group, int rank, int number, unsigned seed, float* slots, bool in_background) {
   std::mt19937 random(seed + number);
   const int workers = group.size();
-  Round round{static_cast<Operation>(random() % 4), "stress", {}};
-  if (round.operation == Operation::kUpdate) return run_update(group, rank, random, slots);
-  round.root = round.operation == Operation::kBroadcast ? static_cast<int>(random() % workers) : 0;
-  const bool gathers = round.operation == Operation::kAllGather;
+  Collective collective{static_cast<Operation>(random() % 4), "stress", {}};
+  if (collective.operation == Operation::kUpdate) return run_update(group, rank, random, slots);
+  collective.root = collective.operation == Operation::kBroadcast ? static_cast<int>(random() % workers) : 0;
+  const bool gathers = collective.operation == Operation::kAllGather;
   const bool in_place = !gathers && random() % 2;
   const size_t count = 1 + random() % 4;
 
@@ -97,25 +97,25 @@ void run_round(Group& group, int rank, int number, unsigned seed, float* slots, 
         if (worker == rank) ins[t].push_back(theirs);
         if (gathers) {
           expected[t].push_back(theirs);
-        } else if (round.operation == Operation::kAllReduce || worker == round.root) {
+        } else if (collective.operation == Operation::kAllReduce || worker == collective.root) {
           expected[t][i] += theirs;
         }
       }
     }
     ins[t].shrink_to_fit();
     outs[t].resize(expected[t].size());
-    round.tensors.push_back({kInt32, {static_cast<int64_t>(ins[t].size())},
+    collective.tensors.push_back({kInt32, {static_cast<int64_t>(ins[t].size())},
                              reinterpret_cast<char*>(ins[t].data()),
                              reinterpret_cast<char*>((in_place ? ins : outs)[t].data())});
   }
-  switch (round.operation) {
-    case Operation::kAllReduce:  // Started or not, it is the same round to the other workers.
-      in_background ? group.finish(group.start_all_reduce(round, nullptr)) : group.all_reduce(round);
+  switch (collective.operation) {
+    case Operation::kAllReduce:  // Started or not, it is the same collective to the other workers.
+      in_background ? group.finish(group.start_all_reduce(collective, nullptr)) : group.all_reduce(collective);
       break;
     case Operation::kUpdate:
     case Operation::kAllToAll: break;
-    case Operation::kBroadcast: group.broadcast(round); break;
-    case Operation::kAllGather: CHECK(group.all_gather(round, [](const std::vector<int64_t>&) {}));
+    case Operation::kBroadcast: group.broadcast(collective); break;
+    case Operation::kAllGather: CHECK(group.all_gather(collective, [](const std::vector<int64_t>&) {}));
   }
   CHECK((in_place ? ins : outs) == expected);
 }
@@ -124,28 +124,28 @@ void run_round(Group& group, int rank, int number, unsigned seed, float* slots, 
 int run_job(unsigned seed, int victim_lives_for) {
   const int workers = 2 + static_cast<int>(seed % 4);
   const int victim = static_cast<int>(seed / 4 % workers);
-  char* memory = static_cast<char*>(std::aligned_alloc(4096, Lockstep::memory_bytes(workers)));
-  for (int rank = 0; rank < workers; ++rank) std::memset(memory + Lockstep::memory_bytes(rank), 0, 4096);
+  char* memory = static_cast<char*>(std::aligned_alloc(4096, ShmTransport::memory_bytes(workers)));
+  for (int rank = 0; rank < workers; ++rank) std::memset(memory + ShmTransport::memory_bytes(rank), 0, 4096);
   std::vector<std::string> names;
   for (int rank = 0; rank < workers; ++rank) names.push_back("worker " + std::to_string(rank));
-  std::vector<std::vector<float>> slots(kRounds, std::vector<float>(3 * kLongestSlot));
+  std::vector<std::vector<float>> slots(kCollectives, std::vector<float>(3 * kLongestSlot));
   std::atomic<bool> dead{false};
   std::atomic<int> told{0};
 
   auto work = [&](int rank) {
-    auto medium = std::make_unique<Mortal>(memory, rank, names, [&](int peer) { return peer != victim || !dead; });
-    if (rank == victim) medium->moments_to_live = victim_lives_for;
-    Group group(std::move(medium));
+    auto transport = std::make_unique<DyingTransport>(memory, rank, names, [&](int peer) { return peer != victim || !dead; });
+    if (rank == victim) transport->points_until_death = victim_lives_for;
+    Group group(std::move(transport));
     group.set_chunk_bytes(64 << seed % 5);
     try {
-      for (int number = 0; number < kRounds; ++number) {
-        run_round(group, rank, number, seed * 100, slots[number].data(), rank != victim && number % 2);
+      for (int number = 0; number < kCollectives; ++number) {
+        run_collective(group, rank, number, seed * 100, slots[number].data(), rank != victim && number % 2);
       }
-      group.medium().leave();
+      group.transport().leave();
     } catch (const Death&) {
       dead = true;
     } catch (const Failure& failure) {
-      CHECK(failure.fault == Fault::kLost);
+      CHECK(failure.fault == Fault::kLost && failure.ranks == std::vector<int>{victim});
       CHECK(std::strstr(failure.what(), (names[victim] + " died").c_str()));
       ++told;
     }
@@ -176,9 +176,9 @@ void check_offsets_beyond_32_bits() {
 int main() {
   check_offsets_beyond_32_bits();
   for (unsigned seed = 0; seed < 40; ++seed) CHECK(run_job(seed, -1) == 0);
-  // Every round has a step, so a victim that dies this early is missed by all the others.
-  for (unsigned seed = 0; seed < 3 * kRounds; ++seed) {
-    CHECK(run_job(seed, static_cast<int>(seed % (2 * kRounds - 2))) == 1 + static_cast<int>(seed % 4));
+  // Every collective has a step, so a victim that dies this early is missed by all the others.
+  for (unsigned seed = 0; seed < 3 * kCollectives; ++seed) {
+    CHECK(run_job(seed, static_cast<int>(seed % (2 * kCollectives - 2))) == 1 + static_cast<int>(seed % 4));
   }
   std::puts("ok");
 }

@@ -9,6 +9,7 @@ from tf_crossdev.comm import any_tensor
 FLOATS = [tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128]
 INTEGERS = [tf.int8, tf.uint8, tf.int16, tf.int32, tf.int64]
 SHAPES = [(), (0, 3), (1,), (3, 5), (1031,)]
+SHRINK = 1  # Divides the large sizes, for a worker whose chunks are that much smaller.
 
 
 def sample(rank, shape, dtype=tf.float32):
@@ -37,7 +38,7 @@ def eager_and_traced(function):
     return [function(), traced(function)()]
 
 
-def sums_a_list_of_all_dtypes_and_shapes_in_one_round(comm):
+def sums_a_list_of_all_dtypes_and_shapes_in_one_collective(comm):
     kinds = [(shape, dtype) for dtype in FLOATS + INTEGERS for shape in SHAPES]
     before = comm.stats()["rounds"]
     tensors = [tf.constant(sample(comm.rank, *kind)) for kind in kinds]
@@ -48,7 +49,7 @@ def sums_a_list_of_all_dtypes_and_shapes_in_one_round(comm):
 
 
 def sums_tensors_of_many_chunks_and_keeps_earlier_results(comm):
-    shapes = [(1_300_021,), (7,), (300, 1001)]
+    shapes = [(1_300_021 // SHRINK,), (7,), (300 // SHRINK, 1001)]
     variables = [tf.Variable(sample(comm.rank, shape)) for shape in shapes]
     shared = traced(lambda: comm.all_reduce([v.read_value() for v in variables]))
     reusable = traced(lambda k: comm.all_reduce([v * k for v in variables]))
@@ -69,14 +70,20 @@ def sums_exactly_and_divides_before_narrowing(comm):
 
 
 def gives_the_same_bits_everywhere_and_every_time(comm):
-    values = tf.constant(np.random.default_rng(comm.rank).normal(size=50_001), tf.float32)
+    values = tf.constant(np.random.default_rng(comm.rank).normal(size=50_001 // SHRINK), tf.float32)
     first, second = (comm.all_reduce([values])[0] for _ in "ab")
     assert_same([second, comm.broadcast([first])[0]], [first.numpy()] * 2)
 
 
 def gathers_unequal_numbers_of_rows(comm):
     def shapes(rank):
-        return [(rank, 3), (0, 2), (2, 0), (300_000 * (rank == 1) + 1,), (comm.size - rank, 2, 2)]
+        return [
+            (rank, 3),
+            (0, 2),
+            (2, 0),
+            (300_000 // SHRINK * (rank == 1) + 1,),
+            (comm.size - rank, 2, 2),
+        ]
 
     dtypes = [tf.float32, tf.int64, tf.float32, tf.complex64, tf.bfloat16]
     parts = [
@@ -93,7 +100,11 @@ def gathers_unequal_numbers_of_rows(comm):
 
 def sends_each_worker_its_own_rows(comm):
     def parts(sender, receiver):
-        shapes = [(sender + receiver, 3), (0, 2), (400_000 * ((sender, receiver) == (0, 1)) + 1,)]
+        shapes = [
+            (sender + receiver, 3),
+            (0, 2),
+            (400_000 // SHRINK * ((sender, receiver) == (0, 1)) + 1,),
+        ]
         kinds = zip(shapes, [tf.float32, tf.int64, tf.int32], strict=True)
         return [sample(sender * 64 + receiver, *kind) for kind in kinds]
 
@@ -117,7 +128,12 @@ def an_optional_gather_gives_way(comm):
 
 
 def broadcasts_from_every_root(comm):
-    kinds = [((), tf.int64), ((0, 3), tf.float32), ((400_003,), tf.float32), ((3,), tf.complex64)]
+    kinds = [
+        ((), tf.int64),
+        ((0, 3), tf.float32),
+        ((400_003 // SHRINK,), tf.float32),
+        ((3,), tf.complex64),
+    ]
     own = [tf.constant(sample(comm.rank, *kind)) for kind in kinds]
     for root in range(comm.size):
         for received in eager_and_traced(lambda root=root: comm.broadcast(own, root=root)):
@@ -140,7 +156,7 @@ def moves_strings_and_ragged_and_sparse_tensors(comm):
         assert_same([tf.sparse.to_dense(sparse)], [np.concatenate(everyone[2])])
 
 
-def keeps_rounds_in_program_order(comm):
+def keeps_collectives_in_program_order(comm):
     variables = [tf.Variable(float(10**i * (comm.rank + 1))) for i in range(4)]
     work = tf.ones([400, 400] if comm.rank == 0 else [1, 1])
 
@@ -181,7 +197,7 @@ def refuses_what_it_cannot_do_and_goes_on(comm):
 
 
 CHECKS = [
-    sums_a_list_of_all_dtypes_and_shapes_in_one_round,
+    sums_a_list_of_all_dtypes_and_shapes_in_one_collective,
     sums_tensors_of_many_chunks_and_keeps_earlier_results,
     sums_exactly_and_divides_before_narrowing,
     gives_the_same_bits_everywhere_and_every_time,
@@ -190,7 +206,7 @@ CHECKS = [
     an_optional_gather_gives_way,
     broadcasts_from_every_root,
     moves_strings_and_ragged_and_sparse_tensors,
-    keeps_rounds_in_program_order,
+    keeps_collectives_in_program_order,
     refuses_what_it_cannot_do_and_goes_on,
 ]
 

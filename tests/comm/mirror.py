@@ -19,8 +19,8 @@ def connected_pair():
 
 def communicator(connection):
     """Worker 0 of two, on `connection`."""
-    generation = types.SimpleNamespace(rank=0, names=["worker 0", "worker 1"])
-    return GlooCommunicator(generation, [0, 1], [-1, connection.fileno()])
+    rendezvous = types.SimpleNamespace(rank=0, names=["worker 0", "worker 1"])
+    return GlooCommunicator(rendezvous, [0, 1], [-1, connection.fileno()])
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import socket
@@ -32,22 +33,32 @@ def script(scope):
     )
 
 
-def conform_and_fit(engine, hierarchical=True):
+@functools.cache
+def in_one_process():
+    return script(tf.distribute.get_strategy().scope)
+
+
+def conform_and_fit(engine, hierarchical=True, checks=conformance.CHECKS):
     strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, hierarchical=hierarchical, timeout=60)
-    conformance.check_all(strategy.extended.comm)
+    for check in checks:
+        check(strategy.extended.comm)
     return strategy.engine, strategy.local_rank, script(strategy.scope)
 
 
 def assert_as_one_process(results, engine, local_ranks):
     assert [result[:2] for result in results] == [(engine, rank) for rank in local_ranks]
-    parity.assert_close(results[0][2], script(tf.distribute.get_strategy().scope))
+    parity.assert_close(results[0][2], in_one_process())
     parity.assert_identical([result[2] for result in results])
 
 
 @pytest.mark.parametrize("engine", ["gloo", exhaustive("collective")])
-@pytest.mark.exhaustive
 def test_two_hosts_of_one_worker(hosts, engine):
     assert_as_one_process(hosts.run(lambda _: conform_and_fit(engine), [0, 1]), engine, [0, 0])
+
+
+def test_fit_on_the_collective_engine(hosts):
+    results = hosts.run(lambda _: conform_and_fit("collective", checks=()), [0, 1])
+    assert_as_one_process(results, "collective", [0, 0])
 
 
 @pytest.mark.parametrize(

@@ -60,11 +60,12 @@ def test_16_bit_compression_rounds_gradients_only(compression, dtype, engine):
     "compression", [exhaustive("fp16"), exhaustive("bf16"), TwoBit(0.01)], ids=str
 )
 def test_digits_still_reach_95_percent(compression):
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(x))
+    x, y = x[order] / 16, y[order]
+
     def work(strategy):
         keras.utils.set_random_seed(0)
-        x, y = load_digits(return_X_y=True)
-        order = np.random.default_rng(0).permutation(len(x))
-        x, y = x[order] / 16, y[order]
         with strategy.scope():
             model = keras.Sequential(
                 [keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
@@ -80,7 +81,7 @@ def test_digits_still_reach_95_percent(compression):
     assert accuracy >= 0.95
 
 
-@pytest.mark.parametrize("count", [exhaustive(2), 3])
+@pytest.mark.parametrize("count", [2, exhaustive(3)])
 def test_two_bit_thresholds_are_in_units_of_the_true_gradient(count):
     def work(strategy):
         results = []

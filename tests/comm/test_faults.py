@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 
+import keras
 import pytest
 import tensorflow as tf
 
@@ -13,6 +15,7 @@ from tests import workers
 from tests.comm import under_mpi
 from tests.keras import parity
 from tests.marks import exhaustive
+from tf_crossdev.errors import Fault
 
 # The engine that is asked for, and each worker's host. Without hosts, all are on this one.
 SETUPS = {
@@ -25,6 +28,16 @@ SETUPS = {
 }
 
 
+def new_strategy(engine, timeout):
+    strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=60)
+    strategy.extended.group_of_workers.set_timeout(timeout)
+    return strategy
+
+
+def ranks_at_fault(strategy):
+    return strategy.extended.comm.failure().ranks
+
+
 class Setup:
     def __init__(self, request, name):
         self.engine, where = SETUPS[name]
@@ -33,13 +46,10 @@ class Setup:
         self.hosts = None if self.on_one_host else request.getfixturevalue("hosts")
         self.size = len(self.placement)
 
-    def started(self, function, timeout=60, ranks=None):
-        """`function(strategy)` in each worker."""
+    def started(self, function, timeout=60):
+        """Runs `function(strategy)` in each worker. The timeout holds once all have started."""
         engine = self.engine
-        return self.started_bare(
-            lambda _: function(tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=timeout)),
-            ranks,
-        )
+        return self.started_bare(lambda _: function(new_strategy(engine, timeout)))
 
     def started_bare(self, function, ranks=None):
         if self.on_one_host:
@@ -50,6 +60,11 @@ class Setup:
 @pytest.fixture(params=[exhaustive(x) if x in ("shm, 2", "shm+collective") else x for x in SETUPS])
 def setup(request):
     return Setup(request, request.param)
+
+
+def quick_only_on(*names):
+    setups = [x if x in names else exhaustive(x) for x in SETUPS]
+    return pytest.mark.parametrize("setup", setups, indirect=True)
 
 
 def but_worker_1(processes):
@@ -85,6 +100,7 @@ def test_a_killed_worker_is_named_at_once(setup, tmp_path):
         first = workers.error_of(reduce_until_it_fails)
         seconds = time.monotonic() - float(death.read_text())
         noticed.touch()
+        assert ranks_at_fault(strategy) == (1,)
         in_function = workers.error_of(tf.function(lambda: total(strategy)))
         return first, seconds, workers.error_of(strategy.barrier), in_function
 
@@ -96,7 +112,7 @@ def test_a_killed_worker_is_named_at_once(setup, tmp_path):
 
 
 def all_have_come(folder, strategy):
-    """Waits without a round, after which another worker may still be busy with the last one."""
+    """Waits through files. After a barrier, another worker might still be inside of it."""
     (folder / f"came {strategy.rank}").touch()
     workers.wait_for(lambda: len(list(folder.glob("came *"))) == strategy.num_workers)
 
@@ -107,20 +123,20 @@ def test_a_stopped_worker_is_named_in_a_warning_and_at_the_timeout(setup, tmp_pa
         if strategy.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
         start = time.monotonic()
-        return workers.error_of(total, strategy), time.monotonic() - start
+        return workers.error_of(total, strategy), time.monotonic() - start, ranks_at_fault(strategy)
 
-    with setup.started(work, timeout=4) as processes:
-        for (kind, message), seconds in but_worker_1(processes):
+    with setup.started(work, timeout=2.4) as processes:
+        for (kind, message), seconds, ranks in but_worker_1(processes):
             assert kind == "WorkerTimeoutError" and "\n  worker 1 (" in message
-            assert message.count("\n  worker") == 1 and seconds > 3.5
+            assert message.count("\n  worker") == 1 and seconds > 2.1 and ranks == (1,)
             assert setup.on_one_host or "stopped, or cut off" in message
-        assert "has waited 2." in processes[0].output() and "  worker 1 (" in processes[0].output()
+        assert "has waited 1." in processes[0].output() and "  worker 1 (" in processes[0].output()
 
 
 @pytest.mark.parametrize("engine", ["gloo", "collective"])
 def test_a_partition_is_named(hosts, engine, tmp_path):
     def work(rank):
-        strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=4)
+        strategy = new_strategy(engine, 2.4)
         all_have_come(tmp_path, strategy)
         if rank == 1:
             hosts.cut_off(1)
@@ -138,14 +154,16 @@ def test_a_worker_that_has_exited_is_named_with_its_last_operation(setup):
     def work(strategy):
         total(strategy, op="MEAN")
         if strategy.rank != 1:
-            return workers.error_of(
+            error = workers.error_of(
                 strategy.run, lambda: tf.distribute.get_replica_context().all_reduce("SUM", 1)
             )
+            assert ranks_at_fault(strategy) == (1,)
+            return error
 
     with setup.started(work) as processes:
         for kind, message in but_worker_1(processes):
             assert kind == "WorkerLostError" and "worker 1 (" in message
-            assert "has exited" in message and "MEAN)" in message
+            assert "has exited" in message and " for a MEAN over replicas)" in message
 
 
 DISAGREEMENTS = [
@@ -177,6 +195,7 @@ def test_disagreeing_workers_each_show_their_version(setup):
                 assert all(words in message for words in [*versions, "  worker 1 ("]), message
 
 
+@quick_only_on("shm, 3", "gloo")
 def test_a_slow_chief_is_waited_for_without_using_the_processor(setup, tmp_path):
     def work(strategy):
         total(strategy)
@@ -198,22 +217,55 @@ def test_a_slow_chief_is_waited_for_without_using_the_processor(setup, tmp_path)
         assert results[1][2]["seconds_waiting_for"][0] > 1.5
 
 
-def test_a_worker_that_never_starts_or_never_joins_is_named(setup):
+@quick_only_on("shm, 2", "collective")
+def test_a_worker_that_never_starts_is_named(setup):
     engine, last = setup.engine, setup.size - 1
+    timeout = 1 if last == 1 else 3  # The others must all start in that time.
 
-    def make(_):
-        return workers.error_of(tf_crossdev.MultiWorkerStrategy, engine=engine, timeout=3)
+    def work(_):
+        with pytest.raises(tf_crossdev.WorkerTimeoutError) as raised:
+            tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=timeout)
+        return raised.value
 
-    def stay_away(strategy):
-        return time.sleep(30) if strategy.rank == last else workers.error_of(total, strategy)
+    with setup.started_bare(work, range(last)) as processes:
+        for error in workers.results(processes):
+            assert f"worker {last} (" in str(error).split(" for", 1)[1] and error.ranks == (last,)
 
-    with setup.started_bare(make, range(last)) as processes:
-        never_started = workers.results(processes)
-    with setup.started(stay_away, timeout=4) as processes:
-        never_joined = workers.results(processes[:last])
-    for kind, message in never_started + never_joined:
-        assert kind == "WorkerTimeoutError" and f"worker {last} (" in message.split(" for", 1)[1]
-    assert all("alive and last seen at round" in message for _, message in never_joined)
+
+def test_a_worker_that_never_joins_a_collective_is_named(setup, tmp_path):
+    last = setup.size - 1
+
+    def work(strategy):
+        all_have_come(tmp_path, strategy)
+        if strategy.rank == last:
+            return time.sleep(30)
+        return *workers.error_of(total, strategy), ranks_at_fault(strategy)
+
+    with setup.started(work, timeout=1.5) as processes:
+        for kind, message, ranks in workers.results(processes[:last]):
+            assert kind == "WorkerTimeoutError" and ranks == (last,)
+            assert f"worker {last} (" in message.split(" for:", 1)[1]
+            assert "alive and last seen at collective" in message
+
+
+def test_a_worker_that_is_lost_in_the_update_is_reported_in_the_users_terms():
+    def work(_):
+        strategy = tf_crossdev.MultiWorkerStrategy(timeout=60)
+        with strategy.scope():
+            model = parity.network()
+            model.compile("adam", "mse")
+        die = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, logs: batch and strategy.rank and os._exit(1)
+        )
+        with pytest.raises(tf_crossdev.WorkerLostError) as raised:
+            model.fit(*parity.data(12), batch_size=4, callbacks=[die], verbose=0)
+        return raised.value
+
+    with workers.started(work, 2) as processes:
+        error = processes[0].result()
+    update = r"collective \d+ \(all-reduce for the optimizer's update\)\.\n"
+    assert re.match(rf"worker 1 \S+ died .*; worker 0 \S+ needs it for {update}", str(error)), error
+    assert error.ranks == (1,)
 
 
 def test_ctrl_c_ends_a_wait(setup):
@@ -230,12 +282,13 @@ def test_ctrl_c_ends_a_wait(setup):
                 os.kill(os.getpid(), signal.SIGINT)
 
             workers.when(lambda: strategy.extended.comm.progress().busy, interrupt)
-        return workers.error_of(total, strategy)[0], time.monotonic() - start
+        kind, seconds = workers.error_of(total, strategy)[0], time.monotonic() - start
+        return kind, seconds, strategy.extended.comm.failure().fault
 
     engine = setup.engine
     with setup.started_bare(work) as processes:
-        kind, seconds = processes[0].result(20)
-    assert kind == "KeyboardInterrupt" and seconds < 2
+        kind, seconds, fault = processes[0].result(20)
+    assert kind == "KeyboardInterrupt" and seconds < 2 and fault is Fault.INTERRUPTED
 
 
 def test_errors_keep_their_type_in_keras_loops():
@@ -244,7 +297,7 @@ def test_errors_keep_their_type_in_keras_loops():
             model = parity.network()
             model.compile("sgd", "mse")
         model.train_on_batch(*parity.data(4))
-        if strategy.rank == 1:  # It dies between reading its rows and the step's first round.
+        if strategy.rank == 1:  # It dies between reading its rows and the step's first collective.
             model.train_function._run = lambda _: os._exit(1)
         return workers.error_of(parity.trained, model, *parity.data(4))
 
@@ -253,7 +306,7 @@ def test_errors_keep_their_type_in_keras_loops():
     assert kind == "WorkerLostError" and message.startswith("worker 1 (")
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, exhaustive(3)])
 def test_strategies_come_and_go_and_jobs_share_a_host(count):
     def work(offset):
         earlier = tf.Variable(offset + 0.0)
@@ -263,11 +316,11 @@ def test_strategies_come_and_go_and_jobs_share_a_host(count):
         first.close()
         refusal = workers.error_of(total, first)[1]
         sums.append(ops.reduce("SUM", earlier, "/cpu:0"))  # They shared one group.
-        rounds = ops.stats()["rounds"]
+        collectives = ops.stats()["rounds"]
         ops.close()
         second = tf_crossdev.MultiWorkerStrategy()
         sums.append(total(second, earlier))
-        return [float(x) for x in sums], "closed" in refusal, rounds, second.stats()["rounds"]
+        return [float(x) for x in sums], "closed" in refusal, collectives, second.stats()["rounds"]
 
     addresses = [f"localhost:{2000 + rank}" for rank in range(count)]
     jobs = [
@@ -294,7 +347,7 @@ def test_mpi_names_a_disagreeing_a_late_and_an_exited_worker(hosts, tmp_path):
         errors = []
         for fault in ("disagrees", "is late", "exits"):
             with contextlib.closing(tf_crossdev.MultiWorkerStrategy(timeout=20)) as strategy:
-                strategy._membership._group.set_timeout(2)
+                strategy.extended.group_of_workers.set_timeout(2)
                 if strategy.rank == 0 or fault == "disagrees":
                     errors.append(workers.error_of(total, strategy, tf.ones([1 + strategy.rank])))
                 elif fault == "is late":

@@ -5,9 +5,11 @@ import tensorflow as tf
 
 from tests import workers
 from tf_crossdev.cluster import find_cluster
-from tf_crossdev.comm import engine_choice, gpus
-from tf_crossdev.comm.engines.collective_ops import CollectiveRound
+from tf_crossdev.comm import gpus
+from tf_crossdev.comm.engine_choice import EngineRequest
+from tf_crossdev.comm.engines.collective_ops import CollectiveOps
 from tf_crossdev.comm.gpus import Offer
+from tf_crossdev.comm.process_group import ProcessGroup
 
 
 @pytest.mark.parametrize(
@@ -33,8 +35,8 @@ def test_only_the_collective_engine_by_name_leaves_host_memory_and_it_says_what_
         gpus.open_only = lambda own, with_others: seen.append((own, with_others))
         for engine, visible in [("collective", "ab"), ("auto", "a"), ("auto", "ab")]:
             with workers.logged() as said:
-                wishes = engine_choice.Wishes(engine, True)
-                group = engine_choice.connect(find_cluster(), wishes, Offer(list(visible)), 30)
+                request = EngineRequest(engine, True)
+                group = ProcessGroup(find_cluster(), request, Offer(list(visible)), 30)
             assert int(group.comm.all_reduce([tf.constant(1)])[0]) == 2
             group.close()
             seen[-1] += (group.comm.engine, any("runs any graph" in line for line in said))
@@ -90,7 +92,7 @@ def test_floats_stay_on_their_device_and_bfloat16_does_not_reach_nccl():
     with tf.Graph().as_default() as graph, tf.device("/cpu:0"):
         with tf.device("/gpu:1"):
             own = [tf.ones([3], dtype) for dtype in (tf.float32, tf.float16, tf.bfloat16)]
-        sums = CollectiveRound(0, ["a", "b"], 1).all_reduce(own, 2, "", widen=False, gpu="/gpu:1")
+        sums = CollectiveOps(0, ["a", "b"], 1).all_reduce(own, 2, "", widen=False, gpu="/gpu:1")
     touching = [op for op in graph.get_operations() if any(x.dtype.is_floating for x in op.inputs)]
     assert {op.device for op in touching} == {"/device:GPU:1"}
     sent = {op.inputs[0].dtype for op in touching if op.type == "CollectiveReduceV2"}

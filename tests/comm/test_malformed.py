@@ -1,4 +1,4 @@
-"""A peer that has been admitted sends sizes and indices that no sound worker would."""
+"""A peer that has been admitted sends sizes and indices that no healthy worker would."""
 
 import ctypes
 import mmap
@@ -137,7 +137,7 @@ class OnMemory(NativeCommunicator):
 
     def __init__(self, descriptor):
         super().__init__("shm", 0, ["worker 0", "worker 1"])
-        self._open(self._native.crossdev_open_shm, descriptor)
+        self._open(self._native.crossdev_open_shm, descriptor, (ctypes.c_int * 2)(0, 1))
 
 
 @pytest.fixture

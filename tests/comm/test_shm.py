@@ -10,19 +10,19 @@ import tensorflow as tf
 
 from tests import workers
 from tests.comm import conformance
+from tests.marks import exhaustive
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.cluster.control import connections
-from tf_crossdev.comm import engine_choice
+from tf_crossdev.comm.engine_choice import EngineRequest
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.comm.gpus import Offer
+from tf_crossdev.comm.process_group import ProcessGroup
 
 NOBODY = 65534
 
 
 def connect(timeout=60, chunk_bytes=None):
-    comm = engine_choice.connect(
-        find_cluster(), engine_choice.Wishes("shm", True), Offer(), timeout
-    ).comm
+    comm = ProcessGroup(find_cluster(), EngineRequest("shm", True), Offer(), timeout).comm
     if chunk_bytes:
         comm.set_chunk_bytes(chunk_bytes)
     return comm
@@ -32,10 +32,16 @@ def test_the_local_engine_conforms():
     assert conformance.check_all(LocalCommunicator()) == "local"
 
 
-@pytest.mark.parametrize(("count", "chunk_bytes"), [(2, None), (3, None), (2, 64), (5, 4160)])
+@pytest.mark.parametrize(
+    ("count", "chunk_bytes"),
+    [(2, None), exhaustive(3, None), (2, 64), (3, 4160), exhaustive(5, 4160)],
+)
 def test_the_shm_engine_conforms(count, chunk_bytes):
-    results = workers.run(lambda _: conformance.check_all(connect(chunk_bytes=chunk_bytes)), count)
-    assert results == ["shm"] * count
+    def work(_):
+        conformance.SHRINK = 100 if chunk_bytes else 1
+        return conformance.check_all(connect(chunk_bytes=chunk_bytes))
+
+    assert workers.run(work, count) == ["shm"] * count
 
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
@@ -69,7 +75,7 @@ def test_results_too_large_for_the_cache_have_the_same_bits():
     workers.run(work, 2)
 
 
-def test_other_ops_run_while_a_round_waits(tmp_path):
+def test_other_ops_run_while_a_collective_waits(tmp_path):
     flag = tmp_path / "ran"
 
     def work(rank):
@@ -86,7 +92,7 @@ def test_other_ops_run_while_a_round_waits(tmp_path):
     assert workers.run(work, 2) == [2, 2]
 
 
-def test_rounds_appear_by_name_in_the_profiler(tmp_path):
+def test_collectives_appear_by_name_in_the_profiler(tmp_path):
     def work(rank):
         comm = connect()
         step = tf.function(lambda: comm.all_reduce([tf.ones([4])], label="my gradients"))
@@ -95,7 +101,7 @@ def test_rounds_appear_by_name_in_the_profiler(tmp_path):
 
     workers.run(work, 2)
     (trace,) = (tmp_path / "0").rglob("*.xplane.pb")
-    assert b"round_my_gradients" in trace.read_bytes()
+    assert b"collective_my_gradients" in trace.read_bytes()
 
 
 def test_a_job_has_small_anonymous_memory_and_no_tcp_port():
@@ -110,7 +116,9 @@ def test_a_job_has_small_anonymous_memory_and_no_tcp_port():
             comm.all_reduce([tf.ones([20_000_000])])
             with open("/proc/self/maps") as maps:
                 (span,) = [line.split()[0] for line in maps if "tf_crossdev (deleted)" in line]
-            workers.wait_for(lambda: len(files()) == len(before) + 1)  # The meeting's threads end.
+            workers.wait_for(
+                lambda: len(files()) == len(before) + 1
+            )  # The rendezvous's threads end.
             held = [name for name in files() if name not in before]
         start, end = (int(address, 16) for address in span.split("-"))
         return end - start, held, files() == before
@@ -169,7 +177,7 @@ def test_a_forked_child_cannot_reduce_and_harms_nothing():
     assert workers.run(work, 2) == [(0, 2)] * 2
 
 
-def test_rounds_from_two_threads_at_once_are_refused(tmp_path):
+def test_collectives_from_two_threads_at_once_are_refused(tmp_path):
     refused = tmp_path / "refused"
 
     def work(rank):
@@ -187,7 +195,7 @@ def test_rounds_from_two_threads_at_once_are_refused(tmp_path):
     assert kind == "CrossDevError" and "from one thread" in message
 
 
-def test_rounds_keep_their_order_in_a_session():
+def test_collectives_keep_their_order_in_a_session():
     def work(rank):
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             comm, work = connect(), tf.random.uniform([300, 300] if rank == 0 else [1, 1])

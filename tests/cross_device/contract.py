@@ -1,6 +1,6 @@
 """What all five ops classes must do.
 
-A `Setting` says where the replicas are. With several workers, each runs the same checks.
+A `Layout` says where the replicas are. With several workers, each runs the same checks.
 """
 
 import collections
@@ -15,7 +15,7 @@ from tf_crossdev._util._tf import Mirrored, PerReplica
 
 
 @dataclasses.dataclass
-class Setting:
+class Layout:
     ops: tf.distribute.CrossDeviceOps
     devices: list
     others: list  # Destinations that need not be among `devices`.
@@ -310,7 +310,7 @@ CHECKS = [
 ]
 
 
-def check_all(setting):
+def check_all(layout):
     for check in CHECKS:
-        check(setting)
+        check(layout)
     return len(CHECKS)

@@ -15,7 +15,7 @@ def run(function, count, devices=1, **options):
     def work(_):
         ops = tf_crossdev.CollectiveAllReduce(devices=cpus(devices), timeout=60, **options)
         return function(
-            contract.Setting(ops, cpus(devices), ["/cpu:5", "/cpu:2"], ops.rank, ops.num_workers)
+            contract.Layout(ops, cpus(devices), ["/cpu:5", "/cpu:2"], ops.rank, ops.num_workers)
         )
 
     return workers.run(work, count)
@@ -51,7 +51,7 @@ def test_tables_that_overlap_are_exchanged_as_a_dense_block():
     assert run(work, 3) == [100] * 3  # Worker 0 has no rows, but sends its part of the block.
 
 
-def test_twenty_tables_take_as_many_rounds_as_two():
+def test_twenty_tables_take_as_many_collectives_as_two():
     def work(s):
         return [spent(s.ops, [contract.slices([s.rank])] * n, "rounds") for n in (2, 20)]
 
@@ -76,7 +76,7 @@ def test_tables_of_different_heights_are_a_mismatch():
     assert [kind for kind, _ in run(work, 2)] == ["MismatchError"] * 2
 
 
-@pytest.mark.parametrize("has_chief", [exhaustive(False), True])
+@pytest.mark.parametrize("has_chief", [False, True])
 @pytest.mark.exhaustive
 def test_the_contract_between_graphs_on_running_servers(has_chief):
     def client(spec, job, index, rank, devices):
@@ -88,11 +88,11 @@ def test_the_contract_between_graphs_on_running_servers(has_chief):
             ops = tf_crossdev.CollectiveAllReduce(
                 resolver, devices=own[:devices], engine="collective", timeout=60
             )
-            setting = contract.Setting(ops, own[:devices], own[::-1], rank, 3, session)
-            contract.every_kind_of_destination(setting)
+            layout = contract.Layout(ops, own[:devices], own[::-1], rank, 3, session)
+            contract.every_kind_of_destination(layout)
             if devices == 1 and has_chief:
-                contract.gathers_along_any_axis(setting)
-                contract.dense_and_sparse_replicas_add_up(setting)
+                contract.gathers_along_any_axis(layout)
+                contract.dense_and_sparse_replicas_add_up(layout)
                 with pytest.raises(tf.errors.OpError, match=r"(?s)workers disagree.*worker \d"):
                     session.run(ops.reduce("SUM", tf.ones([1 + rank]), own[0]))
             return ops.rank

@@ -10,6 +10,7 @@ import tf_crossdev
 from tests import workers
 from tests.cross_device import contract
 from tests.keras import parity
+from tests.marks import exhaustive
 
 TASKS = ["/job:worker/task:0", "/job:worker/task:1"]
 DEVICES = [f"{task}/device:CPU:{i}" for task in TASKS for i in range(2)]
@@ -33,7 +34,7 @@ def connect(spec):
 @pytest.mark.parametrize(
     "options",
     [
-        {"all_reduce_spec": ("pscpu/pscpu", 2, -1)},
+        exhaustive({"all_reduce_spec": ("pscpu/pscpu", 2, -1)}),
         {"num_packs": 2},
         {"all_reduce_spec": [("pscpu", 1, 0), ("pscpu/pscpu", 2, 5), ("xring", 2, -1)]},
     ],
@@ -47,7 +48,7 @@ def test_the_contract_across_two_workers(options):
             tf.compat.v1.Session(f"grpc://{spec['worker'][0]}") as session,
         ):
             return contract.check_all(
-                contract.Setting(ops, DEVICES, DEVICES[:0:-2], session=session)
+                contract.Layout(ops, DEVICES, DEVICES[:0:-2], session=session)
             )
 
     assert on_a_cluster(check)
@@ -56,8 +57,8 @@ def test_the_contract_across_two_workers(options):
 def test_eagerly_and_in_functions():
     def check(spec):
         connect(spec)
-        setting = contract.Setting(tf_crossdev.MultiWorkerAllReduce(TASKS), DEVICES, DEVICES[:1])
-        return setting.reduce("MEAN", [setting.per_replica(float)])
+        layout = contract.Layout(tf_crossdev.MultiWorkerAllReduce(TASKS), DEVICES, DEVICES[:1])
+        return layout.reduce("MEAN", [layout.per_replica(float)])
 
     assert on_a_cluster(check) == [1.5]
 
@@ -66,7 +67,7 @@ def test_a_tensor_goes_to_the_first_entry_that_takes_its_size():
     ops = tf_crossdev.MultiWorkerAllReduce(TASKS, 0, [("pscpu", 1, 4), ("xring", 2, -1)])
     for size, additions in ((4, 1), (5, 2 * 4 * 3)):
         with tf.Graph().as_default() as graph:
-            value = contract.Setting(ops, DEVICES, []).per_replica(lambda _, n=size: tf.ones([n]))
+            value = contract.Layout(ops, DEVICES, []).per_replica(lambda _, n=size: tf.ones([n]))
             ops.reduce("SUM", value, DEVICES)
         assert sum(op.type == "AddN" for op in graph.get_operations()) == additions
 
@@ -76,12 +77,12 @@ def test_gpu_specs_build_their_graphs(name):
     gpus = [device.replace("CPU", "GPU") for device in DEVICES]
     ops = tf_crossdev.MultiWorkerAllReduce(TASKS, 2, name)
     with tf.Graph().as_default() as graph:
-        value = contract.Setting(ops, gpus, []).per_replica(lambda _: tf.ones([8]))
+        value = contract.Layout(ops, gpus, []).per_replica(lambda _: tf.ones([8]))
         assert ops.reduce("SUM", value, gpus[3]).shape == [8]
     assert sum(op.type == "NcclAllReduce" for op in graph.get_operations()) == 4 * ("nccl" in name)
 
 
-@pytest.mark.parametrize("whose", ["ours", pytest.param("stock", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("whose", ["ours", exhaustive("stock")])
 def test_training_equals_one_process(whose):
     def script(scope):
         keras.utils.set_random_seed(0)

@@ -9,6 +9,7 @@ import tf_crossdev
 from tests import workers
 from tests.cross_device import contract
 from tests.keras import parity
+from tests.marks import exhaustive
 from tests.workers import cpus
 from tf_crossdev import AllReduce, HierarchicalAllReduce, MultiWorkerAllReduce, ReductionToOneDevice
 from tf_crossdev._util._tf import PerReplica
@@ -27,19 +28,18 @@ CLASSES = {
 ALGORITHMS = ["auto", "ring", "halving_doubling", "sharded"]
 
 
+@pytest.mark.parametrize("counts", [[1, 3], exhaustive([2, 4, 5, 6])], ids=str)
 @pytest.mark.parametrize("name", CLASSES)
-def test_the_contract_on_1_to_6_devices(name):
-    def check(counts):
+def test_the_contract_on_1_to_6_devices(name, counts):
+    def check():
         for count in counts:
-            setting = contract.Setting(CLASSES[name](), cpus(count), OTHERS)
-            if count != 4:  # Tracing takes most of the time, and is the same for any count.
-                setting.modes = lambda: [lambda function: function]
-            contract.check_all(setting)
+            layout = contract.Layout(CLASSES[name](), cpus(count), OTHERS)
+            if count not in (3, 4):  # Tracing takes most of the time, and is alike for any count.
+                layout.modes = lambda: [lambda function: function]
+            contract.check_all(layout)
 
-    with workers.ended(
-        [workers.Process(check, counts) for counts in ([4], [1, 2, 3, 5, 6])]
-    ) as job:
-        assert workers.results(job) == [None, None]
+    with workers.ended([workers.Process(check)]) as job:
+        assert workers.results(job) == [None]
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -47,15 +47,15 @@ def test_the_contract_in_a_session(name):
     config = tf.compat.v1.ConfigProto(device_count={"CPU": workers.CPUS})
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         assert contract.check_all(
-            contract.Setting(CLASSES[name](), cpus(3), OTHERS, session=session)
+            contract.Layout(CLASSES[name](), cpus(3), OTHERS, session=session)
         )
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_rows_are_only_concatenated_on_request(name):
-    setting = contract.Setting(CLASSES[name](merge_rows=False), cpus(2), OTHERS)
-    ((indices, rows),) = setting.reduce(
-        "MEAN", [setting.per_replica(lambda r: contract.slices([3, r]))]
+    layout = contract.Layout(CLASSES[name](merge_rows=False), cpus(2), OTHERS)
+    ((indices, rows),) = layout.reduce(
+        "MEAN", [layout.per_replica(lambda r: contract.slices([3, r]))]
     )
     assert indices.tolist() == [3, 0, 3, 1]
     assert rows[:, 0].tolist() == [2, 0.5, 2, 1]
@@ -90,18 +90,18 @@ def test_every_algorithm_agrees_with_numpy(ops, count, tensors):
     arrays = [
         (100 * generator.normal(size=[count, *shape])).astype(dtype) for shape, dtype in tensors
     ]
-    setting = contract.Setting(ops, cpus(count), OTHERS)
-    setting.modes = lambda: [lambda function: function]
-    values = [setting.per_replica(lambda r, array=array: tf.constant(array[r])) for array in arrays]
-    for result, array in zip(setting.reduce("SUM", values), arrays, strict=True):
+    layout = contract.Layout(ops, cpus(count), OTHERS)
+    layout.modes = lambda: [lambda function: function]
+    values = [layout.per_replica(lambda r, array=array: tf.constant(array[r])) for array in arrays]
+    for result, array in zip(layout.reduce("SUM", values), arrays, strict=True):
         expected = array.astype("float64").sum(0).astype(array.dtype)
         np.testing.assert_allclose(result, expected, rtol=1e-3, atol=1e-3, strict=True)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_arguments_of_a_function_with_unknown_shapes(name):
-    ops, setting = AllReduce(name), contract.Setting(None, cpus(3), OTHERS)
-    value = setting.per_replica(lambda r: tf.fill([5, 2], r + 1.0))
+    ops, layout = AllReduce(name), contract.Layout(None, cpus(3), OTHERS)
+    value = layout.per_replica(lambda r: tf.fill([5, 2], r + 1.0))
 
     @tf.function(input_signature=[tf.TensorSpec([None, None])] * 3)
     def program(*parts):
@@ -138,8 +138,8 @@ def test_one_device_uses_the_given_device_and_function():
         seen.append(tf.identity(tensors[0]).device)
         return tf.reduce_max(tensors, 0)
 
-    setting = contract.Setting(ReductionToOneDevice("cpu:4", largest), cpus(3), OTHERS)
-    assert setting.ops.reduce("SUM", setting.per_replica(float), "/cpu:0") == 2
+    layout = contract.Layout(ReductionToOneDevice("cpu:4", largest), cpus(3), OTHERS)
+    assert layout.ops.reduce("SUM", layout.per_replica(float), "/cpu:0") == 2
     assert seen == [full_name("/cpu:4")]
 
 
@@ -173,7 +173,7 @@ def test_bad_settings_say_what_would_work(make, words):
         make()
 
 
-@pytest.mark.parametrize("make", [AllReduce, ReductionToOneDevice])
+@pytest.mark.parametrize("make", [AllReduce, exhaustive(ReductionToOneDevice)])
 def test_keras_under_the_stock_mirrored_strategy(make):
     from tests.keras.test_optimizers import embedding_model, repeated_ids
 
@@ -202,8 +202,8 @@ def test_more_than_2_to_the_31_elements(name):
             return tf.constant(values)
 
         ops = HierarchicalAllReduce() if name == "hierarchical" else AllReduce(name)
-        setting = contract.Setting(ops, cpus(2), OTHERS)
-        values = [setting.per_replica(large), setting.per_replica(lambda r: np.int8([r, 5]))]
+        layout = contract.Layout(ops, cpus(2), OTHERS)
+        values = [layout.per_replica(large), layout.per_replica(lambda r: np.int8([r, 5]))]
         total, small = ops.batch_reduce("SUM", [(value, "/cpu:1") for value in values])
         total = np.asarray(total)
         return total[[0, 2**31, -1]].tolist(), np.count_nonzero(total != 2), small.numpy().tolist()

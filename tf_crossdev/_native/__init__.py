@@ -30,7 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vector_instructions": (c_char_p, []),
     "memory_bytes": (c_int64, [c_int]),
     "new_memory": (c_char_p, [c_int, POINTER(c_int)]),
-    "open_shm": (c_char_p, [*_OPEN, c_int]),
+    "open_shm": (c_char_p, [*_OPEN, c_int, POINTER(c_int)]),
     "open_relay": (c_char_p, [*_OPEN, Relay]),
     "open_gloo": (c_char_p, [*_OPEN, POINTER(c_int)]),
     "set_chunk_bytes": (None, [c_int64, c_int64]),
@@ -47,7 +47,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "table_ids": (c_uint64, [c_int64, c_uint64, c_uint64, c_void_p]),
     "progress": (c_char_p, [c_int64, POINTER(c_uint64), POINTER(c_double)]),
     "failure": (c_char_p, [c_int64, POINTER(c_uint32)]),
-    "abort": (None, [c_int64, c_uint32, c_char_p]),
+    "ranks_at_fault": (c_int, [c_int64, POINTER(c_int), c_int]),
+    "abort": (None, [c_int64, c_uint32, c_char_p, POINTER(c_int), c_int]),
     "close": (None, [c_int64]),
 }
 

@@ -1,4 +1,4 @@
-"""The cluster as one worker sees it."""
+"""The description of a cluster: its workers' addresses, and which of them this one is."""
 
 import contextlib
 import dataclasses
@@ -47,21 +47,21 @@ class Cluster:
 
     addresses: tuple[Address, ...] = ()
     rank: int = 0
-    chief_job: str = ""  # If worker 0 has a job of its own, TensorFlow's name for that.
+    chief_job: str = ""  # TensorFlow's job name for worker 0, if that is not "worker".
     job: str = ""  # The launcher's public id, which tells apart jobs with the same addresses.
     size: int = 0  # By default, the number of addresses.
-    one_host: bool = False  # The launcher says so.
-    spare_ports: int = 0  # After worker 0's own, for when another job has that.
+    one_host: bool = False  # Whether the launcher says that all workers are on one host.
+    spare_ports: int = 0  # Further ports that worker 0 tries if its own is taken.
     is_evaluator: bool = False  # A lone worker beside a job that has its own chief.
-    launcher: str = dataclasses.field(default="", compare=False)  # Whose variables describe it.
-    secret: str = dataclasses.field(default="", repr=False)  # Without one, the key file serves.
+    launcher: str = dataclasses.field(default="", compare=False)  # The source of this description.
+    secret: str = dataclasses.field(default="", repr=False)  # If empty, the key file is used.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", self.size or len(self.addresses) or 1)
 
     @property
     def description(self) -> str:
-        """What all workers of the job agree on, and anyone may know."""
+        """A public text that is the same on all workers of the job."""
         return json.dumps([self.job, self.size, *map(str, self.addresses)])
 
     @property
@@ -70,18 +70,18 @@ class Cluster:
         return derive(self.secret, "identity", self.description)[:32]
 
     def name(self, rank: int) -> str:
-        """How messages speak of a worker."""
+        """Returns the name of a worker in messages."""
         known = rank < len(self.addresses)
         return f"worker {rank} ({self.addresses[rank]})" if known else f"worker {rank}"
 
     def seems_one_host(self) -> bool:
-        """Whether to try shared memory alone, which opens no port. Attaching is the proof."""
-        hosts = dict.fromkeys(address.host for address in self.addresses)
+        """Returns whether to try shared memory alone, which opens no port. It is only a guess."""
+        hosts = {address.host for address in self.addresses}
         are_all_known = len(self.addresses) == self.size
         return self.one_host or (are_all_known and all(map(_is_this_host, hosts)))
 
     def task(self, rank: int) -> tuple[str, int]:
-        """TensorFlow's job name and task index for a worker."""
+        """Returns TensorFlow's job name and task index for a worker."""
         if self.is_evaluator:
             return "evaluator", 0
         if self.chief_job:

@@ -1,1 +1,1 @@
-"""The Communicator and its engines."""
+"""Collectives among workers: the ProcessGroup, its Communicator, the engines, compression."""

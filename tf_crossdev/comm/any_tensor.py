@@ -1,4 +1,4 @@
-"""Rounds for tensors that an engine cannot move as they are: ragged, sparse, or of strings."""
+"""Collectives for tensors that an engine cannot move as they are: ragged, sparse, or of strings."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tf_crossdev.comm.communicator import Communicator
 
 
 def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
-    """Each tensor's rows from all workers, in rank order and in one round."""
+    """Returns each tensor's rows from all workers, in rank order, with one collective."""
     if comm.size == 1 or not tensors:
         return list(tensors)
     pieces = [[x] if encoding.is_plain(x) else encoding.encode(x) for x in tensors]
@@ -32,18 +32,18 @@ def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
 
 
 def share(comm: Communicator, value: Any, label: str) -> list[Any]:
-    """Every worker's value, which must suit JSON, by rank."""
+    """Returns every worker's value, by rank. It travels as JSON."""
     (texts,) = gather(comm, [tf.constant([json.dumps(value)])], label)
     return [json.loads(text) for text in texts.numpy()]
 
 
 def from_worker(comm: Communicator, tensors: Sequence[Any], label: str, root: int = 0) -> list[Any]:
-    """Worker `root`'s tensors, whatever the shapes of the others', in one round."""
+    """Returns worker `root`'s tensors, whatever their shapes elsewhere, with one collective."""
     return _from_one(comm, tensors, label, comm.rank == root)
 
 
 def batch_from_one(comm: Communicator, batch: Any, label: str, gives: Any) -> Any:
-    """That of the one worker that `gives`, which may be a tensor."""
+    """Returns the batch of the one worker on which `gives`, a bool or a tensor, is true."""
     return replace_tensors(batch, _from_one(comm, tensors_of(batch), label, gives))
 
 
@@ -63,22 +63,22 @@ def _from_one(comm: Communicator, tensors: Sequence[Any], label: str, gives: Any
 
 def _decoded(vectors: Sequence[tf.Tensor], like: Any) -> Any:
     """Decodes another worker's tensor, after checking the lengths that TensorFlow would trust."""
-    divided = []  # Lengths, and what they must add up to.
+    lengths_and_totals = []
     if like.dtype == tf.string:
-        divided.append((vectors[-2], tf.size(vectors[-1], tf.int64)))
+        lengths_and_totals.append((vectors[-2], tf.size(vectors[-1], tf.int64)))
     if isinstance(like, tf.RaggedTensor):
         *splits, shape = vectors[: like.ragged_rank + 1]
         totals = [*(tf.size(x, tf.int64) - 1 for x in splits[1:]), tf.reduce_sum(shape[:1])]
         for own, total in zip(splits, totals, strict=True):
-            divided += [(own[1:] - own[:-1], total), (own[:1], 0), (own[-1:], total)]
-    if divided:
-        fit = tf.stack([size_checks.add_up(*pair) for pair in divided])
+            lengths_and_totals += [(own[1:] - own[:-1], total), (own[:1], 0), (own[-1:], total)]
+    if lengths_and_totals:
+        fit = tf.stack([size_checks.add_up(*pair) for pair in lengths_and_totals])
         vectors = size_checks.required(fit, "lengths that do not fit its values", vectors)
     return encoding.decode(iter(vectors), like)
 
 
 def broadcast(comm: Communicator, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:
-    """Worker 0's dense tensors, of numbers or strings. Shapes must agree."""
+    """Returns worker 0's dense tensors, of numbers or strings. Shapes must agree."""
     if comm.size == 1 or not tensors:
         return list(tensors)
     numbers = [x if encoding.is_plain(x) else tf.strings.length(x) for x in tensors]

@@ -1,4 +1,4 @@
-"""The narrow interface between the reductions and the engines that move tensors."""
+"""The Communicator: the interface for collectives, which every engine implements."""
 
 import abc
 import contextlib
@@ -12,7 +12,7 @@ from tf_crossdev._util.tensors.arithmetic import require_numbers
 from tf_crossdev._util.tensors.rows import any_rows
 from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.comm import size_checks
-from tf_crossdev.errors import CrossDevError
+from tf_crossdev.errors import CrossDevError, Fault
 
 MAX_TENSORS = 65536
 
@@ -24,33 +24,29 @@ class Gathered(NamedTuple):
     rows: tf.Tensor  # int64[tensors, workers]: how many rows each worker gave.
 
 
-class Pending(NamedTuple):
+class PendingAllReduce(NamedTuple):
     """An all-reduce in a graph that may still be under way."""
 
     started: list[tf.Tensor]  # These are ready once it has begun, without waiting for the network.
     result: Callable[[list[tf.Operation]], list[tf.Tensor]]  # Waits only after those ops have run.
 
 
-# An all-reduce with the signature of `Communicator.all_reduce`, for the stretch between hosts.
+# A function like `Communicator.all_reduce`, such as a compressing one, to use between hosts.
 Crossing = Callable[..., list[tf.Tensor]]
 
 
 class Communicator(abc.ABC):
-    """Rounds among a group of workers, in eager mode and in graphs.
+    """Collectives among a group of workers, in eager mode and in graphs.
 
-    Every worker must run the same rounds in the same order. A round's operation, `label`, dtypes
-    and shapes are compared, and a difference fails it on all workers. After a failure every later
-    round fails at once. Results are the same on all workers, bit for bit.
+    Every worker must run the same collectives in the same order. Their operations, labels (see
+    labels.py), dtypes and shapes are compared, and a difference is an error on all workers. After a
+    failure every later collective fails at once. Results are the same on all workers, bit for bit.
     """
 
     engine: str
     rank: int
     size: int
-    local_rank: int = 0  # Among the workers of this host.
-    local_size: int = 1
-    leader: int = 0  # The first of them.
     crosses_hosts: bool = False
-    has_own_gpus: bool = True  # No two workers use the same one.
     host: Any = None  # The ShmCommunicator of this host's workers, if they share memory.
 
     def all_reduce(
@@ -61,7 +57,7 @@ class Communicator(abc.ABC):
         label: str = "",
         crossing: Crossing | None = None,
     ) -> list[tf.Tensor]:
-        """Sums. Sums of floats are divided by `divisor` before they are narrowed to 16 bits.
+        """Returns the sums. Floats are divided by `divisor` before they are narrowed to 16 bits.
 
         `crossing` takes the place of the all-reduce between hosts, or of the whole on one host.
         """
@@ -69,34 +65,32 @@ class Communicator(abc.ABC):
             require_numbers(tensor.dtype)
         with self.own_errors():
             if crossing is None:
-                sums = self._all_reduce(_listed(tensors), divisor, label)
-            else:
-                sums = self._all_reduce_through(crossing, _listed(tensors), divisor, label)
-        return _shaped(sums, tensors)
+                return _shaped(self._all_reduce(_listed(tensors), divisor, label), tensors)
+            sums = self._all_reduce_through(crossing, _listed(tensors), divisor, label)
+            return _shaped(sums, tensors)
 
     def start_all_reduce(
         self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
-    ) -> Pending:
+    ) -> PendingAllReduce:
         """Begins `all_reduce` in a function's graph. All workers ask for results in one order."""
         sums = self.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
-        return Pending([], lambda _: sums)
+        return PendingAllReduce([], lambda _: sums)
 
     def all_reduce_narrow(self, tensors: Tensors, *, label: str = "") -> list[tf.Tensor]:
         """Sums 16-bit floats that must travel as such, even if that means more rounding."""
         with self.own_errors():
-            return _shaped(self._all_reduce_narrow(_listed(tensors), 1, label), tensors)
+            return _shaped(self._all_reduce_narrow(_listed(tensors), label), tensors)
 
     def all_gather(self, tensors: Tensors, *, label: str = "", optional: bool = False) -> Gathered:
         """Joins tensors along their first dimension, whose length may differ between workers.
 
-        If some worker meanwhile starts a round that is not optional, an optional one is called
-        off without disturbing it. Then no rows come back, and all counts are -1.
+        If some worker meanwhile starts a collective that is not optional, an optional one is
+        cancelled without disturbing it. Then no rows come back, and all counts are -1.
         """
         if any(tensor.shape.rank == 0 for tensor in tensors):
             raise ValueError("A scalar has no rows to gather; give it a dimension first.")
         with self.own_errors():
-            results, rows = self._all_gather(_listed(tensors), optional, label)
-        return self._gathered(results, rows, tensors)
+            return self._gathered(*self._all_gather(_listed(tensors), optional, label), tensors)
 
     def all_to_all(self, tensors: Tensors, counts: Any, *, label: str = "") -> Gathered:
         """Sends each worker its own rows. They lie in the order of their receivers.
@@ -115,24 +109,24 @@ class Communicator(abc.ABC):
         return Gathered(list(results), rows)
 
     def broadcast(self, tensors: Tensors, *, root: int = 0, label: str = "") -> list[tf.Tensor]:
-        """Worker `root`'s tensors. The others pass tensors of the same shapes."""
+        """Returns worker `root`'s tensors. The others pass tensors of the same shapes."""
         if not 0 <= root < self.size:
             raise ValueError(f"There is no worker {root} among {self.size} to broadcast from.")
         with self.own_errors():
             return _shaped(self._broadcast(_listed(tensors), root, label), tensors)
 
     def count(self, numbers: Sequence[int], label: str) -> list[int]:
-        """Sums a few of Python's integers, at once."""
+        """Sums a few Python integers, eagerly."""
         own = tf.constant(np.array(numbers, np.int64))
         return list(self.all_reduce([own], label=label)[0].numpy().tolist())
 
-    def barrier(self, label: str = "barrier") -> tf.Tensor:
+    def barrier(self, label: str = "a barrier") -> tf.Tensor:
         """Waits for all workers. In a session's graph, run the result."""
         return self.all_reduce([tf.constant([], tf.int32)], label=label)[0]
 
     @contextlib.contextmanager
     def own_errors(self) -> Iterator[None]:
-        """Raises the failure of a round inside as our error, not as TensorFlow's."""
+        """Raises the failure of a collective inside as our error, not as TensorFlow's."""
         try:
             yield
         except tf.errors.OpError:
@@ -140,9 +134,8 @@ class Communicator(abc.ABC):
                 raise failure from None
             raise
         except RuntimeError:
-            # So TensorFlow reports a KeyboardInterrupt that came while it built its own error.
-            failure = self.failure()
-            if type(failure) is CrossDevError and " was interrupted in " in str(failure):
+            # TensorFlow turns Ctrl-C into this if it comes while it builds an error of its own.
+            if (failure := self.failure()) and failure.fault is Fault.INTERRUPTED:
                 raise KeyboardInterrupt from None
             raise
 
@@ -160,7 +153,7 @@ class Communicator(abc.ABC):
     def _all_to_all(
         self, tensors: list[tf.Tensor], counts: tf.Tensor, label: str
     ) -> tuple[Tensors, tf.Tensor]:
-        """For an engine that has nothing better: every worker gets all, and keeps its own."""
+        """Gathers all rows and keeps this worker's, for an engine that has no all-to-all."""
         (*joined, everyones), _ = self.all_gather([*tensors, counts[None]], label=label)
         fit = size_checks.add_up(
             tf.reshape(tf.transpose(everyones, [1, 0, 2]), [len(tensors), -1]),
@@ -180,26 +173,26 @@ class Communicator(abc.ABC):
     ) -> Tensors:
         return crossing(self, tensors, divisor=divisor, label=label)
 
-    def _all_reduce_narrow(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
-        return self._all_reduce(tensors, divisor, label)
+    def _all_reduce_narrow(self, tensors: list[tf.Tensor], label: str) -> Tensors:
+        return self._all_reduce(tensors, 1, label)
 
-    # An engine that never waits has nothing to do in the rest.
+    # The defaults below suit an engine that never waits.
 
     def failure(self) -> CrossDevError | None:
-        """Why rounds fail, if they do."""
+        """Returns the error that has ended this group's collectives, if any."""
         return None
 
     def abort(self, error: CrossDevError) -> None:  # noqa: B027
-        """Fails the round in progress and all later ones. Any thread may call it."""
+        """Fails the collective in progress and all later ones. Any thread may call it."""
 
     def set_timeout(self, seconds: float) -> None:  # noqa: B027
-        """How long a round waits for a worker that is alive, if the engine itself can tell."""
+        """Sets how long to wait for a worker that is alive, if the engine itself can tell."""
 
     def use_gpu(self, device: str) -> None:  # noqa: B027
-        """Says that this worker's sums are best made on that device, if the engine can."""
+        """Asks the engine to sum on that device, which no other worker uses, if it can."""
 
     def progress(self) -> Progress:
-        """Any thread may call it."""
+        """Returns counts of the work so far. Any thread may call it."""
         return Progress(waited=[0.0] * self.size)
 
     def stats(self) -> dict[str, Any]:
@@ -219,7 +212,7 @@ class Communicator(abc.ABC):
 
 def _listed(tensors: Tensors) -> list[tf.Tensor]:
     if not 0 < len(tensors) <= MAX_TENSORS:
-        raise ValueError(f"A round takes 1 to {MAX_TENSORS} tensors, not {len(tensors)}.")
+        raise ValueError(f"A collective takes 1 to {MAX_TENSORS} tensors, not {len(tensors)}.")
     return list(tensors)
 
 

@@ -29,7 +29,7 @@ class TwoBit:
 
 
 class Residuals:
-    """What quantising has left over, under keys that the caller gives."""
+    """The quantization errors that are added to the next step's values, by the caller's keys."""
 
     def __init__(self, threshold: float) -> None:
         self.threshold = float(threshold)
@@ -56,20 +56,17 @@ class Residuals:
 class Compressor:
     def __init__(self, compression: Any) -> None:
         self._kind: Any = TwoBit() if compression == "2bit" else compression
+        self.residuals: Residuals | None = None
         if isinstance(self._kind, TwoBit):
-            self._residuals = Residuals(self._kind.threshold)
+            self.residuals = Residuals(self._kind.threshold)
         elif not isinstance(compression, str) or compression not in _NARROW:
             raise ValueError(
                 'compression must be None, "fp16", "bf16", "2bit" or a '
                 f"tf_crossdev.compression.TwoBit, not {compression!r}."
             )
 
-    @property
-    def residuals(self) -> Residuals | None:
-        return self._residuals if isinstance(self._kind, TwoBit) else None
-
     def crossing(self, keys: Sequence[Hashable | None], scale: Any = None) -> Crossing:
-        """An all-reduce that compresses the floating-point tensors that have a key.
+        """Returns an all-reduce that compresses the floating-point tensors that have a key.
 
         `scale()` is the factor that loss scaling has put on them. Thresholds and residuals are in
         units of the true gradient, since that factor is large and changes.
@@ -81,49 +78,40 @@ class Compressor:
             chosen = {
                 i: x for i, x in enumerate(tensors) if keys[i] is not None and x.dtype.is_floating
             }
-            if isinstance(self._kind, TwoBit):  # A residual needs a fixed shape.
+            if self.residuals:  # A residual needs a fixed shape.
                 chosen = {i: x for i, x in chosen.items() if x.shape.num_elements()}
             rest = {i: x for i, x in enumerate(tensors) if i not in chosen}
-            label = f"{label}, as {self._kind}"
+            label = f"{label}\tcompression={self._kind!r}"
             sums: dict[int, tf.Tensor] = {}
             if rest:
                 exact = comm.all_reduce(list(rest.values()), divisor=divisor, label=label)
                 sums.update(zip(rest, exact, strict=True))
             if chosen:
                 own = list(chosen.values())
-                if isinstance(self._kind, TwoBit):
+                if self.residuals:
                     factor = 1.0 if scale is None else scale()
                     own = [scaled(x, 1 / factor) for x in own]
-                    rough = self._two_bit(comm, own, [keys[i] for i in chosen], label)
-                    rough = [scaled(x, factor) for x in rough]
+                    totals = _two_bit(comm, self.residuals, own, [keys[i] for i in chosen], label)
+                    totals = [scaled(x, factor) for x in totals]
                 else:
-                    rough = self._narrow(comm, own, label)
-                sums.update(
-                    (i, x if divisor == 1 else x / divisor)
-                    for i, x in zip(chosen, rough, strict=True)
-                )
+                    narrow = [tf.cast(x, _NARROW[self._kind]) for x in own]
+                    totals = comm.all_reduce_narrow(narrow, label=label)
+                for i, total in zip(chosen, totals, strict=True):
+                    total = tf.cast(total, tensors[i].dtype)
+                    sums[i] = total if divisor == 1 else total / divisor
             return [sums[i] for i in range(len(tensors))]
 
         return all_reduce
 
-    def _narrow(self, comm: Communicator, tensors: Tensors, label: str) -> list[tf.Tensor]:
-        sums = comm.all_reduce_narrow(
-            [tf.cast(x, _NARROW[self._kind]) for x in tensors], label=label
-        )
-        return [tf.cast(total, x.dtype) for total, x in zip(sums, tensors, strict=True)]
 
-    def _two_bit(
-        self, comm: Communicator, tensors: Tensors, keys: Sequence[Hashable], label: str
-    ) -> list[tf.Tensor]:
-        codes = packing.pack(
-            [self._residuals.codes(*pair) for pair in zip(keys, tensors, strict=True)]
-        )
-        shapes = [x.shape.as_list() for x in tensors]
-        (words,), _ = comm.all_gather(
-            [quantization.pack_codes(codes)[None]], label=f"{label} {shapes}"
-        )
-        total = quantization.sum_codes(words, codes.shape[0])
-        return [
-            tf.cast(steps, x.dtype) * self._residuals.threshold
-            for steps, x in zip(packing.unpack(total, tensors), tensors, strict=True)
-        ]
+def _two_bit(
+    comm: Communicator, residuals: Residuals, tensors: Tensors, keys: Sequence[Hashable], label: str
+) -> list[tf.Tensor]:
+    codes = packing.pack([residuals.codes(*pair) for pair in zip(keys, tensors, strict=True)])
+    label += f"\tshapes {[x.shape.as_list() for x in tensors]}"
+    (words,), _ = comm.all_gather([quantization.pack_codes(codes)[None]], label=label)
+    total = quantization.sum_codes(words, codes.shape[0])
+    return [
+        tf.cast(steps, x.dtype) * residuals.threshold
+        for steps, x in zip(packing.unpack(total, tensors), tensors, strict=True)
+    ]

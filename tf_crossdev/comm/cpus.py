@@ -7,17 +7,17 @@ import tensorflow as tf
 from tf_crossdev._util import log
 from tf_crossdev.cluster import cores, cpu_quota
 from tf_crossdev.cluster.control import schemas
-from tf_crossdev.cluster.control.rendezvous import Generation
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
 
-_PLACE = schemas.tuple_of(schemas.integer(), schemas.anything)
+_FIRST_CPU_AND_CGROUP = schemas.tuple_of(schemas.integer(), schemas.anything)
 
 
-def divide(generation: Generation) -> int:
+def divide(rendezvous: Rendezvous) -> int:
     """Returns this worker's number of CPUs. All workers call it, before TensorFlow starts."""
     cores.schedule_as_batch()
     usable, limit = cores.usable(), cpu_quota.find()
-    everyones = generation.share("cpus", [usable[0], limit and limit.group], _PLACE)
-    here = [everyones[rank] for rank in generation.own_host]
+    everyones = rendezvous.share("cpus", [usable[0], limit and limit.group], _FIRST_CPU_AND_CGROUP)
+    here = [everyones[rank] for rank in rendezvous.own_host]
     count = max(1, len(usable) // sum(first == usable[0] for first, _ in here))
     if limit is None:
         return count

@@ -9,6 +9,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_crossdev._util import log
+from tf_crossdev.cluster.control import schemas
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
+
+_OFFER = schemas.tuple_of(schemas.list_of(schemas.text), schemas.boolean)
+
 
 class Offer(NamedTuple):
     """The GPUs that a worker could use, by names that mean the same in all processes.
@@ -17,16 +23,27 @@ class Offer(NamedTuple):
     """
 
     gpus: Sequence[str] = ()
-    is_chosen: bool = False  # By the user, so they are not divided further.
+    is_chosen: bool = False  # Whether the user has chosen them, so that they are not divided.
+
+
+def take_share(rendezvous: Rendezvous, offer: Offer) -> tuple[list[str], bool]:
+    """Returns this worker's GPUs, and whether every worker has GPUs to itself."""
+    everyones = rendezvous.share("gpus", [list(offer.gpus), offer.is_chosen], _OFFER)
+    shares = [divide([Offer(*everyones[rank]) for rank in host]) for host in rendezvous.hosts]
+    here = shares[rendezvous.hosts.index(rendezvous.own_host)]
+    own = here[rendezvous.own_host.index(rendezvous.rank)]
+    if own and not offer.is_chosen:
+        open_only(own, with_others=not have_one_owner(here))
+    return own, all(map(have_one_owner, shares))
 
 
 def divide(offers: Sequence[Offer]) -> list[list[str]]:
-    """Each worker's GPUs. Those that see the same ones get equal shares, and at least one each."""
-    rivals, taken, shares = Counter(frozenset(x.gpus) for x in offers), Counter[object](), []
+    """Returns each worker's GPUs. Those that see the same get equal shares, of at least one."""
+    sharers, taken, shares = Counter(frozenset(x.gpus) for x in offers), Counter[object](), []
     for gpus, is_chosen in offers:
         key = frozenset(gpus)
         if gpus and not is_chosen:
-            each = max(1, len(gpus) // rivals[key])
+            each = max(1, len(gpus) // sharers[key])
             first = taken[key] * each % len(gpus)
             gpus = gpus[first : first + each]
         taken[key] += 1
@@ -51,7 +68,7 @@ def visible() -> dict[str, tf.config.PhysicalDevice]:
 
 
 def by_logical_index() -> list[str]:
-    """For each of TensorFlow's devices `/gpu:i`, the GPU that it lies on."""
+    """Returns the GPU that each of TensorFlow's devices `/gpu:i` lies on."""
     return [
         gpu
         for gpu, device in visible().items()
@@ -59,8 +76,8 @@ def by_logical_index() -> list[str]:
     ]
 
 
-def open_only(own: Sequence[str], *, with_others: bool) -> str | None:
-    """Keeps TensorFlow from taking the memory of other workers. Says so if it is too late."""
+def open_only(own: Sequence[str], *, with_others: bool) -> None:
+    """Keeps TensorFlow from taking the memory of other workers. Warns if it is too late."""
     devices = [device for gpu, device in visible().items() if gpu in own]
     try:
         tf.config.set_visible_devices(devices, "GPU")
@@ -69,15 +86,14 @@ def open_only(own: Sequence[str], *, with_others: bool) -> str | None:
                 tf.config.experimental.set_memory_growth(device, True)
     except RuntimeError:
         if os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") != "true":
-            return (
+            log.warning(
                 "TensorFlow has already started, and may hold all the memory of GPUs that other "
                 "workers need. Make the strategy first, or set TF_FORCE_GPU_ALLOW_GROWTH=true."
             )
-    return None
 
 
 def _identity(index: int) -> str:
-    """A scheduler that confines each worker to its own GPUs numbers them from 0 for each."""
+    """Returns a GPU's name. An index will not do: a scheduler counts from 0 for each worker."""
     with contextlib.suppress(OSError, AttributeError):  # They are not NVIDIA's.
         cuda, device, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), (ctypes.c_char * 16)()
         failed = cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), index)

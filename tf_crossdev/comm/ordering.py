@@ -1,4 +1,4 @@
-"""Keeps a Communicator's rounds in program order, which TensorFlow by itself does not."""
+"""Keeps a Communicator's collectives in program order, which TensorFlow by itself does not."""
 
 import functools
 import itertools
@@ -12,11 +12,11 @@ from tf_crossdev._util import _tf
 
 
 class Order:
-    """Hands every round the same resource handle.
+    """Hands every collective the same resource handle.
 
     A `tf.function` runs the ops that touch one resource in the order they were traced, through
-    nested functions and control flow. A session's graph does not, so there each round gets a
-    control dependency on the one before.
+    nested functions and control flow. A session's graph does not, so there each collective gets
+    a control dependency on the one before.
     """
 
     def __init__(self) -> None:
@@ -27,30 +27,30 @@ class Order:
         with tf.init_scope(), tf.device(None):
             return _new_handle(_tf.anonymous_name())
 
-    def run(self, start_round: Callable[[tf.Tensor], Any]) -> Any:
-        """Calls `start_round(handle)`, which returns a structure of tensors."""
+    def run(self, start: Callable[[tf.Tensor], Any]) -> Any:
+        """Calls `start(handle)`, which returns a structure of tensors."""
         if tf.executing_eagerly():
-            return start_round(self._handle)  # Eager ops follow their resource to its device.
+            return start(self._handle)  # Eager ops follow their resource to its device.
         graph = tf.compat.v1.get_default_graph()
         handle = self._handle_in(graph)
         with tf.device("/device:CPU:0"):
             if graph.building_function:
-                return start_round(handle)
+                return start(handle)
             previous = graph.get_collection_ref((self, "previous"))
             with tf.control_dependencies(previous):
-                results = start_round(handle)
+                results = start(handle)
             previous[:] = tf.nest.flatten(results)
             return results
 
-    def enclose(self, start_round: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
-        """For a round, in a graph, whose ops cannot take the handle: two that can go around it."""
+    def enclose(self, start: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+        """Orders ops that cannot take the handle, by putting them between two that do."""
 
         def touch(handle: tf.Tensor) -> tf.Operation:
             return tf.raw_ops.AssignVariableOp(resource=handle, value=0)
 
         def enclosed(handle: tf.Tensor) -> list[tf.Tensor]:
             with tf.control_dependencies([touch(handle)]):
-                results = start_round()
+                results = start()
             with tf.control_dependencies(results):
                 touch(handle)
             return results
@@ -73,7 +73,7 @@ class Order:
         return _captured_by(graph, handle)
 
     def _chain_when_built(self, graph: tf.Graph, handle: tf.Tensor) -> None:
-        """TensorFlow orders nothing in the function that it builds for a tape's gradient."""
+        """Adds control edges, which TensorFlow leaves out of the function for a tape's gradient."""
 
         def chain() -> None:
             self._unchained.discard(graph)
@@ -88,12 +88,12 @@ class Order:
 
 
 def _captured_by(function: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
-    """The one placeholder that stands for `handle` in a function, for all who capture it there."""
+    """Returns the one placeholder that stands for `handle` in a function, whoever captures it."""
     captures, outer = function.function_captures, function.outer_graph
     nested = function.is_control_flow_graph and outer.building_function
     if nested and id(handle) not in captures.by_val_internal:
-        # The gradient of a cond or a loop can capture only what the function around it has. That
-        # of a function must not, or it would get the handle as a resource of another name.
+        # The gradient of a cond or a loop can capture only what the function around it has. The
+        # gradient of a function must not, or it would get the handle under another name.
         source = _captured_by(outer, handle)
         placeholder = function.capture(source)
         captures.pop(id(source))

@@ -1,33 +1,90 @@
-"""Shares one group of workers among all its users in this process."""
+"""The state of a group of workers, which all its users in this process share."""
 
 import atexit
 import contextlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tf_crossdev._util import _tf
-from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster
+from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster, cores
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
+from tf_crossdev.cluster.control.watchdog import Watchdog
 from tf_crossdev.cluster.spec import ENGINES
+from tf_crossdev.comm import cpus, engine_choice, gpus
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.comm.engine_choice import Group, Wishes, connect
+from tf_crossdev.comm.engine_choice import EngineRequest
 from tf_crossdev.comm.engines.collective import SessionCommunicator
-from tf_crossdev.comm.gpus import Offer
+from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.errors import CrossDevError
 
-_NO_GPUS = Offer()
+_NO_GPUS = gpus.Offer()
 _lock = threading.Lock()
-_groups: dict[Cluster, Group] = {}
-_users: Counter[Group] = Counter()
+_shared: dict[Cluster, "ProcessGroup"] = {}
+
+
+class ProcessGroup:
+    """One generation of a job's workers, as one of them sees it. Making it waits for them all.
+
+    Users reach it through a `Membership`, so that the next generation can take its place.
+    """
+
+    def __init__(
+        self, cluster: Cluster, request: EngineRequest, offer: gpus.Offer, timeout: float
+    ) -> None:
+        self.cluster, self.request, self.timeout = cluster, request, timeout
+        self.rank, self.size = cluster.rank, cluster.size
+        self.is_chief = cluster.rank == 0 and not cluster.is_evaluator
+        self.users: set[Membership] = set()  # The last one to close leaves the group.
+        self.generation = 1
+        self.own_host = [self.rank]  # The ranks of this host's workers.
+        self.cpus = len(cores.usable())  # How many this worker has to itself.
+        self.gpus: Sequence[str] = ()  # This worker's, if the workers have divided any.
+        self.has_own_gpus = True  # Whether no two workers use the same one.
+        self._watchdog: Watchdog | None = None
+        self.comm: Communicator = LocalCommunicator()
+        if _needs_rendezvous(cluster, request):
+            self._connect(offer)
+        elif cluster.size > 1:
+            self.comm = SessionCommunicator(cluster, timeout)
+
+    def _connect(self, offer: gpus.Offer) -> None:
+        local = engine_choice.can_meet_locally(self.cluster, self.request)
+        self._channel = channel = Rendezvous(self.cluster, self.timeout, local=local)
+        self.generation, self.own_host = channel.generation, channel.own_host
+        with channel.closed_on_error():
+            self.cpus = cpus.divide(channel)
+            self.gpus, self.has_own_gpus = gpus.take_share(channel, offer)
+            self.comm, network = engine_choice.connect(channel, self.request, self.has_own_gpus)
+        if self.comm.engine == "shm":  # The shared memory itself tells who is late or dead.
+            channel.close(linger=self.timeout)
+            self.comm.set_timeout(self.timeout)
+        else:
+            self._watchdog = Watchdog(channel, self.comm, network)
+
+    @property
+    def local_rank(self) -> int:
+        return self.own_host.index(self.rank)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        if self._watchdog is None:
+            self.comm.set_timeout(seconds)
+        else:
+            self._channel.timeout = seconds
+
+    def close(self) -> None:
+        """Leaves the group, whoever still uses it."""
+        self.users.clear()
+        if _shared.get(self.cluster) is self:
+            del _shared[self.cluster]
+        if self._watchdog is not None:
+            self._watchdog.leave()
+        self.comm.close()
 
 
 class Membership:
-    """One user's hold on a group. The last `close()` in the process leaves the group."""
-
-    _cluster: Cluster
-    _group: Group
-    _closed: bool
+    """One user's reference to the `current` group. Keep this, and not the group or its fields."""
 
     def __init__(
         self,
@@ -36,7 +93,7 @@ class Membership:
         timeout: float = 600.0,
         *,
         hierarchical: bool = True,
-        offer: Offer = _NO_GPUS,
+        offer: gpus.Offer = _NO_GPUS,
     ) -> None:
         if engine == "auto":
             engine = os.environ.get(ENGINE_VARIABLE, "").strip().lower() or "auto"
@@ -46,34 +103,19 @@ class Membership:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         if not isinstance(hierarchical, bool):
             raise ValueError(f"hierarchical must be True or False, not {hierarchical!r}.")
-        self._cluster, self._closed = cluster, False
-        wishes, seconds = Wishes(engine, hierarchical), float(timeout)
-        in_session = not _tf.executing_eagerly_outside_functions()
-        if cluster.size == 1:
-            self._group = connect(cluster, wishes, offer, seconds)
-        elif in_session and engine == "collective":
-            self._group = Group(SessionCommunicator(cluster, seconds), wishes)
-        else:
-            self._group = _join(cluster, wishes, offer, seconds)
+        request, self._is_closed = EngineRequest(engine, hierarchical), False
+        is_shared = _needs_rendezvous(cluster, request)
+        with _lock if is_shared else contextlib.nullcontext():
+            make = _shared_group if is_shared else ProcessGroup
+            self.current: ProcessGroup = make(cluster, request, offer, float(timeout))
+            self.current.users.add(self)
 
     @property
     def comm(self) -> Communicator:
-        return self._group.comm
-
-    @property
-    def cpus(self) -> int:
-        return self._group.cpus
-
-    @property
-    def gpus(self) -> Sequence[str]:
-        return self._group.gpus
-
-    @property
-    def is_chief(self) -> bool:
-        return self.comm.rank == 0 and not self._cluster.is_evaluator
+        return self.current.comm
 
     def require_open(self) -> None:
-        if self._closed:
+        if self._is_closed:
             raise CrossDevError(
                 "This object is closed; make a new one to reduce again. A model can still be "
                 "used inside its strategy's alone()."
@@ -81,7 +123,7 @@ class Membership:
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:
-        """For the rest of a constructor, which gives its caller nothing to close if it fails."""
+        """Encloses the rest of a constructor, whose caller has nothing to close if it fails."""
         try:
             yield
         except BaseException:
@@ -90,38 +132,38 @@ class Membership:
 
     def close(self) -> None:
         with _lock:
-            if not self._closed and self._group in _users:
-                _users[self._group] -= 1
-                if not _users[self._group]:
-                    _leave(self._cluster, self._group)
-            self._closed = True
+            self._is_closed = True
+            if self.current.users == {self}:
+                self.current.close()
+            self.current.users.discard(self)
 
 
-def _join(cluster: Cluster, wishes: Wishes, offer: Offer, timeout: float) -> Group:
-    with _lock:
-        group = _groups.get(cluster)
-        if group is not None and group.comm.failure():
-            _leave(cluster, group)
-            group = None
-        if group is None:
-            group = _groups[cluster] = connect(cluster, wishes, offer, timeout)
-        elif wishes.engine not in ("auto", group.wishes.engine, *group.comm.engine.split("+")):
-            raise CrossDevError(
-                f"This process already works with this cluster over {group.comm.engine!r}, so it "
-                f"cannot use engine={wishes.engine!r} as well. Close what it made earlier."
-            )
-        group.set_timeout(timeout)
-        _users[group] += 1
-        return group
+def _needs_rendezvous(cluster: Cluster, request: EngineRequest) -> bool:
+    """A lone worker needs none, and neither does a session's graph for servers that run already."""
+    in_session = not _tf.executing_eagerly_outside_functions()
+    return cluster.size > 1 and not (in_session and request.engine == "collective")
 
 
-def _leave(cluster: Cluster, group: Group) -> None:
-    del _users[group], _groups[cluster]
-    group.close()
+def _shared_group(
+    cluster: Cluster, request: EngineRequest, offer: gpus.Offer, timeout: float
+) -> ProcessGroup:
+    """Returns this process's group for the cluster, or a new one if that has failed."""
+    if cluster in _shared and _shared[cluster].comm.failure():
+        _shared[cluster].close()
+    if cluster not in _shared:
+        _shared[cluster] = ProcessGroup(cluster, request, offer, timeout)
+    group = _shared[cluster]
+    if request.engine not in ("auto", group.request.engine, *group.comm.engine.split("+")):
+        raise CrossDevError(
+            f"This process already works with this cluster over {group.comm.engine!r}, so it "
+            f"cannot use engine={request.engine!r} as well. Close what it made earlier."
+        )
+    group.set_timeout(timeout)
+    return group
 
 
 @atexit.register
 def leave_all() -> None:
-    """Lets the peers tell an exit from a crash."""
-    for cluster, group in list(_groups.items()):
-        _leave(cluster, group)
+    """Closes all groups, so that the other workers can tell an exit from a crash."""
+    for group in list(_shared.values()):
+        group.close()

@@ -24,7 +24,7 @@ def required(holds: tf.Tensor, what: str, tensors: Sequence[tf.Tensor]) -> list[
 
 
 def add_up(counts: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
-    """Says whether `counts` are in range and add up to `totals`, along their last axis."""
+    """Returns whether `counts` are in range and add up to `totals`, along their last axis."""
     counts, totals = tf.cast(counts, tf.int64), tf.cast(totals, tf.int64)
     in_range = (counts >= 0) & (counts <= totals[..., None])
     return tf.reduce_all(in_range, -1) & (tf.reduce_sum(counts, -1) == totals)

@@ -1,8 +1,8 @@
 """All-reduce algorithms, as ordinary ops on per-device tensors.
 
 Each takes one vector for each device, and those devices, and returns the sum on each device.
-Every element is added up once and then copied, or added in mirror image, so all copies are equal
-bit for bit. TensorFlow moves a tensor wherever an op on another device reads it.
+Every element is added up once and then copied, or added in the same order on two devices, so all
+copies are equal bit for bit. TensorFlow moves a tensor to any device whose op reads it.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,22 +22,21 @@ def _add(vectors: Vectors, device: Place) -> tf.Tensor:
         return tf.add_n(list(vectors))
 
 
-def _split(vector: tf.Tensor, pieces: int, device: Place) -> list[tf.Tensor]:
-    with on(device):
-        return split(vector, pieces)
-
-
 def _join(pieces: Vectors, device: Place) -> tf.Tensor:
     with on(device):
         return join(pieces) if len(pieces) > 1 else tf.identity(pieces[0])
 
 
 def _split_all(vectors: Vectors, pieces: int, devices: Sequence[Place]) -> list[list[tf.Tensor]]:
-    return [_split(x, pieces, device) for x, device in zip(vectors, devices, strict=True)]
+    results = []
+    for vector, device in zip(vectors, devices, strict=True):
+        with on(device):
+            results.append(split(vector, pieces))
+    return results
 
 
 def ring(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
-    """Each of n chunks goes round once, collecting the sum, and once more, delivering it."""
+    """Passes each of n chunks around the ring twice: to collect the sum, and to deliver it."""
     n = len(devices)
     chunks = _split_all(vectors, n, devices)
     for hop in range(2 * (n - 1)):
@@ -52,7 +51,7 @@ def ring(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
 
 
 def halving_doubling(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
-    """Pairs swap and sum halves, then quarters, and so on, and then retrace their steps.
+    """Reduce-scatters by recursive halving, and then all-gathers by recursive doubling.
 
     Devices beyond the largest power of two hand their vector to a partner and get the sum back.
     """
@@ -73,7 +72,7 @@ def halving_doubling(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tens
 
 
 def sharded(summers: Sequence[Place] | None = None) -> Algorithm:
-    """Each of `summers`, by default the devices themselves, sums one shard of all vectors."""
+    """Returns an algorithm in which each of `summers`, by default each device, sums one shard."""
 
     def algorithm(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
         places = summers or devices
@@ -101,7 +100,7 @@ def nccl(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
 
 
 def side_by_side(algorithm: Algorithm, pieces: int) -> Algorithm:
-    """Cuts the vectors into `pieces` and reduces each by itself."""
+    """Returns an algorithm that cuts the vectors into `pieces`, and reduces each by itself."""
 
     def pieced(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
         parts = _split_all(vectors, pieces, devices)
@@ -112,12 +111,12 @@ def side_by_side(algorithm: Algorithm, pieces: int) -> Algorithm:
 
 
 def on_first(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
-    """Not an all-reduce: the sum stays on the first device. For the first of two levels."""
+    """Sums on the first device and copies nothing back, for the first of two levels."""
     return [_add(vectors, devices[0])]
 
 
 def two_level(groups: Sequence[Sequence[int]], within: Algorithm, across: Algorithm) -> Algorithm:
-    """Within each group of positions, then among the groups' first members, then back down."""
+    """Returns an algorithm that sums within groups, then among their leaders, then copies."""
 
     def algorithm(vectors: Vectors, devices: Sequence[Place]) -> list[tf.Tensor]:
         leaders = []

@@ -1,4 +1,4 @@
-"""The contract that all our `CrossDeviceOps` keep. Subclasses say how dense tensors are summed."""
+"""The base class of all our `CrossDeviceOps`. Subclasses say how dense tensors are summed."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def parts_of(value: Any) -> Parts:
 
 
 def mirrored(copies: Copies) -> Any:
-    """As in TensorFlow, a result on one device is not wrapped."""
+    """Returns the copies as a mirrored value. As in TensorFlow, a single one is not wrapped."""
     return copies[0] if len(copies) == 1 else _tf.Mirrored(copies)
 
 
@@ -54,7 +54,7 @@ class Ops(tf.distribute.CrossDeviceOps):
     def reduce(
         self, reduce_op: Any, per_replica_value: Any, destinations: Any, options: Any = None
     ) -> Any:
-        """The SUM or MEAN over all replicas, with a copy on each destination device."""
+        """Returns the SUM or MEAN over all replicas, with a copy on each destination device."""
         mean, places = is_mean(reduce_op), places_of(destinations)
         return mirrored(self._reduce_parts(mean, [parts_of(per_replica_value)], [places])[0])
 
@@ -62,18 +62,18 @@ class Ops(tf.distribute.CrossDeviceOps):
     def batch_reduce(
         self, reduce_op: Any, value_destination_pairs: Iterable[Any], options: Any = None
     ) -> list[Any]:
-        """Like `reduce` for each (value, destinations) pair, but all at once."""
+        """Does what `reduce` does for each (value, destinations) pair, all at once."""
         mean, pairs = is_mean(reduce_op), list(value_destination_pairs)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise ValueError("value_destination_pairs must hold (value, destinations) pairs.")
         targets = [places_of(destinations) for _, destinations in pairs]
         values = [parts_of(value) for value, _ in pairs]
-        extra = self._batch_options([destinations for _, destinations in pairs])
-        return [mirrored(copies) for copies in self._reduce_parts(mean, values, targets, **extra)]
+        sums = self._reduce_batch(mean, values, targets, [to for _, to in pairs])
+        return [mirrored(copies) for copies in sums]
 
     @_tf.unconverted
     def broadcast(self, tensor: Any, destinations: Any) -> Any:
-        """A copy on each destination device. It does not leave the worker."""
+        """Returns a copy on each destination device. It does not leave the worker."""
         if isinstance(tensor, _tf.PerReplica) and len(tensor.values) > 1:
             raise ValueError("broadcast takes one value, not one for each replica.")
         return mirrored(deliver(parts_of(tensor)[:1], places_of(destinations)))
@@ -82,14 +82,14 @@ class Ops(tf.distribute.CrossDeviceOps):
     def gather(
         self, per_replica_value: Any, destinations: Any, axis: int = 0, options: Any = None
     ) -> Any:
-        """All replicas' tensors joined along `axis`, with a copy on each destination device."""
+        """Returns all replicas' tensors joined along `axis`, on each destination device."""
         places = places_of(destinations)
         parts = []
         for part in parts_of(per_replica_value):
             require_gatherable(part)
             with on(place_of(part)):
                 parts.append(rows_first(part, axis))
-        (joined,) = self._gather_rows([parts], places[0], f"axis {axis}")
+        (joined,) = self._gather_rows([parts], places[0], f"a gather along axis {axis}")
         with on(places[0]):
             return mirrored(deliver([rows_first(joined, axis)], places))
 
@@ -99,52 +99,45 @@ class Ops(tf.distribute.CrossDeviceOps):
     batch_reduce_implementation = batch_reduce
     broadcast_implementation = broadcast
 
-    def _batch_options(self, destinations: Sequence[Any]) -> dict[str, Any]:
-        """What a subclass's `_reduce_parts` takes for a batch."""
-        return {}
+    def _reduce_batch(
+        self, mean: bool, values: list[Parts], targets: Targets, destinations: Sequence[Any]
+    ) -> list[Copies]:
+        return self._reduce_parts(mean, values, targets)
 
-    def _reduce_parts(self, mean: bool, values: list[Parts], targets: Targets) -> list[Copies]:
-        return self._reduce_here(mean, values, targets, self._merge_rows)
-
-    def _reduce_here(
-        self, mean: bool, values: list[Parts], targets: Targets, merge_rows: bool
+    def _reduce_parts(
+        self, mean: bool, values: list[Parts], targets: Targets, *, merge_rows: bool | None = None
     ) -> list[Copies]:
         results = []
-        sums = self._sum(values, targets, merge_rows)
+        sums = self._sum(values, targets, self._merge_rows if merge_rows is None else merge_rows)
         for parts, copies, places in zip(values, sums, targets, strict=True):
             divisor, dtype = len(parts) if mean else None, parts[0].dtype
             if mean or dtype != copies[0].dtype:
-                copies = [_where_it_is(finish, copy, divisor, dtype) for copy in copies]
+                copies = [_on_own_device(finish, copy, divisor, dtype) for copy in copies]
             results.append(deliver(copies, places))
         return results
 
     def _sum(self, values: list[Parts], targets: Targets, merge_rows: bool) -> list[Copies]:
-        """Each value's sum over the given parts, in float32 for 16-bit floats."""
+        """Returns each value's sum over the given parts, in float32 for 16-bit floats."""
         sums: dict[int, Copies] = {}
         dense: dict[int, Parts] = {}
         for i, parts in enumerate(values):
             parts = _checked(parts, i)
             if parts[0].dtype.size == 2:
-                parts = [_where_it_is(widen, part) for part in parts]
+                parts = [_on_own_device(widen, part) for part in parts]
             like = next((part for part in parts if isinstance(part, tf.Tensor)), None)
             if like is None:
                 sums[i] = [_sum_sparse(parts, targets[i][0], merge_rows)]
             elif len(parts) == 1:
                 sums[i] = parts
             else:
-                dense[i] = [
-                    x
-                    if isinstance(x, tf.Tensor)
-                    else _where_it_is(sparse.to_dense, x, tf.shape(like, tf.int64))
-                    for x in parts
-                ]
+                dense[i] = [_as_dense(part, like) for part in parts]
         if dense:
             results = self._sum_dense(list(dense.values()), [targets[i] for i in dense])
             sums.update(zip(dense, results, strict=True))
         return [sums[i] for i in range(len(values))]
 
     def _sum_dense(self, values: list[Parts], targets: Targets) -> list[Copies]:
-        """Each value has two or more parts. The sums may be left on any devices."""
+        """Sums values of two or more parts each. The sums may be left on any devices."""
         raise NotImplementedError
 
     def _gather_rows(self, values: list[Parts], place: Place, label: str) -> list[Any]:
@@ -157,14 +150,20 @@ def require_gatherable(part: Any) -> None:
         raise NotImplementedError("IndexedSlices cannot be gathered; reduce them instead.")
 
 
-def _where_it_is(function: Any, value: Value, *arguments: Any) -> Value:
+def _on_own_device(function: Any, value: Value, *arguments: Any) -> Value:
     with on(place_of(value)):
         return function(value, *arguments)
 
 
+def _as_dense(part: Value, like: tf.Tensor) -> Value:
+    if isinstance(part, tf.Tensor):
+        return part
+    return _on_own_device(sparse.to_dense, part, tf.shape(like, tf.int64))
+
+
 def _sum_sparse(parts: Parts, place: Place, merge_rows: bool) -> tf.IndexedSlices:
     if merge_rows and len(parts) > 1:  # Before the rows leave their devices.
-        parts = [_where_it_is(lambda x: sparse.merge(x, sort=False), part) for part in parts]
+        parts = [_on_own_device(lambda x: sparse.merge(x, sort=False), part) for part in parts]
     with on(place):
         joined = sparse.concatenate(parts)
         return sparse.merge(joined) if merge_rows else joined

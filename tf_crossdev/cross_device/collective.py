@@ -11,7 +11,7 @@ from tf_crossdev._util.tensors.arithmetic import finish, require_numbers, with_g
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm import any_tensor, gpus
 from tf_crossdev.comm.communicator import Communicator, Crossing
-from tf_crossdev.comm.compression import Compressor, Residuals
+from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.comm.process_group import Membership
 from tf_crossdev.compiler import overlap
 from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
@@ -25,30 +25,24 @@ class GroupOps(Ops):
 
     def __init__(
         self,
-        membership: Membership,
+        group: Membership,
         local_ops: tf.distribute.CrossDeviceOps,
         merge_rows: bool,
         compressor: Compressor | None = None,
     ) -> None:
         super().__init__(merge_rows)
-        self._membership, self._local_ops, self._compressor = membership, local_ops, compressor
+        self.group, self._local_ops, self._compressor = group, local_ops, compressor
+        self.compresses = compressor is not None
+        self.residuals = None if compressor is None else compressor.residuals
 
     @property
-    def _comm(self) -> Communicator:
-        self._membership.require_open()
-        return self._membership.comm
-
-    @property
-    def compresses(self) -> bool:
-        return self._compressor is not None
-
-    @property
-    def _residuals(self) -> Residuals | None:
-        return None if self._compressor is None else self._compressor.residuals
+    def comm(self) -> Communicator:
+        self.group.require_open()
+        return self.group.comm
 
     @property
     def _num_between_graph_workers(self) -> int:
-        return self._membership.comm.size
+        return self.group.current.size
 
     def _sum_dense(self, values: list[Parts], targets: Targets) -> list[Copies]:
         if isinstance(self._local_ops, Ops):
@@ -70,17 +64,18 @@ class GroupOps(Ops):
         loss_scale: Callable[[], Any] | None = None,
         schedule: overlap.Schedule | None = None,
     ) -> list[Copies]:
-        """Values with `gradient_keys` may be compressed; residuals are kept under those keys.
+        """Reduces over all replicas of all workers.
 
-        With a `schedule`, the values are dense gradients that leave in its buckets.
+        Values with `gradient_keys` may be compressed, and their residuals are kept by those keys.
+        With a `schedule`, the values are dense gradients that are sent in its buckets.
         """
-        comm = self._comm
+        comm = self.comm
         merge_rows = self._merge_rows if merge_rows is None else merge_rows
         if comm.size == 1 or not values:
-            return self._reduce_here(mean, values, targets, merge_rows)
+            return super()._reduce_parts(mean, values, targets, merge_rows=merge_rows)
 
         counts = [len(parts) for parts in values]
-        label = ", ".join(filter(None, ["MEAN" if mean else "SUM", label]))
+        label = label + "\tMEAN" * mean if label else f"a {'MEAN' if mean else 'SUM'} over replicas"
         if max(counts) == 1:  # The engine widens, divides and narrows, all in one pass.
             own, divisor = [parts[0] for parts in values], comm.size if mean else 1
             for value in own:
@@ -89,7 +84,7 @@ class GroupOps(Ops):
             spans = [slice(None)] if schedule is None else schedule.spans()
             here = [self._sum(values[span], targets[span], merge_rows) for span in spans]
             own, divisor = [copies[0] for bucket in here for copies in bucket], 1
-            label += f", replicas a worker: {counts if min(counts) < max(counts) else counts[0]}"
+            label += f"\t{counts if min(counts) < max(counts) else counts[0]} replicas per worker"
 
         def crossing_of(span: slice) -> Crossing | None:
             if self._compressor is None or gradient_keys is None:
@@ -102,7 +97,7 @@ class GroupOps(Ops):
 
         def all_reduce(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
             def backward(_: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
-                return comm.all_reduce(upstream, divisor=divisor, label=f"gradient of {label}")
+                return comm.all_reduce(upstream, divisor=divisor, label=f"the gradient of {label}")
 
             if schedule is None:
                 crossing = crossing_of(slice(None))
@@ -124,14 +119,14 @@ class GroupOps(Ops):
     def _gather_rows(
         self, values: list[Parts], place: Place, label: str, *, differentiable: bool = True
     ) -> list[Any]:
-        comm = self._comm
+        comm = self.comm
         own = super()._gather_rows(values, place, label)
         if not (differentiable and comm.size > 1 and all(map(encoding.is_plain, own))):
             return any_tensor.gather(comm, own, label)
         joined, rows = comm.all_gather(own, label=label)
 
         def backward(places: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
-            sums = comm.all_reduce(upstream, label=f"gradient of a gather, {label}")
+            sums = comm.all_reduce(upstream, label=f"the gradient of {label}")
             return [
                 own_rows(total, rows[i], comm.rank) for i, total in zip(places, sums, strict=True)
             ]
@@ -141,7 +136,7 @@ class GroupOps(Ops):
 
 
 def own_rows(joined: tf.Tensor, rows: tf.Tensor, position: Any) -> tf.Tensor:
-    """Takes one giver's part out of a gathered tensor; `rows` says how much each gave."""
+    """Returns one contributor's rows of a gathered tensor. `rows` says how many each gave."""
     start = tf.reduce_sum(rows[:position])
     return joined[start : start + rows[position]]
 
@@ -150,14 +145,9 @@ class CollectiveAllReduce(GroupOps):
     """Reduces over the devices of all workers. Every worker makes one and calls it alike.
 
     Args:
-      cluster_resolver: Describes the cluster; by default it is read from the environment.
-      devices: This worker's devices; by default its share of the host's GPUs, or else one CPU.
-      engine: What runs between hosts: "auto", "gloo", "collective" or "mpi"; or "shm", which
-        insists on one host.
-      hierarchical: Whether the workers of a host first reduce through shared memory.
+      cluster_resolver, devices, engine, hierarchical, timeout: As for `MultiWorkerStrategy`.
       compression: None, "fp16", "bf16", "2bit" or a `compression.TwoBit`. It applies to the dense
         floating-point values of `batch_reduce`, which is how optimizers sum gradients.
-      timeout: Seconds to wait for a worker that is alive but does not come.
       merge_rows: Whether the duplicate rows of `IndexedSlices` are summed or only concatenated.
     """
 
@@ -174,52 +164,50 @@ class CollectiveAllReduce(GroupOps):
     ) -> None:
         compressor = None if compression is None else Compressor(compression)
         cluster = find_cluster(cluster_resolver)
-        membership, names = join(cluster, devices, engine, hierarchical, timeout)
-        with membership.closed_on_error():
-            super().__init__(membership, choose_the_best(names), merge_rows, compressor)
+        group, names = join(cluster, devices, engine, hierarchical, timeout)
+        with group.closed_on_error():
+            super().__init__(group, choose_the_best(names), merge_rows, compressor)
 
-    def _batch_options(self, destinations: Sequence[Any]) -> dict[str, Any]:
-        """A variable names its gradient; other values are known by their place in the batch."""
-        count = len(destinations)
-        return {
-            "gradient_keys": [
-                getattr(to, "_unique_id", (i, count)) for i, to in enumerate(destinations)
-            ]
-        }
+    def _reduce_batch(
+        self, mean: bool, values: list[Parts], targets: Targets, destinations: Sequence[Any]
+    ) -> list[Copies]:
+        # A gradient is known by its variable, and any other value by its position in the batch.
+        keys = [getattr(to, "_unique_id", (i, len(values))) for i, to in enumerate(destinations)]
+        return self._reduce_parts(mean, values, targets, gradient_keys=keys)
 
     @property
     def rank(self) -> int:
-        return self._membership.comm.rank
+        return self.group.current.rank
 
     @property
     def num_workers(self) -> int:
-        return self._membership.comm.size
+        return self.group.current.size
 
     def stats(self) -> dict[str, Any]:
-        """What the group of workers has done so far, as this worker saw it."""
-        return self._membership.comm.stats()
+        """Returns what the group of workers has done so far, as this worker saw it."""
+        return self.group.comm.stats()
 
     def close(self) -> None:
         """Leaves the group of workers, unless something else in this process still uses it."""
-        self._membership.close()
+        self.group.close()
 
 
 def join(
     cluster: Cluster, devices: Sequence[Any] | None, engine: str, hierarchical: bool, timeout: float
 ) -> tuple[Membership, tuple[str, ...]]:
-    """Joins the cluster's workers, and says which devices this one has."""
+    """Joins the cluster's workers. Returns the group, and this worker's devices."""
     if devices is None:
         offer = gpus.Offer(list(gpus.visible()))
     else:
         offer = gpus.Offer(gpus_under(full_names(devices, "devices")), is_chosen=True)
-    membership = Membership(cluster, engine, timeout, hierarchical=hierarchical, offer=offer)
-    with membership.closed_on_error():
-        comm = membership.comm  # Joining may have renamed the devices.
+    group = Membership(cluster, engine, timeout, hierarchical=hierarchical, offer=offer)
+    with group.closed_on_error():
+        current = group.current  # Joining may have renamed the devices.
         if devices is None:  # A group that was there before may not have divided the GPUs.
-            own = membership.gpus or gpus.divide([offer] * comm.local_size)[comm.local_rank]
-            names = devices_on(own)
+            shares = gpus.divide([offer] * len(current.own_host))
+            names = devices_on(current.gpus or shares[current.local_rank])
         else:
             names = full_names(devices, "devices")
-        if offer.gpus:
-            comm.use_gpu(names[0])
-    return membership, names
+        if offer.gpus and current.has_own_gpus:
+            current.comm.use_gpu(names[0])
+    return group, names

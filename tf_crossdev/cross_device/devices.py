@@ -17,7 +17,7 @@ Place = Any
 
 
 def full_name(device: Any) -> str:
-    """From any spelling. A device that does not exist is refused, except in a session's graph."""
+    """Returns a device's full name. Outside of a session's graph, the device must exist."""
     if isinstance(device, tf.config.LogicalDevice):
         device = device.name
     elif isinstance(device, tf.DeviceSpec):
@@ -60,7 +60,7 @@ def is_gpu(place: Place) -> bool:
 
 
 def task_of(device: str) -> str:
-    """Such as '/job:worker/task:0'."""
+    """Returns a device's task, such as '/job:worker/task:0'."""
     spec = tf.DeviceSpec.from_string(device)
     return str(tf.DeviceSpec(job=spec.job, task=spec.task or 0).to_string())
 
@@ -69,12 +69,10 @@ def place_of(value: Any) -> Place:
     tensor = value.values if isinstance(value, tf.IndexedSlices) else value
     if not tensor.device:
         return tensor
-    return tensor.device if tf.executing_eagerly() else _complete_like_scope(tensor.device)
-
-
-def _complete_like_scope(device: str) -> str:
+    if tf.executing_eagerly():
+        return tensor.device
     eager = _tf.executing_eagerly_outside_functions()
-    return _complete(device, "", _tf.context().host_address_space() if eager else "")
+    return _complete(tensor.device, "", _tf.context().host_address_space() if eager else "")
 
 
 def places_of(destinations: Any) -> list[Place]:
@@ -106,7 +104,7 @@ def copy_to(value: Value, place: Place) -> Value:
 
 
 def deliver(copies: Sequence[Value], places: Sequence[Place]) -> list[Value]:
-    """One copy for each place, from a copy that is already there or else the nearest one."""
+    """Returns a copy for each place, from a copy that is already there or else the nearest one."""
     if len(copies) == 1:
         return [copy_to(copies[0], place) for place in places]
     sources = [(place_of(copy), copy) for copy in reversed(copies)]
@@ -122,13 +120,13 @@ def deliver(copies: Sequence[Value], places: Sequence[Place]) -> list[Value]:
 
 
 def devices_on(own: Sequence[str]) -> tuple[str, ...]:
-    """The devices that lie on those GPUs, or else one CPU."""
+    """Returns the devices that lie on those GPUs, or else one CPU."""
     found = [f"/gpu:{i}" for i, gpu in enumerate(gpus.by_logical_index()) if gpu in own]
     return tuple(map(full_name, found or ["/cpu:0"]))
 
 
 def gpus_under(names: Sequence[str]) -> list[str]:
-    """None, unless all the devices are GPUs of this process."""
+    """Returns the GPUs that the devices lie on, or none unless all are GPUs of this process."""
     known = dict(enumerate(gpus.by_logical_index()))
     found = [is_gpu(x) and known.get(tf.DeviceSpec.from_string(x).device_index) for x in names]
     return list(map(str, found)) if all(found) else []

@@ -1,4 +1,4 @@
-"""Sums a list of dense and sparse values across workers, in one round or three.
+"""Sums a list of dense and sparse values across workers, in one collective or three.
 
 Dense values take one all-reduce. If there are sparse ones, two gathers come first, of all their
 indices and of their rows. From the indices every worker sees alike how much the tables' rows
@@ -6,7 +6,7 @@ overlap. Where that is much, the rows skip the gather and join the all-reduce, a
 just the touched rows.
 
 A worker whose values are all dense knows nothing of the gathers, which are therefore optional:
-when they are called off, or show that some worker holds a value dense, the block is the whole
+when they are cancelled, or show that some worker holds a value dense, the block is the whole
 table.
 """
 
@@ -29,35 +29,35 @@ def sum_across(
     merge_rows: bool,
     label: str,
 ) -> list[Value]:
-    """`all_reduce` is `comm`'s, and divides floats by `divisor`."""
+    """Returns the sums. `all_reduce` runs on `comm`, and divides floats by `divisor`."""
     if not any(isinstance(value, tf.IndexedSlices) for value in values):
         return all_reduce(values)
     # The collective engine serves NCCL, remote sessions, and installations without our library.
     native = comm.engine != "collective"
-    shares = [
-        _Table(value, merge_rows, native) if isinstance(value, tf.IndexedSlices) else _Dense(value)
+    parts = [
+        _Sparse(value, merge_rows, native) if isinstance(value, tf.IndexedSlices) else _Dense(value)
         for value in values
     ]
-    held_dense = tf.constant([[isinstance(share, _Dense) for share in shares]])
+    held_dense = tf.constant([[isinstance(part, _Dense) for part in parts]])
     (*indices, dense_on), counts = comm.all_gather(
-        [*(share.indices for share in shares), held_dense],
-        label=f"indices of {label}",
+        [*(part.indices for part in parts), held_dense],
+        label=f"the indices of {label}",
         optional=True,
     )
     whole = tf.logical_or(counts[0, 0] < 0, tf.reduce_any(dense_on, 0))
-    for i, share in enumerate(shares):
-        if isinstance(share, _Table):
-            share.plan(indices[i], tf.reduce_sum(counts[i, : comm.rank]), whole[i])
+    for i, part in enumerate(parts):
+        if isinstance(part, _Sparse):
+            part.plan(indices[i], tf.reduce_sum(counts[i, : comm.rank]), whole[i])
 
     rows, _ = comm.all_gather(
-        [*(share.rows for share in shares), *(share.height_check for share in shares)],
-        label=f"rows of {label}",
+        [*(part.rows for part in parts), *(part.height_check for part in parts)],
+        label=f"the rows of {label}",
         optional=True,
     )
-    blocks = all_reduce([share.block for share in shares])
+    blocks = all_reduce([part.block for part in parts])
     return [
-        share.result(rows[i], blocks[i], divisor) if isinstance(share, _Table) else blocks[i]
-        for i, share in enumerate(shares)
+        part.result(rows[i], blocks[i], divisor) if isinstance(part, _Sparse) else blocks[i]
+        for i, part in enumerate(parts)
     ]
 
 
@@ -66,7 +66,7 @@ def _no_rows_like(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _height_check(height: tf.Tensor) -> tf.Tensor:
-    """Holds nothing, but its shape makes the round compare the tables' numbers of rows."""
+    """Returns an empty tensor whose shape makes the workers compare their tables' heights."""
     return tf.zeros(tf.concat([tf.zeros([1], tf.int64), tf.cast(height, tf.int64)], 0), tf.bool)
 
 
@@ -78,7 +78,7 @@ class _Dense:
         self.block = tensor
 
 
-class _Table:
+class _Sparse:
     def __init__(self, slices: tf.IndexedSlices, merge_rows: bool, native: bool) -> None:
         self._own = sparse.merge(slices, sort=False, native=native) if merge_rows else slices
         self._merge_rows, self._native = merge_rows, native
@@ -94,8 +94,8 @@ class _Table:
             own = self._positions[own_start : own_start + tf.size(self.indices, tf.int64)]
             own = tf.cast(own, tf.int64)
             # An all-reduce moves each touched row about twice, but needs no sum afterwards.
-            crowded = 2 * tf.size(everyones, tf.int64) >= 3 * tf.size(touched, tf.int64)
-            self._as_block = tf.logical_or(whole, crowded)
+            overlap_much = 2 * tf.size(everyones, tf.int64) >= 3 * tf.size(touched, tf.int64)
+            self._as_block = tf.logical_or(whole, overlap_much)
         else:
             touched, own, self._as_block = everyones, self.indices, whole
         self._touched, own = tf.cond(

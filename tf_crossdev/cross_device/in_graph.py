@@ -16,7 +16,7 @@ _ON_CPUS = ("pscpu", "xring", "pscpu/pscpu")
 _ON_GPUS = ("psgpu", "nccl", "nccl/xring", "nccl/rechd", "nccl/pscpu")
 
 
-class _Entry(NamedTuple):
+class _SpecEntry(NamedTuple):
     algorithm: str
     shards: int
     limit: int
@@ -116,7 +116,7 @@ def _tasks(names: Any) -> list[str]:
     return tasks
 
 
-def _read_spec(spec: Any, usable: Sequence[str], workers: int) -> list[_Entry]:
+def _read_spec(spec: Any, usable: Sequence[str], workers: int) -> list[_SpecEntry]:
     if isinstance(spec, str):
         spec = (spec, workers if "ps" in spec.rpartition("/")[2] else 1, -1)
     several = isinstance(spec, list | tuple) and spec and not isinstance(spec[0], str)
@@ -135,7 +135,7 @@ def _read_spec(spec: Any, usable: Sequence[str], workers: int) -> list[_Entry]:
             raise ValueError(f"The algorithm {name!r} {why}. These would work: {list(usable)}.")
         require_count("shards", shards, 1)
         require_count("limit", limit, -1)
-        entries.append(_Entry(name, shards, limit))
+        entries.append(_SpecEntry(name, shards, limit))
     *limits, last = [entry.limit for entry in entries]
     if last != -1 or -1 in limits or limits != sorted(set(limits)):
         raise ValueError(

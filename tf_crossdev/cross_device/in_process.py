@@ -59,7 +59,7 @@ class PackedOps(Ops):
         self._packing = packing
 
     def _kind_of(self, tensor: tf.Tensor) -> int:
-        """Only tensors of one kind share a pack."""
+        """Returns a number for the tensor's kind. Only tensors of one kind share a pack."""
         return 0
 
     def _algorithm(self, kind: int, devices: Sequence[Place]) -> Algorithm:
@@ -109,7 +109,7 @@ def count_gpus() -> int:
 
 
 def _suits_nccl(devices: Sequence[Place]) -> bool:
-    """NCCL refuses two logical devices, or two MIG slices, of one GPU."""
+    """Returns whether each device is a whole GPU of this process. NCCL cannot share one."""
     return (
         all(map(is_gpu, devices))
         and len({task_of(device) for device in devices}) == 1
@@ -182,7 +182,7 @@ class HierarchicalAllReduce(PackedOps):
 
 
 def choose_the_best(devices: Sequence[Any]) -> tf.distribute.CrossDeviceOps:
-    """The in-process ops that suit these devices."""
+    """Returns the in-process ops that suit these devices."""
     names = full_names(devices, "devices")
     if len({task_of(name) for name in names}) > 1 or (len(names) > 1 and all(map(is_gpu, names))):
         return AllReduce()

@@ -1,4 +1,4 @@
-"""Which strategies the current thread uses without the other workers."""
+"""Tracks the strategies that the current thread uses without the other workers."""
 
 import contextlib
 import contextvars
@@ -28,7 +28,7 @@ def alone(owner: object) -> Iterator[None]:
 
 
 def _cache_key(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """A trace holds its collectives, so a `tf.function` needs one for each set of workers."""
+    """Keys a `tf.function`'s traces by who takes part, since a trace holds its collectives."""
     key, owners = original(*args, **kwargs), _owners.get()
     return key._replace(context=(key.context, owners)) if owners else key
 

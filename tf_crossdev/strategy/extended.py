@@ -1,4 +1,4 @@
-"""The inside of the strategy: TensorFlow's `StrategyExtended` interface on a group of workers."""
+"""Implements TensorFlow's `StrategyExtended` interface on a group of workers."""
 
 import contextlib
 import weakref
@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_crossdev._util import _tf, log
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.compression import Residuals
+from tf_crossdev.comm.process_group import ProcessGroup
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.data import distributing
@@ -34,9 +35,9 @@ class Extended(_tf.MirroredExtended):
         settings: Any,
         divide_input: bool | str,
     ) -> None:
-        """`lone_ops` serve inside `alone()`.
+        """`lone_ops` take the place of `ops` inside `alone()`.
 
-        `scope_hook()` is entered with every scope, and `settings` are for what it plugs in.
+        `scope_hook()` is entered with every scope, and `settings` are for the code it installs.
         """
         _tf.StrategyExtendedV1.__init__(self, strategy)
         self._devices = devices
@@ -55,16 +56,16 @@ class Extended(_tf.MirroredExtended):
 
     @property
     def comm(self) -> Communicator:
-        """Whom this worker works with just now."""
-        return self.ops._comm
+        """The current Communicator. Inside `alone()` it has only this worker."""
+        return self.ops.comm
 
     @property
-    def group_of_workers(self) -> Communicator:
-        """Like `comm`, for what needs no round and so also works after `close()`."""
-        return self.ops._membership.comm
+    def group_of_workers(self) -> ProcessGroup:
+        """The current group. Unlike `comm`, it can still be asked after `close()`."""
+        return self.ops.group.current
 
     def alone(self) -> Any:
-        """A context, or a decorator, for this thread only."""
+        """Returns a context, or a decorator, in which this thread works without the others."""
         return alone.alone(self)
 
     @property
@@ -73,13 +74,13 @@ class Extended(_tf.MirroredExtended):
 
     @property
     def residuals(self) -> Residuals | None:
-        return self.ops._residuals
+        return self.ops.residuals
 
     def warn_once(self, message: str) -> None:
         """Gives a warning that all workers find alike, once for the job."""
         if message not in self._warned:
             self._warned.add(message)
-            log.job_warning(message, self._group_ops._membership.comm.rank)
+            log.job_warning(message, self._group_ops.group.current.rank)
 
     def _scope(self, strategy: tf.distribute.Strategy) -> "_Scope":
         return _Scope(super()._scope(strategy), self.scope_hook)
@@ -103,7 +104,7 @@ class Extended(_tf.MirroredExtended):
 
     def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         strategy = self._container_strategy()
-        with self.running_step(), self.group_of_workers.own_errors():
+        with self.running_step(), self.group_of_workers.comm.own_errors():
             if len(self._devices) == 1:
                 args, kwargs = _tf.distribute_utils.select_replica(0, (args, kwargs))
                 with Replica(strategy, 0), tf.device(self._devices[0]), self._own_random_seed():
@@ -123,7 +124,7 @@ class Extended(_tf.MirroredExtended):
                 return _tf.mirrored_run._call_for_each_replica(strategy, in_thread, args, kwargs)
 
     def _clone(self, function: Any) -> Any:
-        """Replicas cannot meet inside a `tf.function`, so it is moved around them all."""
+        """Returns a `tf.function` around all replicas, since they cannot merge inside of one."""
         if function not in self._clones:
             original = weakref.ref(function)
 
@@ -137,7 +138,7 @@ class Extended(_tf.MirroredExtended):
 
     @contextlib.contextmanager
     def _own_random_seed(self) -> Iterator[None]:
-        """Workers that have set the same global seed must not draw the same numbers."""
+        """Offsets the global seed by the rank, so that workers draw different numbers."""
         eager = tf.executing_eagerly()
         holder = _tf.context() if eager else tf.compat.v1.get_default_graph()
         name = "_seed" if eager else "seed"
@@ -171,7 +172,7 @@ class Extended(_tf.MirroredExtended):
     # Reductions
 
     def _by_replica(self, value: Any) -> Any:
-        """A plain value is what each of the worker's replicas holds."""
+        """Returns a distributed value. A plain one stands for a copy on each local replica."""
         if len(self._devices) == 1 or isinstance(value, tf.distribute.DistributedValues):
             return value
         return _tf.PerReplica([value] * len(self._devices))
@@ -217,14 +218,14 @@ class Extended(_tf.MirroredExtended):
             self.input_latest,
             self._divide_input,
             self.warn_once,
-            self._group_ops._membership.cpus,
+            self._group_ops.group.current.cpus,
             lambda: self.group_of_workers.size,
             self._is_users_input,
         )
 
     @contextlib.contextmanager
     def input_undivided(self) -> Iterator[None]:
-        """For a pipeline that the user has not written, and so cannot change."""
+        """Encloses the use of a pipeline that the user has not written, and so cannot change."""
         before, self._is_users_input = self._is_users_input, False
         try:
             yield
@@ -243,15 +244,13 @@ class Extended(_tf.MirroredExtended):
         context = tf.distribute.InputContext(comm.size, comm.rank, self._num_replicas_in_sync)
         return distributing.from_per_worker(dataset_fn(context), self.input)
 
-    def _make_input_fn_iterator(self, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError(
-            "make_input_fn_iterator is deprecated. Use distribute_datasets_from_function."
-        )
-
     def _make_dataset_iterator(self, *_: Any, **__: Any) -> Any:
         raise NotImplementedError(
-            "make_dataset_iterator is deprecated. Use experimental_distribute_dataset."
+            "make_dataset_iterator and make_input_fn_iterator are deprecated. Use "
+            "experimental_distribute_dataset or distribute_datasets_from_function."
         )
+
+    _make_input_fn_iterator = _make_dataset_iterator
 
     def _experimental_distribute_values_from_function(self, value_fn: Callable[[Any], Any]) -> Any:
         values = []
@@ -263,7 +262,7 @@ class Extended(_tf.MirroredExtended):
                 values.append(value_fn(context))
         return _tf.distribute_utils.regroup(values, always_wrap=True)
 
-    # Who is who
+    # Ranks and replica ids
 
     @property
     def all_replicas(self) -> int:
@@ -295,7 +294,7 @@ class Extended(_tf.MirroredExtended):
 
     @property
     def should_checkpoint(self) -> bool:
-        return self.ops._membership.is_chief
+        return self.group_of_workers.is_chief
 
     @property
     def should_save_summary(self) -> bool:
@@ -303,13 +302,13 @@ class Extended(_tf.MirroredExtended):
 
 
 def current_strategy() -> Any:
-    """The strategy of this thread if it is one of ours, else None."""
+    """Returns the strategy of this thread if it is one of ours, else None."""
     strategy = tf.distribute.get_strategy()
     return strategy if isinstance(strategy.extended, Extended) else None
 
 
 class _Scope:
-    """TensorFlow's scope with the hook's around it. Like the former, it can be entered again."""
+    """TensorFlow's scope inside of the hook's context. It can be entered again, as theirs can."""
 
     def __init__(self, scope: Any, hook: Callable[[], AbstractContextManager[None]]) -> None:
         self._scope, self._hook = scope, hook

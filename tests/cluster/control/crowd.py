@@ -11,18 +11,18 @@ import threading
 import time
 
 from tf_crossdev.cluster import Address, Cluster, free_ports
-from tf_crossdev.cluster.control.rendezvous import Generation
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.control.watchdog import Progress, Watchdog
 
 
 class Waiting:
-    """In place of a Communicator whose round does not finish."""
+    """In place of a Communicator whose collective does not finish."""
 
     def __init__(self):
         self.error, self.failed = None, threading.Event()
 
     def progress(self):
-        return Progress(busy=True, place="round 1")
+        return Progress(busy=True, place="collective 1")
 
     def failure(self):
         return self.error
@@ -35,16 +35,16 @@ class Waiting:
 def work(address, rank, size, together, reports):
     together.wait()
     times = [time.monotonic()]
-    generation = Generation(Cluster((address,), rank, size=size), 300)
-    generation.settle()
+    rendezvous = Rendezvous(Cluster((address,), rank, size=size), 300)
+    rendezvous.finish()
     times.append(time.monotonic())
     comm = Waiting()
-    watchdog = Watchdog(generation.channel, comm, comm, 300)
+    watchdog = Watchdog(rendezvous, comm, comm)
     together.wait()
-    time.sleep(3 * generation.channel.period + 0.5)  # Until all have heard that all stand still.
+    time.sleep(3 * rendezvous.period + 0.5)  # Until all have heard that all stand still.
     before = time.process_time()
-    time.sleep(2)
-    load = (time.process_time() - before) / 2
+    time.sleep(size / 128)
+    load = (time.process_time() - before) / (size / 128)
     together.wait()
     times.append(time.monotonic())
     if rank == size // 2:
@@ -52,7 +52,7 @@ def work(address, rank, size, together, reports):
     comm.failed.wait(120)
     times.append(time.monotonic())
     watchdog.leave()
-    reports.put((rank, [*times, time.monotonic()], load, str(comm.error)))
+    reports.put((rank, [*times, time.monotonic()], load, comm.error))
 
 
 def main(size):
@@ -75,7 +75,10 @@ def main(size):
         "naming": last[3] - min(own[2] for own in times),
         "leaving": last[4] - last[3],
         "load of worker 0": loads[0],
-        "named": sum(f"worker {size // 2} (127.0.0.1) died" in error for error in errors),
+        "named": sum(
+            f"worker {size // 2} (127.0.0.1) died" in str(error) and error.ranks == (size // 2,)
+            for error in errors
+        ),
         "loaded TensorFlow": "tensorflow" in sys.modules,
     }
 

@@ -13,35 +13,36 @@ import sys
 from tf_crossdev.cluster import Address, Cluster
 from tf_crossdev.cluster.control import connections, handshake, messages
 from tf_crossdev.cluster.control.channel import Channel
-from tf_crossdev.cluster.control.server import Board
+from tf_crossdev.cluster.control.coordinator import Coordinator
 from tf_crossdev.cluster.control.watchdog import Progress, Watchdog
 from tf_crossdev.errors import CrossDevError
 
 SIZE = 3
 CLUSTER = Cluster((Address("127.0.0.1", 1),), size=SIZE, secret="not used by any connection")
-SESSION = handshake.Session(b"", b"", b"key", b"key")
+SESSION = handshake.SessionKeys(b"", b"", b"key", b"key")
 HELLO = {"version": messages.VERSION, "rank": 1, "left": ""}
-NEWS = [
-    {"status": {"seen": "0", "state": "moving"}, "came": 0},
-    {"status": {"seen": "4", "state": "away", "place": "round 1"}},
-    {"status": {"seen": "0", "state": "left", "place": "round 1", "rounds": 1}},
-    {"status": {"seen": "0", "state": "failed", "kind": "MismatchError", "why": "because"}},
-    {"error": ["ClusterConfigError", "because"]},
+ERROR = {"fault": 1, "ranks": [2], "text": "because"}
+UPDATES = [
+    {"status": {"seen": "0", "state": "moving"}, "generation": 0},
+    {"status": {"seen": "4", "state": "away", "place": "collective 1"}},
+    {"status": {"seen": "0", "state": "left", "place": "collective 1", "collectives": 1}},
+    {"status": {"seen": "0", "state": "failed", "error": ERROR}},
+    {"error": ERROR},
 ]
-REQUESTS = [{"version": 0, "news": news, "awaits": ""} for news in NEWS]
+REQUESTS = [{"version": 0, "updates": updates, "awaits": ""} for updates in UPDATES]
 ANSWERS = [
-    {"version": 1, "notices": [[k, 2, x] for k, x in news.items()], "gone": [], "silent": [2]}
-    for news in NEWS
+    {"version": 1, "posts": [[k, 2, x] for k, x in updates.items()], "gone": [], "silent": [2]}
+    for updates in UPDATES
 ]
 
 
 @contextlib.contextmanager
-def line_that_receives(text, *, signed=True):
+def connection_that_receives(text, *, signed=True):
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        (connections.Line(theirs, SESSION).send_bytes if signed else theirs.sendall)(text)
+        (connections.Connection(theirs, SESSION).send_bytes if signed else theirs.sendall)(text)
         theirs.shutdown(socket.SHUT_WR)
-        yield connections.Line(ours, SESSION)
+        yield connections.Connection(ours, SESSION)
 
 
 def as_unsigned_bytes(data):
@@ -49,32 +50,35 @@ def as_unsigned_bytes(data):
     taken = []
     with contextlib.suppress(*connections.BROKEN):
         taken.append(handshake.verify("key", handshake.new_greeting(""), data))
-    with contextlib.suppress(*connections.BROKEN), line_that_receives(data, signed=False) as line:
-        taken.append(line.receive(messages.MAX_REQUEST_BYTES))
+    with (
+        contextlib.suppress(*connections.BROKEN),
+        connection_that_receives(data, signed=False) as connection,
+    ):
+        taken.append(connection.receive(messages.MAX_REQUEST_BYTES))
     return len(taken)
 
 
 def as_hello(text):
-    board = Board(CLUSTER, 0, 1)
-    with contextlib.suppress(*connections.BROKEN), line_that_receives(text) as line:
-        board._serve(line, line.receive(connections.MAX_HELLO_BYTES))
-    _require_sound(board)
+    coordinator = Coordinator(CLUSTER, 0, 1)
+    with contextlib.suppress(*connections.BROKEN), connection_that_receives(text) as connection:
+        coordinator._serve(connection, connection.receive(connections.MAX_HELLO_BYTES))
+    _require_valid_answer(coordinator)
 
 
 def as_request(text):
-    board = Board(CLUSTER, 0, 1)
-    with contextlib.suppress(*connections.BROKEN), line_that_receives(text) as line:
-        board._serve(line, HELLO)
-    _require_sound(board)
+    coordinator = Coordinator(CLUSTER, 0, 1)
+    with contextlib.suppress(*connections.BROKEN), connection_that_receives(text) as connection:
+        coordinator._serve(connection, HELLO)
+    _require_valid_answer(coordinator)
 
 
-def _require_sound(board):
+def _require_valid_answer(coordinator):
     """What worker 0 passes on must not make the others drop it."""
-    answer = board.exchange(0, {"version": 0, "news": {}, "awaits": ""})
+    answer = coordinator.exchange(0, {"version": 0, "updates": {}, "awaits": ""})
     assert messages.answer(SIZE)(json.loads(json.dumps(answer)))
 
 
-class _Unmet(Channel):
+class _Unconnected(Channel):
     def _meet(self, local):
         pass
 
@@ -96,15 +100,15 @@ class _Stuck:
 
 
 def as_answer(text):
-    channel = _Unmet(Cluster(CLUSTER.addresses, 1, size=SIZE, secret=CLUSTER.secret), 1)
-    watchdog = _Unstarted(channel, _Stuck(), _Stuck(), 1)
-    with line_that_receives(text) as channel._line:
+    channel = _Unconnected(Cluster(CLUSTER.addresses, 1, size=SIZE, secret=CLUSTER.secret), 1)
+    watchdog = _Unstarted(channel, _Stuck(), _Stuck())
+    with connection_that_receives(text) as channel._connection:
         try:
-            watchdog._look()
+            watchdog._check()
             watchdog._since -= 2  # Now it is past its timeout, and looks for who is late.
-            watchdog._look()
+            watchdog._check()
             with contextlib.suppress(CrossDevError):
-                channel.require_all_there()
+                channel.raise_if_any_is_lost()
         finally:
             watchdog.leave()
 

@@ -13,15 +13,17 @@ from hypothesis import strategies as st
 
 from tests import workers
 from tests.cluster.control import fuzzing
-from tests.cluster.control.test_meeting import met, pair
+from tests.cluster.control.test_rendezvous import met, pair
 from tests.cluster.control.test_strangers import assert_have_met, is_listening
 from tf_crossdev import CrossDevError, WorkerLostError
 from tf_crossdev.cluster import job_keys
 from tf_crossdev.cluster.control import connections, listening
 from tf_crossdev.cluster.control.channel import Channel
-from tf_crossdev.cluster.control.rendezvous import Generation
-from tf_crossdev.comm import engine_choice, gpus
-from tf_crossdev.comm.engines.collective_ops import CollectiveRound
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
+from tf_crossdev.comm import gpus
+from tf_crossdev.comm.engine_choice import EngineRequest
+from tf_crossdev.comm.engines.collective_ops import CollectiveOps
+from tf_crossdev.comm.process_group import ProcessGroup
 
 
 def test_a_rank_that_is_out_of_range_or_no_number_is_refused_and_the_job_goes_on():
@@ -33,21 +35,25 @@ def test_a_rank_that_is_out_of_range_or_no_number_is_refused_and_the_job_goes_on
         waiting = threads.submit(Channel, first, 60)
         workers.wait_for(lambda: is_listening(port))
         for rank in [-1, 0, 2, 10**30, 1.0, True, "1", None, [1]]:
-            line, answer = connections.call(first.addresses[0], key, fuzzing.HELLO | {"rank": rank})
-            line.close()
+            connection, answer = connections.call(
+                first.addresses[0], key, fuzzing.HELLO | {"rank": rank}
+            )
+            connection.close()
             assert "from ranks 1 to 1" in answer["error"]
         assert_have_met(waiting, threads.submit(Channel, second, 60))
 
 
 @pytest.mark.parametrize(
-    "news", [{"status": {"state": "left"}}, {"error": 7}, {str(i): 0 for i in range(65)}], ids=len
+    "updates",
+    [{"status": {"state": "left"}}, {"error": 7}, {str(i): 0 for i in range(65)}],
+    ids=len,
 )
-def test_a_worker_that_sends_malformed_news_is_dropped(news):
+def test_a_worker_that_sends_malformed_updates_is_dropped(updates):
     first, second = met(pair())
     with contextlib.closing(first), contextlib.closing(second), workers.logged() as said:
-        for topic, value in news.items():
+        for topic, value in updates.items():
             second.post(topic, value)
-        second.refresh()
+        second.heartbeat()
         with pytest.raises(WorkerLostError, match="worker 1"):
             first.share("next", None)
     assert "dropped worker 1" in said[0]
@@ -56,13 +62,13 @@ def test_a_worker_that_sends_malformed_news_is_dropped(news):
 @pytest.mark.parametrize(
     ("topic", "value"),
     [
-        ("came", "1"),
+        ("generation", "1"),
         ("address", "node-a\0"),
-        ("beacon", 5),
+        ("socket", 5),
         ("leader", -1),
         ("port", 65536),
         ("gpus", [7, False]),
-        ("abilities", {"wishes": []}),
+        ("engines", {"request": []}),
     ],
 )
 def test_a_malformed_value_is_named_before_it_is_used(topic, value, monkeypatch):
@@ -70,8 +76,8 @@ def test_a_malformed_value_is_named_before_it_is_used(topic, value, monkeypatch)
         honest(self, own_topic, value if (self.cluster.rank, own_topic) == (1, topic) else own)
 
     def connect(cluster):
-        wishes = engine_choice.Wishes("gloo", False)
-        return workers.error_of(engine_choice.connect, cluster, wishes, gpus.Offer(), 60)[1]
+        request = EngineRequest("gloo", False)
+        return workers.error_of(ProcessGroup, cluster, request, gpus.Offer(), 60)[1]
 
     honest = Channel.post
     monkeypatch.setattr(Channel, "post", post)
@@ -82,8 +88,8 @@ def test_a_malformed_value_is_named_before_it_is_used(topic, value, monkeypatch)
 
 def test_a_missing_connection_or_too_little_memory_never_reaches_an_engine():
     with ThreadPoolExecutor(2) as threads:
-        first, second = threads.map(lambda cluster: Generation(cluster, 60), pair())
-        with contextlib.closing(first.channel), contextlib.closing(second.channel):
+        first, second = threads.map(lambda cluster: Rendezvous(cluster, 60), pair())
+        with contextlib.closing(first), contextlib.closing(second):
             second._call = lambda *_: socket.socket().detach()
             linking = threads.submit(second.links, [0, 1])
             with pytest.raises(CrossDevError, match="says that it has connected"):
@@ -98,11 +104,11 @@ def test_a_missing_connection_or_too_little_memory_never_reaches_an_engine():
 
 
 def test_the_collective_engine_refuses_a_negative_row_count():
-    round_ = CollectiveRound(0, ["worker 0", "worker 1"], 1)
-    round_._agree = lambda *_, **__: tf.constant(True)
-    round_._gather = lambda own, _: tf.stack([own, -tf.ones_like(own)])
+    ops = CollectiveOps(0, ["worker 0", "worker 1"], 1)
+    ops._agree = lambda *_, **__: tf.constant(True)
+    ops._gather = lambda own, _: tf.stack([own, -tf.ones_like(own)])
     with pytest.raises(CrossDevError, match="an impossible size"):
-        round_.all_gather([tf.ones([2])], False, "")
+        ops.all_gather([tf.ones([2])], False, "")
 
 
 values = st.recursive(

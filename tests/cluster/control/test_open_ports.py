@@ -26,7 +26,7 @@ def listening():
     return found
 
 
-def knock(kind, where, key):
+def call_without_key(kind, where, key):
     """Returns the error of a caller with another key."""
     place = "\0" + where[1:] if kind == "u_str" else Address.parse(where, "ss")
     return workers.error_of(connections.call, place, key, 1)[0]
@@ -41,7 +41,7 @@ def watch_a_start(rank, gpu_names, home):
 
     def look():
         for listener in listening() - inherited - answers.keys():
-            answers[listener] = knock(*listener, strangers_key)
+            answers[listener] = call_without_key(*listener, strangers_key)
 
     def share(*args, **options):  # A listener is of use only once its address has been shared.
         values = real_share(*args, **options)
@@ -55,7 +55,9 @@ def watch_a_start(rank, gpu_names, home):
         patch.setattr(gpus, "open_only", lambda *_, **__: None)
         patch.setattr(collective, "devices_on", lambda _: collective.full_names(["/cpu:0"], ""))
         with contextlib.closing(tf_crossdev.MultiWorkerStrategy()) as strategy:
-            assert list(strategy._membership.gpus) == [*gpu_names[strategy.local_rank :][:1]]
+            assert list(strategy.extended.group_of_workers.gpus) == [
+                *gpu_names[strategy.local_rank :][:1]
+            ]
             total = int(strategy.reduce("SUM", rank + 1, None))
             look()
             staying = sorted(listening() - inherited)

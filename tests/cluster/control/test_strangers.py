@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from tests import workers
-from tests.cluster.control.test_meeting import pair
+from tests.cluster.control.test_rendezvous import pair
 from tf_crossdev import ClusterConfigError, WorkerTimeoutError
 from tf_crossdev.cluster import Address, ReservedPort, find_cluster, job_keys
 from tf_crossdev.cluster.control import channel, connections, handshake
@@ -178,7 +178,7 @@ def test_a_stranger_on_the_first_port_neither_ends_the_job_nor_sits_in_it(thread
     real = next(port + i for i in range(1, 8) if is_listening(port + i))
     with relay(stranger, real) as ((_, received), _):
         joining = threads.submit(Channel, second, 60)
-        assert joining.result()._line.socket.getpeername()[1] == real
+        assert joining.result()._connection.socket.getpeername()[1] == real
         assert received.endswith(handshake.REFUSAL)
         assert_have_met(waiting, joining)
 

@@ -21,14 +21,14 @@ def set_the_rate(model):
 
 
 def own_loop(wrap):
-    def train(strategy, model, meddle):
+    def train(strategy, model, interfere):
         def step(x, y):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum((model(x) - y) ** 2)
             model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
 
         run = wrap(lambda x, y: strategy.run(step, (x, y)))
-        for change in (None, meddle):
+        for change in (None, interfere):
             if change:
                 change()
             run(*map(tf.constant, data(2)))
@@ -36,19 +36,19 @@ def own_loop(wrap):
     return train
 
 
-def by_fit(strategy, model, meddle):
+def by_fit(strategy, model, interfere):
     """The rate is put back after one batch."""
     hook = keras.callbacks.LambdaCallback(
-        on_epoch_begin=lambda epoch, _: epoch and meddle(),
+        on_epoch_begin=lambda epoch, _: epoch and interfere(),
         on_train_batch_end=lambda *_, **__: setattr(model.optimizer, "learning_rate", 0.05),
     )
     trained(model, *data(8), batch_size=4, callbacks=[hook])
 
 
-def on_batches(strategy, model, meddle):
+def on_batches(strategy, model, interfere):
     model.run_eagerly = True
     model.train_on_batch(*data(4))
-    meddle()
+    interfere()
     model.train_on_batch(*data(4))
 
 

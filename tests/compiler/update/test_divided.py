@@ -1,5 +1,6 @@
 """What users can and cannot tell of an update that a host's workers divide."""
 
+import functools
 import os
 import re
 import signal
@@ -14,6 +15,7 @@ from tests import workers
 from tests.keras import parity
 from tests.keras.parity import assert_close, assert_equals_one_process, data, network, trained
 from tests.marks import exhaustive
+from tf_crossdev._util import _tf
 
 
 def compiled(scope, **options):
@@ -28,6 +30,7 @@ def state_of(model):
     return [variable.numpy() for variable in [*model.weights, *model.optimizer.variables]]
 
 
+@functools.cache
 def after_epochs(count):
     model = compiled(tf.distribute.get_strategy().scope, run_eagerly=True)
     model.fit(*data(11), batch_size=4, epochs=count, shuffle=False, verbose=0)
@@ -35,20 +38,20 @@ def after_epochs(count):
 
 
 @pytest.mark.parametrize(
-    ("options", "rounds"),
+    ("options", "collectives"),
     [({}, 2), ({"steps_per_execution": 4}, 5), exhaustive({"jit_compile": True}, 2)],
     ids=["plain", "four steps a call", "XLA"],
 )
-def test_a_call_takes_one_round_for_each_step_and_one_more(options, rounds):
+def test_a_call_takes_one_collective_for_each_step_and_one_more(options, collectives):
     def work(strategy):
-        seen, calls, call_flat = [], [], tf_crossdev._tf.call_flat
+        seen, calls, call_flat = [], [], _tf.call_flat
 
         def note(*_, **__):
             seen.append((strategy.stats()["rounds"], sum(calls)))
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                tf_crossdev._tf,
+                _tf,
                 "call_flat",
                 lambda *args: (calls.append(tf.executing_eagerly()), call_flat(*args))[1],
             )
@@ -58,7 +61,7 @@ def test_a_call_takes_one_round_for_each_step_and_one_more(options, rounds):
             )
         return np.diff(seen[:4], axis=0).tolist()
 
-    assert workers.run_strategy(work, 2) == [[[rounds, 1]] * 3] * 2
+    assert workers.run_strategy(work, 2) == [[[collectives, 1]] * 3] * 2
 
 
 def test_the_chief_alone_saves_the_whole_state_and_anyone_goes_on_from_it(tmp_path):
@@ -94,7 +97,7 @@ def state_is_used_meanwhile(scope):
     model, sizes = compiled(scope), []
     size = tf.function(lambda: tf.norm(model.optimizer.variables[2].value))
 
-    def meddle(batch, logs):
+    def interfere(batch, logs):
         momentum = model.optimizer.variables[4]
         if batch == 0:
             momentum.assign(momentum * 0.5)
@@ -102,11 +105,11 @@ def state_is_used_meanwhile(scope):
             model.optimizer.variables[2].assign_add(tf.fill([4, 3], 0.1))
         sizes.append([size().numpy(), momentum.numpy()])
 
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=meddle)
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=interfere)
     return trained(model, *data(15), batch_size=4, callbacks=[callback]), sizes
 
 
-@pytest.mark.parametrize("count", [exhaustive(2), 3])
+@pytest.mark.parametrize("count", [2, exhaustive(3)])
 def test_state_may_be_assigned_and_read_by_other_graphs_between_steps(count):
     assert_equals_one_process(state_is_used_meanwhile, (count, 1))
 
@@ -127,11 +130,11 @@ def test_state_that_one_worker_assigns_is_a_mismatch():
     def work(strategy):
         model = compiled(strategy.scope)
 
-        def meddle(batch, logs):
+        def interfere(batch, logs):
             if batch == 1 and strategy.rank == 1:
                 model.optimizer.variables[2].assign(tf.ones([4, 3]))
 
-        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=meddle)]
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=interfere)]
         return workers.error_of(trained, model, *data(16), batch_size=4, callbacks=callbacks)
 
     for kind, message in workers.run_strategy(work, 2):
@@ -169,23 +172,27 @@ def test_hosts_of_different_sizes_equal_one_process(hosts):
     parity.assert_identical(results)
 
 
-@pytest.mark.exhaustive
 def test_a_worker_killed_within_an_update_is_named_and_the_backup_is_whole(tmp_path):
     def make(scope):
         keras.utils.set_random_seed(1)
         with scope():
-            model = network(keras.layers.Dense(2000), keras.layers.Dense(2000))
+            model = network(keras.layers.Dense(200), keras.layers.Dense(200))
             model.compile(keras.optimizers.Adam(1e-4), "mse")
         return model
 
     def work(strategy, dies):
         model, comm = make(strategy.scope), strategy.extended.comm
+        if dies:  # An update then takes most of a step's time.
+            comm.set_chunk_bytes(64)
 
         def arm(epoch, logs):
             if dies and epoch == 1 and strategy.rank == 1:
-                start = comm.progress().steps  # Only an update takes so many; it has over 30.
+                start = comm.progress().steps  # Only an update takes so many; it has over 1,000.
                 workers.when(
-                    lambda: comm.progress().steps > start + 8, os.kill, os.getpid(), signal.SIGKILL
+                    lambda: comm.progress().steps > start + 100,
+                    os.kill,
+                    os.getpid(),
+                    signal.SIGKILL,
                 )
 
         callbacks = [
@@ -195,8 +202,8 @@ def test_a_worker_killed_within_an_update_is_named_and_the_backup_is_whole(tmp_p
         trained(model, *data(40), batch_size=4, callbacks=callbacks)
         return model.optimizer.iterations.numpy(), state_of(model)[-2:]
 
-    doomed = workers.with_strategy(lambda s: workers.error_of(work, s, True), 1, {})
-    with workers.started(doomed, 2) as processes:
+    with_a_death = workers.with_strategy(lambda s: workers.error_of(work, s, True), 1, {})
+    with workers.started(with_a_death, 2) as processes:
         kind, message = processes[0].result()
     assert kind == "WorkerLostError" and "worker 1" in message and "died" in message
     undisturbed = make(tf.distribute.get_strategy().scope)

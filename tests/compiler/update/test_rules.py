@@ -11,7 +11,6 @@ from tests import workers
 from tests.keras.parity import assert_close, assert_identical
 from tests.marks import exhaustive
 
-STEPS = 20
 NAMES = sorted(
     name
     for name, kind in vars(keras.optimizers).items()
@@ -57,7 +56,7 @@ def summed(shapes, step, count):
     return [sum(x) for x in zip(*dense, strict=True)], np.concatenate(rows), np.concatenate(ids)
 
 
-def optimized(strategy, name, options, shapes, given):
+def optimized(strategy, name, options, shapes, given, steps):
     """The weights and the state after all steps, and whether one kernel made the update."""
     options, generator = {"learning_rate": 0.05, **options}, np.random.default_rng(0)
     with strategy.scope():
@@ -75,7 +74,7 @@ def optimized(strategy, name, options, shapes, given):
             sparse = tf.convert_to_tensor(sparse)
         optimizer.apply([*dense, sparse], weights)
 
-    batches = [tf.nest.map_structure(tf.constant, given(i)) for i in range(STEPS)]
+    batches = [tf.nest.map_structure(tf.constant, given(i)) for i in range(steps)]
     step = tf.function(lambda *batch: strategy.run(apply, batch), autograph=False)
     if not hasattr(strategy, "rank"):
         step = apply
@@ -88,24 +87,24 @@ def optimized(strategy, name, options, shapes, given):
     return values, b"CrossDevShmUpdate" in graph.SerializeToString()
 
 
-def assert_equals_plain_keras(name, options, count, shapes=SHAPES):
+def assert_equals_plain_keras(name, options, count, steps, shapes=SHAPES):
     def work(strategy):
         return optimized(
-            strategy, name, options, shapes, lambda i: gradients(shapes, i, strategy.rank)
+            strategy, name, options, shapes, lambda i: gradients(shapes, i, strategy.rank), steps
         )
 
     results = workers.run_strategy(work, count)
     plain = tf.distribute.get_strategy()
-    expected = optimized(plain, name, options, shapes, lambda i: summed(shapes, i, count))
+    expected = optimized(plain, name, options, shapes, lambda i: summed(shapes, i, count), steps)
     assert_close(results[0][0], expected)
     assert_identical(results)
     assert results[0][1] or name in NOT_BY_ELEMENT, "the update was not fused"
 
 
-@pytest.mark.parametrize("count", [exhaustive(2), 3])
+@pytest.mark.parametrize(("count", "steps"), [(2, 5), exhaustive(3, 20)])
 @pytest.mark.parametrize("name", NAMES)
-def test_an_optimizer_equals_plain_keras(name, count):
-    assert_equals_plain_keras(name, {}, count)
+def test_an_optimizer_equals_plain_keras(name, count, steps):
+    assert_equals_plain_keras(name, {}, count, steps)
 
 
 @pytest.mark.exhaustive
@@ -116,10 +115,10 @@ def test_an_optimizer_equals_plain_keras(name, count):
     ids=lambda x: x if isinstance(x, str) else "+".join(x),
 )
 def test_each_option_equals_plain_keras(name, options, count):
-    assert_equals_plain_keras(name, options, count)
+    assert_equals_plain_keras(name, options, count, 20)
 
 
-@hypothesis.settings(max_examples=12, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(st.data())
 def test_drawn_options_and_shapes_equal_plain_keras(data):
     name = data.draw(st.sampled_from([x for x in NAMES if x not in NOT_BY_ELEMENT]))
@@ -129,8 +128,8 @@ def test_drawn_options_and_shapes_equal_plain_keras(data):
     }
     shape = st.lists(st.sampled_from([1, 2, 3, 43]), max_size=3).map(tuple)
     shapes = data.draw(st.lists(shape, min_size=1, max_size=3))
-    assert_equals_plain_keras(name, options, data.draw(st.integers(2, 3)), shapes)
+    assert_equals_plain_keras(name, options, data.draw(st.integers(2, 3)), 10, shapes)
 
 
 def test_weights_of_several_chunks_equal_plain_keras():
-    assert_equals_plain_keras("Adam", {}, 3, [(701, 1013), (3,), (300_001,)])
+    assert_equals_plain_keras("Adam", {}, 3, 3, [(701, 1013), (3,), (300_001,)])

@@ -14,7 +14,7 @@ namespace crossdev {
 class BufferPool {
  public:
   static constexpr size_t kSmallest = 128 << 10;  // From here on malloc asks the kernel.
-  static constexpr size_t kMostIdle = 256 << 20;
+  static constexpr size_t kMaxIdle = 256 << 20;
 
   // Never destroyed, because tensors may outlive this library's static objects.
   static BufferPool& instance() {
@@ -42,14 +42,14 @@ class BufferPool {
 
   void give_back(void* data, size_t bytes) {
     const size_t size = size_class(bytes);
-    if (size > kMostIdle) {
+    if (size > kMaxIdle) {
       munmap(data, size);
       return;
     }
     std::lock_guard<std::mutex> lock(mutex_);
     idle_.push_front({data, size});
     idle_bytes_ += size;
-    trim(kMostIdle);
+    trim(kMaxIdle);
   }
 
   void clear() {

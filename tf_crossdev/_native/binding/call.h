@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "../core/round.h"
+#include "../core/collective.h"
 #include "tf_api.h"
 
 namespace crossdev {
@@ -69,7 +69,7 @@ struct OpDefinition {
 // With a kernel for the CPU. Python sets the outputs' static shapes.
 void register_op(const OpDefinition& definition);
 
-void register_round_kernels(const std::string& prefix);
+void register_collective_kernels(const std::string& prefix);
 void register_row_kernels(const std::string& prefix);
 void register_table_kernels(const std::string& prefix);
 void register_own_kernels(const std::string& prefix);  // Each library defines it.

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -22,12 +23,12 @@ struct Registry {
   int64_t last_id = 0;
 };
 
-// Never destroyed: a round may still be running when the process exits.
+// Never destroyed: a collective may still be running when the process exits.
 Registry& registry = *new Registry;
 
 const std::string load_error = error_of([] {
   tf::find_functions();
-  register_round_kernels(kOpPrefix);
+  register_collective_kernels(kOpPrefix);
   register_row_kernels(kOpPrefix);
   register_own_kernels(kOpPrefix);
 });
@@ -45,8 +46,8 @@ const char* keep(std::string text) {
   return (kept = std::move(text)).c_str();
 }
 
-int64_t add_group(std::unique_ptr<Medium> medium) {
-  auto group = std::make_shared<Group>(std::move(medium));
+int64_t add_group(std::unique_ptr<Transport> transport) {
+  auto group = std::make_shared<Group>(std::move(transport));
   std::lock_guard<std::mutex> lock(registry.mutex);
   registry.groups[++registry.last_id] = {std::move(group), getpid()};
   return registry.last_id;
@@ -76,20 +77,20 @@ CROSSDEV_EXPORT void crossdev_set_chunk_bytes(int64_t id, int64_t bytes) {
 }
 
 CROSSDEV_EXPORT void crossdev_set_waiting(int64_t id, double timeout, bool interruptible) {
-  if_open(id, [&](Group& group) { group.medium().set_waiting(timeout, interruptible); });
+  if_open(id, [&](Group& group) { group.transport().set_waiting(timeout, interruptible); });
 }
 
-// `counts` takes the rounds, bytes sent, steps and whether a round is running; `waited` the
-// seconds spent waiting for each worker. Returns where this worker stands.
+// `counts` takes the collectives, bytes sent, steps and whether a collective is running; `waited` the
+// seconds spent waiting for each worker. Returns a description of the current or last collective.
 CROSSDEV_EXPORT const char* crossdev_progress(int64_t id, uint64_t* counts, double* waited) {
   std::string place;
   if_open(id, [&](Group& group) {
-    counts[0] = group.rounds();
+    counts[0] = group.collectives();
     counts[1] = group.bytes_sent();
     counts[2] = group.steps();
     counts[3] = group.busy();
-    for (int rank = 0; rank < group.size(); ++rank) waited[rank] = group.medium().seconds_waited_for(rank);
-    place = group.medium().place();
+    for (int rank = 0; rank < group.size(); ++rank) waited[rank] = group.transport().seconds_waited_for(rank);
+    place = group.transport().place();
   });
   return keep(place);
 }
@@ -97,13 +98,13 @@ CROSSDEV_EXPORT const char* crossdev_progress(int64_t id, uint64_t* counts, doub
 // An all-reduce of a few integers, in place, without the cost of an op. False if it fails.
 CROSSDEV_EXPORT bool crossdev_count(int64_t id, int64_t* numbers, int64_t count, const char* label) {
   char* data = reinterpret_cast<char*>(numbers);
-  Round round{Operation::kAllReduce, label, {{{"int64", 8, Number::kI64}, {count}, data, data}}};
-  return *error_of([&] { find_group(id)->all_reduce(round); }) == '\0';
+  Collective collective{Operation::kAllReduce, label, {{{"int64", 8, Number::kI64}, {count}, data, data}}};
+  return *error_of([&] { find_group(id)->all_reduce(collective); }) == '\0';
 }
 
 CROSSDEV_EXPORT const char* crossdev_failure(int64_t id, Fault* fault) {
   try {
-    if (auto failure = find_group(id)->medium().failure()) throw *failure;
+    if (auto failure = find_group(id)->transport().failure()) throw *failure;
     *fault = Fault::kNone;
     return "";
   } catch (const Failure& failure) {
@@ -112,8 +113,19 @@ CROSSDEV_EXPORT const char* crossdev_failure(int64_t id, Fault* fault) {
   }
 }
 
-CROSSDEV_EXPORT void crossdev_abort(int64_t id, Fault fault, const char* message) {
-  if_open(id, [&](Group& group) { group.medium().fail(Failure(fault, message)); });
+// Copies at most `room` of the failure's ranks, and returns how many it has copied.
+CROSSDEV_EXPORT int crossdev_ranks_at_fault(int64_t id, int* ranks, int room) {
+  int count = 0;
+  if_open(id, [&](Group& group) {
+    const Failure failure = group.transport().failure().value();
+    count = std::min(room, static_cast<int>(failure.ranks.size()));
+    std::copy_n(failure.ranks.begin(), count, ranks);
+  });
+  return count;
+}
+
+CROSSDEV_EXPORT void crossdev_abort(int64_t id, Fault fault, const char* message, const int* ranks, int count) {
+  if_open(id, [&](Group& group) { group.transport().fail(Failure(fault, message, {ranks, ranks + count})); });
 }
 
 CROSSDEV_EXPORT void crossdev_close(int64_t id) {

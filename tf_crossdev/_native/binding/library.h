@@ -14,7 +14,7 @@ namespace crossdev {
 // Each library defines it. The names of its ops start with it.
 extern const char* const kOpPrefix;
 
-int64_t add_group(std::unique_ptr<Medium> medium);
+int64_t add_group(std::unique_ptr<Transport> transport);
 std::shared_ptr<Group> find_group(int64_t id);  // Throws Failure if the group is closed.
 
 // Keeps a text for Python until this thread's next call.

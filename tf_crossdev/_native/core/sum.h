@@ -4,7 +4,7 @@
 #include <cfenv>
 #include <cstdint>
 
-#include "round.h"
+#include "collective.h"
 
 namespace crossdev {
 

@@ -19,7 +19,7 @@ namespace {
 constexpr uint64_t kBlock = 128;
 constexpr uint64_t kAhead = 4 * kBlock;  // How far prefetching runs before the arithmetic.
 constexpr uint64_t kLine = 64 / sizeof(float);
-constexpr uint64_t kElementsWorthAThread = 1 << 18;
+constexpr uint64_t kMinElementsPerThread = 1 << 18;
 
 struct alignas(64) Block {
   float values[kBlock];
@@ -95,9 +95,9 @@ CROSSDEV_INLINE uint32_t replace(float* __restrict to, const float* __restrict f
   return total;
 }
 
-// Calls visit(place in the range, place in the weight, length) for each stretch of a range.
+// Calls visit(place in the range, place in the weight, length) for each contiguous run of a range.
 template <typename Visit>
-void for_each_stretch(const Task& task, uint64_t begin, uint64_t length, Visit visit) {
+void for_each_run(const Task& task, uint64_t begin, uint64_t length, Visit visit) {
   if (!task.by_rows) return visit(0, begin, length);
   for (uint64_t done = 0, row = begin / task.width, column = begin % task.width; done < length; ++row, column = 0) {
     const uint64_t n = std::min(task.width - column, length - done);
@@ -146,12 +146,12 @@ uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const floa
     const uint64_t n = std::min(kBlock, end - at), ahead = std::min(at + kAhead, end), next = std::min(kBlock, end - ahead);
     for (size_t s = 0; s < state.size(); ++s) {
       // Memory then works during the arithmetic, which by itself would touch one operand at a time.
-      for_each_stretch(*this, ahead, next, [&](uint64_t, uint64_t place, uint64_t m) { prefetch(state[s] + place, m); });
+      for_each_run(*this, ahead, next, [&](uint64_t, uint64_t place, uint64_t m) { prefetch(state[s] + place, m); });
       if (!by_rows) {
         operands[s] = state[s] + at;
         continue;
       }
-      for_each_stretch(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
+      for_each_run(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
         copy_floats(blocks[s].values + i, state[s] + place, m);
       });
     }
@@ -178,7 +178,7 @@ uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const floa
     if (copy) copy_floats(copy + (at - begin), operands[results[0]], n);
     for (size_t s = 0; s < state.size(); ++s) {
       if (results[s] == static_cast<int64_t>(s)) continue;
-      for_each_stretch(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
+      for_each_run(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
         copy_floats(state[s] + place, operands[results[s]] + i, m);
       });
     }
@@ -188,7 +188,7 @@ uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const floa
 
 uint32_t Task::take(uint64_t begin, uint64_t length, const float* weights) const {
   uint32_t replaced = 0;
-  for_each_stretch(*this, begin, length, [&](uint64_t i, uint64_t place, uint64_t m) {
+  for_each_run(*this, begin, length, [&](uint64_t i, uint64_t place, uint64_t m) {
     CROSSDEV_VECTORIZED(replaced += replace(state[0] + place, weights + i, begin + i, m));
   });
   return replaced;
@@ -197,7 +197,7 @@ uint32_t Task::take(uint64_t begin, uint64_t length, const float* weights) const
 void run_here(const std::vector<Task>& tasks, int threads) {
   Pack pack;
   for (const Task& task : tasks) pack.add(task.count() * sizeof(float));
-  const uint64_t count = std::clamp<uint64_t>(pack.bytes() / sizeof(float) / kElementsWorthAThread, 1, threads);
+  const uint64_t count = std::clamp<uint64_t>(pack.bytes() / sizeof(float) / kMinElementsPerThread, 1, threads);
   const uint64_t each = align_up((pack.bytes() + count - 1) / count);
   auto work = [&](uint64_t thread) {
     pack.for_each_piece(thread * each, each, [&](const Piece& piece) {

@@ -9,7 +9,7 @@
 
 namespace crossdev {
 
-// The values are part of the interface to Python.
+// The numbers are those of _CODES in compiler/update/programs.py.
 enum class Code : int64_t { kCopy, kAdd, kSub, kMul, kDiv, kMax, kMin, kPow, kNeg, kAbs, kSign, kSquare, kSqrt, kSelect };
 
 // Operands are numbered in the order of Task's fields: state, dense, rows, scalars, temporaries.
@@ -38,7 +38,7 @@ struct Task {
   // The elements that it visits. The ranges below count those.
   uint64_t count() const { return by_rows ? touched * width : size; }
 
-  // These two return a checksum of the weights that they replace. Those of ranges add up.
+  // These two return a checksum of the weights that they replace. The checksums of ranges add up.
 
   // With `parts`, their sum takes the place of the first dense gradient. `copy` gets the new
   // weights, and may be one of the parts. Both start at `begin`. Without it the checksum is 0.

@@ -2,7 +2,7 @@
 //
 // Gloo's own device runs an event loop on a thread where any exception ends the process, and its
 // unregisterDescriptor() throws from destructors. Here the thread that waits for a message polls
-// the sockets itself (medium.cc), so there is nothing to register and every exception has a caller.
+// the sockets itself (transport.cc), so there is nothing to register and every exception has a caller.
 #include "device.h"
 
 #include <gloo/transport/tcp/context.h>

@@ -1,7 +1,7 @@
-// The Medium of an engine that passes messages, between hosts. The engine does all the moving.
+// The Transport of an engine that passes messages, between hosts. The engine does all the moving.
 #pragma once
 
-#include "../core/medium.h"
+#include "../core/transport.h"
 
 namespace crossdev {
 
@@ -11,15 +11,15 @@ struct Message {
   uint64_t bytes;
 };
 
-class MessageMedium : public Medium {
+class MessageTransport : public Transport {
  public:
-  MessageMedium(int rank, std::vector<std::string> names);
-  ~MessageMedium() override;
+  MessageTransport(int rank, std::vector<std::string> names);
+  ~MessageTransport() override;
 
   char* outbox() override { return box(rank()); }
-  void step(const Route& route, const Opening* opening) override;
+  void step(const Route& route, const Header* header) override;
   const char* inbox(int from) const override { return box(from); }
-  Opening opening_of(int from) const override { return openings_[from]; }
+  Header header_of(int from) const override { return headers_[from]; }
 
  protected:
   // Sends and receives one message for each rank, except where it has no bytes. Throws if the
@@ -32,7 +32,7 @@ class MessageMedium : public Medium {
   void exchange_with_all(Send send, Receive receive);
 
   char* boxes_;
-  std::vector<Opening> openings_;
+  std::vector<Header> headers_;
   std::vector<Message> sends_;
   std::vector<Message> receives_;
 };

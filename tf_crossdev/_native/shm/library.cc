@@ -4,17 +4,18 @@
 #include <map>
 #include <mutex>
 
-#include "lockstep.h"
+#include "transport.h"
 #include "region.h"
 #include "segment.h"
 
 namespace crossdev {
 namespace {
 
-class SharedMedium : public Lockstep {
+class SegmentTransport : public ShmTransport {
  public:
-  SharedMedium(std::shared_ptr<Segment> segment, int rank, std::vector<std::string> names)
-      : Lockstep(segment->memory(), rank, std::move(names), [segment](int peer) { return segment->alive(peer); }),
+  SegmentTransport(std::shared_ptr<Segment> segment, int rank, std::vector<std::string> names, const int* job_ranks)
+      : ShmTransport(segment->memory(), rank, names, [segment](int peer) { return segment->alive(peer); },
+                     {job_ranks, job_ranks + names.size()}),
         fd(segment->fd()),
         end(Region::bytes_in_file(memory_bytes(size()))) {}
 
@@ -28,7 +29,7 @@ struct Regions {
   int64_t last_id = 0;
 };
 
-Regions& regions = *new Regions;  // Never destroyed: a round may be running at the exit.
+Regions& regions = *new Regions;  // Never destroyed: a collective may be running at the exit.
 
 }  // namespace
 
@@ -40,20 +41,20 @@ std::shared_ptr<Region> find_region(int64_t id) {
 }
 
 CROSSDEV_EXPORT int64_t crossdev_memory_bytes(int workers) {
-  return static_cast<int64_t>(Lockstep::memory_bytes(workers));
+  return static_cast<int64_t>(ShmTransport::memory_bytes(workers));
 }
 
 // The file that a host's first worker makes and hands to the others.
 CROSSDEV_EXPORT const char* crossdev_new_memory(int workers, int* fd) {
-  return error_of([&] { *fd = new_memory_file(Lockstep::memory_bytes(workers)); });
+  return error_of([&] { *fd = new_memory_file(ShmTransport::memory_bytes(workers)); });
 }
 
 // Takes over `fd`.
 CROSSDEV_EXPORT const char* crossdev_open_shm(int rank, int workers, const char** names, int64_t* id,
-                                              int fd) {
+                                              int fd, const int* job_ranks) {
   return error_of([&] {
-    auto segment = std::make_shared<Segment>(fd, Lockstep::memory_bytes(workers), rank);
-    *id = add_group(std::make_unique<SharedMedium>(segment, rank, strings(names, workers)));
+    auto segment = std::make_shared<Segment>(fd, ShmTransport::memory_bytes(workers), rank);
+    *id = add_group(std::make_unique<SegmentTransport>(segment, rank, strings(names, workers), job_ranks));
   });
 }
 
@@ -61,14 +62,14 @@ CROSSDEV_EXPORT const char* crossdev_open_shm(int rank, int workers, const char*
 CROSSDEV_EXPORT const char* crossdev_new_region(int64_t group_id, uint64_t bytes, uint64_t* result) {
   return error_of([&] {
     const std::shared_ptr<Group> group = find_group(group_id);
-    auto& medium = dynamic_cast<SharedMedium&>(group->medium());
+    auto& transport = dynamic_cast<SegmentTransport&>(group->transport());
     std::lock_guard<std::mutex> lock(regions.mutex);
-    auto region = std::make_shared<Region>(medium.fd, medium.end, bytes, group->size());
+    auto region = std::make_shared<Region>(transport.fd, transport.end, bytes, group->size());
     regions.by_id[++regions.last_id] = region;
     result[0] = static_cast<uint64_t>(regions.last_id);
     result[1] = reinterpret_cast<uintptr_t>(region->data());
-    result[2] = medium.end;
-    medium.end += Region::bytes_in_file(bytes);
+    result[2] = transport.end;
+    transport.end += Region::bytes_in_file(bytes);
   });
 }
 

@@ -13,7 +13,7 @@
 
 namespace crossdev {
 
-// A stretch of the group's file. It starts as zeros, costs memory only where it is touched, and
+// A range of the group's file. It starts as zeros, costs memory only where it is touched, and
 // outlives the group. The last worker to let go of it gives its memory back.
 class Region {
  public:

@@ -1,4 +1,4 @@
-// One worker's hold on the memory that a host's workers share.
+// One worker's mapping of the memory that a host's workers share.
 #pragma once
 
 #include <fcntl.h>

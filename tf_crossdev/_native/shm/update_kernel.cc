@@ -1,5 +1,5 @@
 // The TensorFlow kernel that updates weights in place: here, or divided among a host's workers.
-// update/fused.py writes its plan.
+// compiler/update/fused.py writes its plan.
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
@@ -33,14 +33,14 @@ class UpdateCall {
 
   void run(std::shared_ptr<Group>& group) {
     if (const int64_t id = read()) group = find_group(id);
-    const int threads = read_int(), riders = read_int();
+    const int threads = read_int(), extras = read_int();
     const bool sums = read() != 0;
     scalars_ = reinterpret_cast<const float*>(call_.input(read_int()).in);
     const int nothing = read_int();
-    for (int i = 0; i < riders; ++i) {
+    for (int i = 0; i < extras; ++i) {
       int type = 0;
-      round_.tensors.push_back(call_.input(i, &type));
-      round_.tensors[i].out = call_.allocate(i, type, round_.tensors[i].dims);
+      collective_.tensors.push_back(call_.input(i, &type));
+      collective_.tensors[i].out = call_.allocate(i, type, collective_.tensors[i].dims);
     }
     std::vector<Task> tasks(static_cast<size_t>(read()));
     weights_ = tasks.size();
@@ -48,11 +48,11 @@ class UpdateCall {
     if (!group) return run_here(tasks, threads);
 
     for (size_t i = 0; i < weights_; ++i) tasks[i].name = kernel_.names.at(i).c_str();
-    char rate[48];  // Each worker updates its part by its own, so the workers compare it.
-    std::snprintf(rate, sizeof rate, ", learning_rate %.9g", static_cast<double>(scalars_[0]));
-    round_.label = label_ += rate;
-    round_.remark = remark_;
-    group->update(round_, static_cast<size_t>(riders), tasks, sums, [&] { share_changes(*group); });
+    char rate[48];  // Each worker updates its part with its own learning rate, so they compare it.
+    std::snprintf(rate, sizeof rate, "\tlearning_rate %.9g", static_cast<double>(scalars_[0]));
+    collective_.label = label_ += rate;
+    collective_.remark = remark_;
+    group->update(collective_, static_cast<size_t>(extras), tasks, sums, [&] { share_changes(*group); });
     for (const Slot& slot : slots_) {
       if (slot.own && slot.region->pinned) std::memcpy(slot.own, slot.region->data(), slot.region->bytes());
       if (slot.own && !slot.region->pinned) call_.assign(slot.input, nothing);
@@ -76,7 +76,7 @@ class UpdateCall {
     const Tensor weight = call_.variable(read_int());
     task.size = weight.bytes() / sizeof(float);
     task.state.push_back(reinterpret_cast<float*>(weight.out));
-    round_.tensors.push_back({weight.dtype, weight.dims});  // For the workers to compare.
+    collective_.tensors.push_back({weight.dtype, weight.dims});  // For the workers to compare.
     read_list([&] { task.state.push_back(read_slot(weight.bytes())); });
 
     if (const int input = read_int(); input >= 0) {
@@ -90,7 +90,7 @@ class UpdateCall {
       require(std::adjacent_find(first, last, std::greater_equal<>()) == last,
               "the indices of a sparse gradient are not ascending");
       if (task.size == 0) task.touched = 0;  // Its rows are empty.
-      round_.tensors.push_back({indices.dtype, indices.dims});
+      collective_.tensors.push_back({indices.dtype, indices.dims});
     }
     task.by_rows = read() != 0;
     read_list([&] { task.dense.push_back(read_floats(weight.bytes())); });
@@ -115,19 +115,19 @@ class UpdateCall {
     if (!id) return reinterpret_cast<float*>(own.out);
     Slot slot{input, find_region(id), own.bytes() ? own.out : nullptr, false};
     require(slot.region->bytes() == bytes, "a slot does not have the size of its shared memory");
-    // No worker writes to a region before this one has opened the round.
+    // No worker writes to a region before this one has entered the collective.
     slot.changed = slot.own && std::memcmp(slot.own, slot.region->data(), bytes) != 0;
     if (slot.changed) {
-      label_ += ", slot " + std::to_string(slots_.size());
-      remark_ += ", has assigned to " + kernel_.names.at(weights_ + slots_.size());
+      label_ += "\tslot " + std::to_string(slots_.size());
+      remark_ += "\thas assigned to " + kernel_.names.at(weights_ + slots_.size());
     }
     slots_.push_back(slot);
     return reinterpret_cast<float*>(slot.region->data());
   }
 
-  // By the label, all workers have assigned to the same slots. Each brings in a part.
+  // The labels have agreed, so all workers have assigned to the same slots. Each copies in a part.
   void share_changes(Group& group) const {
-    const uint64_t rank = static_cast<uint64_t>(group.medium().rank()), workers = static_cast<uint64_t>(group.size());
+    const uint64_t rank = static_cast<uint64_t>(group.transport().rank()), workers = static_cast<uint64_t>(group.size());
     for (const Slot& slot : slots_) {
       const uint64_t bytes = slot.region->bytes(), part = align_up((bytes + workers - 1) / workers);
       const uint64_t begin = std::min(bytes, rank * part);
@@ -142,7 +142,7 @@ class UpdateCall {
   const float* scalars_ = nullptr;  // The first is the learning rate.
   size_t weights_ = 0;
   std::vector<Slot> slots_;
-  Round round_{Operation::kUpdate, {}, {}};
+  Collective collective_{Operation::kUpdate, {}, {}};
 };
 
 void compute(void* state, tf::Context* context) {
@@ -151,7 +151,7 @@ void compute(void* state, tf::Context* context) {
   try {
     UpdateCall(*static_cast<Kernel*>(state), call).run(group);
   } catch (const std::exception& error) {
-    if (group) group->medium().fail(Failure(Fault::kOther, error.what()));
+    if (group) group->transport().fail(Failure(Fault::kOther, error.what()));
     call.fail(group ? tf::kAborted : tf::kInvalidArgument, error.what());
   }
 }
@@ -174,7 +174,7 @@ void* create(tf::Construction* construction) {
 void register_own_kernels(const std::string& prefix) {
   register_table_kernels(prefix);
   register_op({prefix + "Update",
-               {"riders: T", "operands: O", "variables: V * resource"},
+               {"extras: T", "operands: O", "variables: V * resource"},
                {"sums: T"},
                {"T: list(type) >= 0", "O: list(type)", "V: int", "plan: string", "label: string"},
                true, compute, create, [](void* kernel) { delete static_cast<Kernel*>(kernel); }});

@@ -6,30 +6,30 @@
 
 namespace crossdev {
 
-constexpr uint64_t kBlockBytes = 256 << 10, kBlocksASlab = 128;
+constexpr uint64_t kBlockBytes = 256 << 10, kBlocksPerSlab = 128;
 
 Column::Column(std::string blank)
-    : blank_(std::move(blank)), rows_a_block_(std::max<uint64_t>(1, kBlockBytes / std::max<uint64_t>(1, row_bytes()))) {}
+    : blank_(std::move(blank)), rows_per_block_(std::max<uint64_t>(1, kBlockBytes / std::max<uint64_t>(1, row_bytes()))) {}
 
 const char* Column::read(uint32_t place) const {
-  const uint64_t block = place / rows_a_block_;
+  const uint64_t block = place / rows_per_block_;
   if (block >= blocks_.size() || !blocks_[block]) return blank_.data();
-  return blocks_[block] + place % rows_a_block_ * row_bytes();
+  return blocks_[block] + place % rows_per_block_ * row_bytes();
 }
 
 void Column::write(uint32_t place, const char* row) {
-  const uint64_t block = place / rows_a_block_;
+  const uint64_t block = place / rows_per_block_;
   if (block >= blocks_.size()) blocks_.resize(block + 1);
   if (!blocks_[block]) {
-    const uint64_t slab = block / kBlocksASlab, block_bytes = rows_a_block_ * row_bytes();
-    const uint64_t bytes = std::max<uint64_t>(1, kBlocksASlab * block_bytes);
+    const uint64_t slab = block / kBlocksPerSlab, block_bytes = rows_per_block_ * row_bytes();
+    const uint64_t bytes = std::max<uint64_t>(1, kBlocksPerSlab * block_bytes);
     if (slab >= slabs_.size()) slabs_.resize(slab + 1);
     // The first slab has small pages, so that a small table stays small.
     if (!slabs_[slab]) slabs_[slab] = {static_cast<char*>(map_pages(bytes, slab > 0)), Unmap{bytes}};
-    blocks_[block] = slabs_[slab].get() + block % kBlocksASlab * block_bytes;
-    for (uint64_t i = 0; i < rows_a_block_; ++i) blank_.copy(blocks_[block] + i * row_bytes(), row_bytes());
+    blocks_[block] = slabs_[slab].get() + block % kBlocksPerSlab * block_bytes;
+    for (uint64_t i = 0; i < rows_per_block_; ++i) blank_.copy(blocks_[block] + i * row_bytes(), row_bytes());
   }
-  std::memcpy(blocks_[block] + place % rows_a_block_ * row_bytes(), row, row_bytes());
+  std::memcpy(blocks_[block] + place % rows_per_block_ * row_bytes(), row, row_bytes());
 }
 
 void Column::clear() {

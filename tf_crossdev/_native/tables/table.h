@@ -42,7 +42,7 @@ class Column {
 
  private:
   const std::string blank_;
-  const uint64_t rows_a_block_;
+  const uint64_t rows_per_block_;
   std::vector<char*> blocks_;
   std::vector<std::unique_ptr<char, Unmap>> slabs_;
 };

@@ -1,1 +1,1 @@
-"""Who is in a group of workers, and who is at fault. Nothing here imports TensorFlow."""
+"""The control plane: rendezvous, heartbeats and fault detection. It imports no TensorFlow."""

@@ -16,16 +16,16 @@ from multiprocessing import AuthenticationError
 from typing import Any
 
 from tf_crossdev.cluster.control import connections, handshake
-from tf_crossdev.cluster.control.connections import Line
+from tf_crossdev.cluster.control.connections import HANDSHAKE_SECONDS, MAX_HELLO_BYTES, Connection
 
-_MAX_UNPROVED = 512  # For each listener.
+_MAX_PENDING = 512  # Callers that have not finished the handshake, for each listener.
 
 
 class Acceptor:
-    def __init__(self, serve: Callable[[Line, Any], None], peers: int, job: str = "") -> None:
-        """`serve` gets a line and its hello in a new thread. The line is closed when it returns.
+    def __init__(self, serve: Callable[[Connection, Any], None], peers: int, job: str = "") -> None:
+        """`serve(connection, hello)` runs in a new thread. Then the connection is closed.
 
-        `peers` is how many callers to expect, and `job` what all callers are told.
+        `peers` is how many callers to expect, and `job` is the public id in every greeting.
         """
         self.job, self._serve = job, serve
         self.listeners: list[socket.socket] = []
@@ -39,20 +39,22 @@ class Acceptor:
         self.listeners.append(listener)
         self._loops.append(_HandshakeLoop(self, listener, key))
 
-    def admit(self, connected: socket.socket, session: handshake.Session) -> None:
+    def open_local(self, name: str, key: str) -> None:
+        self.open(socket.create_server(connections.local_name(name), family=socket.AF_UNIX), key)
+
+    def admit(self, connected: socket.socket, session: handshake.SessionKeys) -> None:
         if self._threads_left.acquire(blocking=False):
             threading.Thread(target=self._greet, args=(connected, session), daemon=True).start()
         else:
             connected.close()
 
-    def _greet(self, connected: socket.socket, session: handshake.Session) -> None:
+    def _greet(self, connected: socket.socket, session: handshake.SessionKeys) -> None:
         try:
             with connected, contextlib.suppress(*connections.BROKEN):
-                line = Line(connected, session)
+                connection = Connection(connected, session)
                 connected.sendall(session.own_proof)
-                self._serve(
-                    line, line.receive(connections.MAX_HELLO_BYTES, connections.HANDSHAKE_SECONDS)
-                )
+                hello = connection.receive(MAX_HELLO_BYTES, HANDSHAKE_SECONDS)
+                self._serve(connection, hello)
         finally:
             self._threads_left.release()
 
@@ -77,7 +79,7 @@ class _HandshakeLoop:
         self._acceptor, self._listener, self._key = acceptor, listener, key
         self._by_host: dict[str, list[_Caller]] = {}  # The oldest first.
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._room = min(descriptors // 8, _MAX_UNPROVED) if descriptors > 0 else _MAX_UNPROVED
+        self._free_slots = min(descriptors // 8, _MAX_PENDING) if descriptors > 0 else _MAX_PENDING
         self._stopping, self._stop = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         listener.setblocking(False)
@@ -88,7 +90,7 @@ class _HandshakeLoop:
 
     def stop(self) -> None:
         with self._stopping, self._stop, self._selector:
-            if self._thread.is_alive():  # Not so after a fork.
+            if self._thread.is_alive():  # It is not after a fork.
                 self._stop.send(b"\0")
                 self._thread.join()
             for callers in self._by_host.values():
@@ -116,7 +118,7 @@ class _HandshakeLoop:
         except (BlockingIOError, ConnectionError):  # The caller has gone again.
             return
         except OSError:  # The process is out of descriptors.
-            return self._make_room() if self._by_host else time.sleep(0.05)
+            return self._evict_one() if self._by_host else time.sleep(0.05)
         connections.close_after_fork(connected)
         host = address[0] if isinstance(address, tuple) else "this host"
         greeting = handshake.new_greeting(self._acceptor.job)
@@ -127,16 +129,14 @@ class _HandshakeLoop:
             connected.sendall(greeting)
         except OSError:
             return connected.close()
-        if self._room <= 0:
-            self._make_room()
-        caller = _Caller(
-            connected, host, greeting, time.monotonic() + connections.HANDSHAKE_SECONDS
-        )
+        if self._free_slots <= 0:
+            self._evict_one()
+        caller = _Caller(connected, host, greeting, time.monotonic() + HANDSHAKE_SECONDS)
         self._by_host.setdefault(host, []).append(caller)
         self._selector.register(connected, selectors.EVENT_READ, caller)
-        self._room -= 1
+        self._free_slots -= 1
 
-    def _make_room(self) -> None:
+    def _evict_one(self) -> None:
         """Drops the oldest caller of the busiest host, so that a flood displaces only itself."""
         self._forget(max(self._by_host.values(), key=len)[0]).close()
 
@@ -163,5 +163,5 @@ class _HandshakeLoop:
         self._by_host[caller.host].remove(caller)
         if not self._by_host[caller.host]:
             del self._by_host[caller.host]
-        self._room += 1
+        self._free_slots += 1
         return caller.socket

@@ -43,35 +43,35 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 def local_name(place: str) -> str:
-    """Of an abstract Unix socket, which leaves nothing behind in a file system."""
+    """Returns the name of an abstract Unix socket, which leaves no file behind."""
     return f"\0tf_crossdev-{os.geteuid()}-{place}"
 
 
 def is_other_user(connection: socket.socket) -> bool:
-    """Anyone in the network namespace can reach an abstract socket, so both ends ask this."""
+    """Returns whether the peer is another user. All in its namespace can reach a local socket."""
     if connection.family != socket.AF_UNIX:
         return False
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] != os.geteuid())
 
 
-class NotYet(TimeoutError):
-    """A wait of ours is over. Unlike after the system's timeout, the connection is still good."""
+class StillWaiting(TimeoutError):
+    """Our own deadline has passed. Unlike after the system's timeout, the connection is usable."""
 
 
 class _Reader:
-    """Reads no more than it is asked for, since an engine may take the socket over."""
+    """Reads exact numbers of bytes and never ahead, since an engine may take the socket over."""
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket, self.data = connected, bytearray()
 
     def fill(self, count: int, deadline: float | None) -> None:
-        """Reads until `data` is that long. After `NotYet` it can go on."""
+        """Reads until `data` is that long. After `StillWaiting` it can go on."""
         while len(self.data) < count:
             if deadline is not None:
                 seconds = max(0.0, deadline - time.monotonic())
                 if not multiprocessing.connection.wait([self._socket], seconds):
-                    raise NotYet("it does not answer")
+                    raise StillWaiting("it does not answer")
             if not (arrived := self._socket.recv(min(count - len(self.data), 1 << 16))):
                 raise EOFError("it has closed the connection")
             self.data += arrived
@@ -82,8 +82,8 @@ class _Reader:
         return bytes(data)
 
 
-class Line:
-    def __init__(self, connected: socket.socket, session: handshake.Session) -> None:
+class Connection:
+    def __init__(self, connected: socket.socket, session: handshake.SessionKeys) -> None:
         connected.settimeout(None)
         if connected.family != socket.AF_UNIX:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -99,7 +99,7 @@ class Line:
         self.socket.sendall(_HEADER.pack(len(text), signature) + text)
 
     def receive(self, max_bytes: int, seconds: float | None = None) -> Any:
-        """Returns the next message. After `NotYet`, a further call goes on with it."""
+        """Returns the next message. After `StillWaiting`, a further call goes on with it."""
         deadline = None if seconds is None else time.monotonic() + seconds
         self._reader.fill(_HEADER.size, deadline)
         length, signature = _HEADER.unpack_from(self._reader.data)
@@ -127,8 +127,8 @@ def _signature(key: bytes, number: int, text: bytes) -> bytes:
     return hmac.digest(key, number.to_bytes(8, "big") + text, "sha256")
 
 
-def call(where: Address | str, key: str, hello: Any) -> tuple[Line, Any]:
-    """Connects, and returns the line with the answer to `hello`. A text is a `local_name`.
+def call(where: Address | str, key: str, hello: Any) -> tuple[Connection, Any]:
+    """Connects to an address or a `local_name`. Returns the connection and `hello`'s answer.
 
     Raises one of `BROKEN`. If the keys differ, that is an AuthenticationError whose second
     argument is the server's greeting.
@@ -150,8 +150,8 @@ def call(where: Address | str, key: str, hello: Any) -> tuple[Line, Any]:
         connected.sendall(response)
         if not session.accepts(reader.take(handshake.PROOF_BYTES, deadline)):
             raise AuthenticationError("it has another key", greeting)
-        line = Line(connected, session)
-        line.send(hello)
-        answer = line.receive(MAX_HELLO_BYTES, _ANSWER_SECONDS)
+        connection = Connection(connected, session)
+        connection.send(hello)
+        answer = connection.receive(MAX_HELLO_BYTES, _ANSWER_SECONDS)
         on_error.pop_all()
-    return line, answer
+    return connection, answer

@@ -22,8 +22,8 @@ PROOF_BYTES = _BYTES
 REFUSAL = bytes(_BYTES)
 
 
-class Session(NamedTuple):
-    """What one end knows once both nonces are there."""
+class SessionKeys(NamedTuple):
+    """The proofs and message keys that one end derives from both nonces."""
 
     own_proof: bytes
     expected_proof: bytes
@@ -39,11 +39,11 @@ def new_greeting(job: str) -> bytes:
 
 
 def is_of_job(greeting: bytes, job: str) -> bool:
-    """Returns whether the server claims that job. Anyone can."""
+    """Returns whether the server claims to belong to that job. The claim is not authenticated."""
     return greeting.startswith(_MAGIC + _id_of(job))
 
 
-def respond(key: str, greeting: bytes) -> tuple[bytes, Session]:
+def respond(key: str, greeting: bytes) -> tuple[bytes, SessionKeys]:
     """Returns the client's response and session."""
     _require_our_protocol(greeting)
     nonce = secrets.token_bytes(_BYTES)
@@ -51,7 +51,7 @@ def respond(key: str, greeting: bytes) -> tuple[bytes, Session]:
     return _MAGIC + nonce + session.own_proof, session
 
 
-def verify(key: str, greeting: bytes, response: bytes) -> Session:
+def verify(key: str, greeting: bytes, response: bytes) -> SessionKeys:
     """Returns the server's session, if the client has proved the key."""
     _require_our_protocol(response)
     nonce, proof = response[len(_MAGIC) : -_BYTES], response[-_BYTES:]
@@ -70,8 +70,8 @@ def _id_of(job: str) -> bytes:
     return hashlib.sha256(job.encode()).digest()
 
 
-def _session(key: str, nonces: bytes, own_role: bytes, other_role: bytes) -> Session:
-    return Session._make(
+def _session(key: str, nonces: bytes, own_role: bytes, other_role: bytes) -> SessionKeys:
+    return SessionKeys._make(
         hmac.digest(key.encode(), use + role + nonces, "sha256")
         for use in (b"proof of ", b"messages of ")
         for role in (own_role, other_role)

@@ -9,7 +9,6 @@ import psutil
 
 from tf_crossdev.cluster import Address, Cluster
 from tf_crossdev.cluster.control.acceptor import Acceptor
-from tf_crossdev.cluster.control.connections import local_name
 from tf_crossdev.cluster.control.startup_wait import running_twice
 from tf_crossdev.cluster.spec import derive
 from tf_crossdev.errors import ClusterConfigError
@@ -24,7 +23,7 @@ def is_loopback(ip: str) -> bool:
 
 
 def interface_address() -> str | None:
-    """That of the network interface that the user has chosen, by its name or its address."""
+    """Returns the address of the network interface that the user has chosen, if any."""
     if not (wanted := os.environ.get(INTERFACE_VARIABLE, "").strip().strip("[]")):
         return None
     known = {
@@ -59,9 +58,7 @@ def ports_with_keys(cluster: Cluster, first: int, key: str) -> list[tuple[int, s
 
 def listen_locally(acceptor: Acceptor, cluster: Cluster, key: str) -> None:
     try:
-        acceptor.open(
-            socket.create_server(local_name(cluster.identity), family=socket.AF_UNIX), key
-        )
+        acceptor.open_local(cluster.identity, key)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
@@ -69,9 +66,9 @@ def listen_locally(acceptor: Acceptor, cluster: Cluster, key: str) -> None:
 
 
 def listen(acceptor: Acceptor, cluster: Cluster, key: str) -> str:
-    """Opens what worker 0's name stands for just now. Says why that may not do, if so.
+    """Listens on all that worker 0's name resolves to. Returns why that may be unreachable.
 
-    A name can come to resolve later, or to more, so call it again until it has nothing to say.
+    A name may resolve only later, or to more addresses, so call it again until it returns "".
     """
     wanted = _wanted(cluster)
     try:

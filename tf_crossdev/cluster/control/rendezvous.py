@@ -1,7 +1,6 @@
-"""A generation is one set of workers, from meeting to parting.
+"""The rendezvous of a generation of workers: finds their hosts, and connects their engines.
 
-All that depends on who is there hangs on it: ranks, hosts, shared memory and the connections
-between hosts. Nothing of one generation admits a worker to another.
+A generation is one set of workers. Its keys, shared memory and connections admit nobody to another.
 """
 
 import contextlib
@@ -19,19 +18,19 @@ from tf_crossdev.cluster.control import connections, messages, schemas
 from tf_crossdev.cluster.control.acceptor import Acceptor
 from tf_crossdev.cluster.control.channel import Channel
 from tf_crossdev.cluster.control.listening import INTERFACE_VARIABLE
-from tf_crossdev.cluster.control.startup_wait import StartWait
+from tf_crossdev.cluster.control.startup_wait import StartupWait
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
 
 
-class Generation:
+class Rendezvous(Channel):
+    """A control channel that also hands out shared memory and connections between hosts."""
+
     def __init__(self, cluster: Cluster, timeout: float, *, local: bool = False) -> None:
-        """Returns when all workers have come, and know who shares a host with whom."""
-        self.channel = channel = Channel(cluster, timeout, local=local)
-        self.number, self.rank, self.size = channel.number, cluster.rank, cluster.size
-        self.names, self.ips, self.share = channel.names, channel.ips, channel.share
+        """Returns when all workers have connected, and know who shares a host with whom."""
+        super().__init__(cluster, timeout, local=local)
         # Between a host's first worker, its leader, and each of the others.
-        self._neighbourly: list[socket.socket] = []
-        with channel.closed_on_error():
+        self._host_sockets: list[socket.socket] = []
+        with self.closed_on_error():
             leaders = self._find_leaders()
         self.hosts = [
             [rank for rank, theirs in enumerate(leaders) if theirs == leader]
@@ -40,32 +39,28 @@ class Generation:
         self.own_host = next(host for host in self.hosts if self.rank in host)
 
     def _find_leaders(self) -> list[int]:
-        """Workers can share memory just if they can reach each other's abstract sockets."""
-        place, key = secrets.token_hex(16), self.channel.key_for("host")
+        """Returns each worker's leader. Workers on one host reach each other's local sockets."""
+        name, key, size = secrets.token_hex(16), self.key_for("host"), self.cluster.size
 
-        def take(line: connections.Line, _: Any) -> None:
-            self._neighbourly.append(line.socket.dup())
-            line.send("welcome")
+        def take(connection: connections.Connection, _: Any) -> None:
+            self._host_sockets.append(connection.socket.dup())
+            connection.send("welcome")
 
-        with contextlib.closing(Acceptor(take, self.size)) as beacon:
+        with contextlib.closing(Acceptor(take, size)) as acceptor:
             if sys.platform == "linux":  # Only it has abstract sockets.
-                name = connections.local_name(place)
-                beacon.open(socket.create_server(name, family=socket.AF_UNIX), key)
-            places = self.share("beacon", place, messages.token)[: self.rank]
-            leader = next((r for r, x in enumerate(places) if self._reach(r, x, key)), self.rank)
-            return self.share("leader", leader, schemas.integer(0, self.size - 1))
+                acceptor.open_local(name, key)
+            lower = self.share("socket", name, messages.token)[: self.rank]
+            here = (rank for rank, x in enumerate(lower) if self._call_locally(rank, x, key))
+            return self.share("leader", next(here, self.rank), schemas.integer(0, size - 1))
 
-    def _reach(self, rank: int, place: str, key: str) -> bool:
-        """Connects to that worker if it is on this host."""
-        wait = StartWait(self.names, self.rank, self.channel.timeout)
-        wait.missing = [rank]
+    def _call_locally(self, rank: int, name: str, key: str) -> bool:
+        """Connects to that worker if it is on this host, and returns whether it is."""
+        wait = StartupWait(self.names, self.rank, self.timeout, rank)
         while sys.platform == "linux":
             try:
-                with contextlib.closing(
-                    connections.call(connections.local_name(place), key, None)[0]
-                ) as line:
-                    self._neighbourly.append(line.socket.dup())
-                    return True
+                connection, _ = connections.call(connections.local_name(name), key, None)
+                self._host_sockets.append(connection.socket)
+                return True
             except (ConnectionRefusedError, PermissionError, AuthenticationError, CrossDevError):
                 break
             except connections.BROKEN:  # It is there, but busy.
@@ -73,20 +68,20 @@ class Generation:
         return False
 
     def shared_memory(self, size: int, create: Callable[[], int]) -> int:
-        """A descriptor of the file that the host's leader creates. All workers call it."""
+        """Returns a descriptor of the file that the host's leader creates. All workers call it."""
         with contextlib.ExitStack() as on_error:
             if is_leader := self.rank == self.own_host[0]:
                 memory = create()
                 on_error.callback(os.close, memory)
-                for neighbour in self._neighbourly:
+                for host_socket in self._host_sockets:
                     with contextlib.suppress(ConnectionError):  # The channel will name it.
-                        socket.send_fds(neighbour, [b"memory"], [memory])
+                        socket.send_fds(host_socket, [b"memory"], [memory])
             self.share("memory", None)
             on_error.pop_all()
         return memory if is_leader else self._received_memory(size)
 
     def _received_memory(self, size: int) -> int:
-        for connection in self._neighbourly[:1]:
+        for connection in self._host_sockets[:1]:
             connection.setblocking(False)  # The leader has said that it has sent it.
             with contextlib.suppress(OSError):
                 for memory in socket.recv_fds(connection, 16, 1)[1]:
@@ -100,27 +95,26 @@ class Generation:
         )
 
     def links(self, members: Sequence[int]) -> list[int]:
-        """Descriptors of TCP connections to the other members, who have proved who they are.
+        """Returns descriptors of authenticated TCP connections to the other members.
 
-        All workers call it. This worker's own place holds -1, and all do if it is no member.
+        All workers call it. This worker's own entry is -1, and all are if it is no member.
         """
-        key, found = self.channel.key_for("links"), dict[int, int]()
-        is_member = self.rank in members
-        place = members.index(self.rank) if is_member else 0
-        callers = members[place + 1 :] if is_member else ()
+        key, found = self.key_for("links"), dict[int, int]()
+        peers = members if self.rank in members else ()
+        callers = [rank for rank in peers if rank > self.rank]
 
-        def take(line: connections.Line, rank: Any) -> None:
+        def take(connection: connections.Connection, rank: Any) -> None:
             if type(rank) is int and rank in callers:
                 if rank in found:  # It did not get our answer, and has called again.
                     os.close(found.pop(rank))
-                found[rank] = os.dup(line.socket.fileno())
-                line.send("welcome")
+                found[rank] = os.dup(connection.socket.fileno())
+                connection.send("welcome")
 
         try:
             with contextlib.closing(Acceptor(take, len(callers))) as acceptor:
                 port = self._open(acceptor, key) if callers else 1  # Nobody will call that.
                 ports = self.share("port", port, schemas.port)
-                for rank in members[:place]:
+                for rank in (rank for rank in peers if rank < self.rank):
                     found[rank] = self._call(rank, Address(self.ips[rank], ports[rank]), key)
                 self.share("linked", None)
             for rank in set(callers) - found.keys():
@@ -147,27 +141,25 @@ class Generation:
         return int(acceptor.listeners[0].getsockname()[1])
 
     def _call(self, rank: int, address: Address, key: str) -> int:
-        wait = StartWait(self.names, self.rank, self.channel.timeout)
-        wait.missing = [rank]
+        wait = StartupWait(self.names, self.rank, self.timeout, rank)
         while True:
             try:
-                with contextlib.closing(connections.call(address, key, self.rank)[0]) as line:
-                    return os.dup(line.socket.fileno())
+                return connections.call(address, key, self.rank)[0].socket.detach()
             except connections.BROKEN as error:
                 wait.hint = (
-                    f"It has come, but connecting to it at {address} failed: {error}. Open the "
+                    f"It has started, but connecting to it at {address} failed: {error}. Open the "
                     f"ports between the hosts, or choose another network with {INTERFACE_VARIABLE}."
                 )
             self._pause(wait)
 
-    def _pause(self, wait: StartWait) -> None:
-        self.channel.refresh()
-        self.channel.require_all_there()
+    def _pause(self, wait: StartupWait) -> None:
+        self.heartbeat()
+        self.raise_if_any_is_lost()
         wait.check()
-        time.sleep(self.channel.period)
+        time.sleep(self.period)
 
-    def settle(self) -> None:
-        """Ends the meeting, once all workers have what they need of it."""
-        for connection in self._neighbourly:
+    def finish(self) -> None:
+        """Ends the rendezvous, and waits until all workers have connected their engines."""
+        for connection in self._host_sockets:
             connection.close()
         self.share("connected", None)

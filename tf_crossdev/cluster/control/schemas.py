@@ -18,16 +18,8 @@ def require(value: Any, schema: Schema, what: str) -> Any:
     return value
 
 
-def anything(_: Any) -> bool:
-    return True
-
-
-def boolean(value: Any) -> bool:
-    return isinstance(value, bool)
-
-
-def text(value: Any) -> bool:
-    return isinstance(value, str)
+def instance_of(kind: type) -> Schema:
+    return lambda value: isinstance(value, kind)
 
 
 def matching(pattern: str) -> Schema:
@@ -71,7 +63,7 @@ def dict_of(item: Schema) -> Schema:
 
 
 def record(**fields: Schema) -> Schema:
-    """An object with exactly these fields."""
+    """Returns the schema of an object with exactly these fields."""
     return lambda value: (
         isinstance(value, dict)
         and value.keys() == fields.keys()
@@ -79,5 +71,6 @@ def record(**fields: Schema) -> Schema:
     )
 
 
+anything, boolean, text = instance_of(object), instance_of(bool), instance_of(str)
 port = integer(1, 65535)
 _like_an_address = matching(r"[\w:.%-]{1,80}")

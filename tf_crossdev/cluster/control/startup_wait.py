@@ -1,4 +1,4 @@
-"""What a worker says while it waits for the others to start."""
+"""The warnings and the timeout of a worker that waits for others to start."""
 
 import time
 from collections.abc import Sequence
@@ -8,15 +8,14 @@ from tf_crossdev.cluster import JOB_VARIABLE
 from tf_crossdev.errors import WorkerTimeoutError
 
 WARN_EVERY_SECONDS = 30.0
-_MOST_NAMES = 8
+_MAX_NAMES = 8
 
 
-class StartWait:
-    """Tells who has not come, now and then and at the deadline."""
+class StartupWait:
+    """Names the workers that are `missing`: in a warning now and then, and in an error at last."""
 
-    def __init__(self, names: Sequence[str], rank: int, timeout: float) -> None:
-        self.names, self.rank, self.missing = names, rank, [0]
-        self.hint = ""
+    def __init__(self, names: Sequence[str], rank: int, timeout: float, missing: int = 0) -> None:
+        self.names, self.rank, self.missing, self.hint = names, rank, [missing], ""
         self._start, self._timeout = time.monotonic(), timeout
         self._warn_at = min(WARN_EVERY_SECONDS, timeout / 2)
 
@@ -24,16 +23,17 @@ class StartWait:
         waited = time.monotonic() - self._start
         if waited < min(self._warn_at, self._timeout):
             return
-        who = ", ".join(self.names[rank] for rank in self.missing[:_MOST_NAMES])
-        if len(self.missing) > _MOST_NAMES:
-            who += f" and {len(self.missing) - _MOST_NAMES} more"
+        who = ", ".join(self.names[rank] for rank in self.missing[:_MAX_NAMES])
+        if len(self.missing) > _MAX_NAMES:
+            who += f" and {len(self.missing) - _MAX_NAMES} more"
         report = (
             f"{self.names[self.rank]} has waited {waited:.1f} s for {who} to start. {self.hint}"
         )
         if waited >= self._timeout:
             raise WorkerTimeoutError(
                 f"{report.strip()}\nStart every worker, as the same user, with the same cluster "
-                f"and with the same {JOB_VARIABLE} if any has it."
+                f"and with the same {JOB_VARIABLE} if any has it.",
+                ranks=self.missing,
             )
         log.warning(report.strip())
         self._warn_at += WARN_EVERY_SECONDS

@@ -1,8 +1,8 @@
-"""Names the worker at fault when a round between hosts does not finish.
+"""Names the worker at fault when a collective between hosts does not finish.
 
-An engine only ever waits, or reports a broken connection. So each worker has a thread that tells
-the control channel how it stands, and fails the worker's round when the others' news explain why
-it is stuck.
+An engine only ever waits, or reports a broken connection. So each worker has a thread that posts
+its status on the control channel, and aborts its collective when the others' statuses explain why
+that is stuck.
 """
 
 import contextlib
@@ -15,21 +15,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tf_crossdev._util import log
+from tf_crossdev.cluster.control import messages
 from tf_crossdev.cluster.control.channel import Channel
 from tf_crossdev.cluster.control.startup_wait import WARN_EVERY_SECONDS
-from tf_crossdev.errors import CrossDevError, WorkerLostError, WorkerTimeoutError, error_named
+from tf_crossdev.errors import CrossDevError, Fault, WorkerLostError, WorkerTimeoutError
 
-_STILL_SECONDS = 0.3  # Without a step for this long, a worker counts as standing still.
+_STALL_SECONDS = 0.3  # Without a step for this long, a worker counts as stalled.
 _LEAVING_SECONDS = 10.0
 
 
 class Progress(NamedTuple):
-    rounds: int = 0
+    rounds: int = 0  # The collectives that have finished.
     bytes_sent: int = 0
-    waited: Sequence[float] = ()  # Seconds, by the rank waited for; our own if it is not known.
+    waited: Sequence[float] = ()  # Seconds, by the rank waited for; our own if that is unknown.
     steps: int = 0  # Grows whenever data moves.
-    busy: bool = False  # In a round.
-    place: str = "its start"  # The current or last round, for messages.
+    busy: bool = False  # Inside a collective.
+    place: str = "its start"  # Describes the current or last collective.
 
 
 class Watched(Protocol):
@@ -43,13 +44,10 @@ class Watched(Protocol):
 
 
 class Watchdog:
-    def __init__(
-        self, channel: Channel, comm: Watched, network: Watched | None, timeout: float
-    ) -> None:
+    def __init__(self, channel: Channel, comm: Watched, network: Watched | None) -> None:
         """`network` is the part of `comm` that reaches other hosts, if this worker has it."""
-        self.timeout = timeout
         self._channel, self._comm, self._network = channel, comm, network
-        self._me, self._names = channel.cluster.rank, channel.names
+        self._me, self._names = channel.rank, channel.names
         self._last, self._since, self._warnings = (-1, False), time.monotonic(), 0
         self._leaving = threading.Event()
         self._interrupts = _Interrupts()
@@ -67,43 +65,40 @@ class Watchdog:
 
     def _watch(self) -> None:
         try:
-            self._keep_looking()
+            self._check_until_leaving()
         except Exception:
-            # Without us, a round could wait for ever. The others see this worker go.
-            self._comm.abort(
-                CrossDevError(
-                    f"The watchdog of {self._names[self._me]} has failed, so it could no longer "
-                    f"name a worker at fault. Please report this:\n{traceback.format_exc()}"
-                )
+            # Without this thread, a collective could wait for ever. The others see this worker go.
+            message = (
+                f"The watchdog of {self._names[self._me]} has failed, so it could no longer "
+                f"name a worker at fault. Please report this:\n{traceback.format_exc()}"
             )
+            self._comm.abort(CrossDevError(message))
             self._channel.close()
 
-    def _keep_looking(self) -> None:
+    def _check_until_leaving(self) -> None:
         while not self._leaving.wait(self._channel.period):
-            self._look()
+            self._check()
         deadline = time.monotonic() + _LEAVING_SECONDS
-        while not self._look() and time.monotonic() < deadline:
+        while not self._check() and time.monotonic() < deadline:
             time.sleep(self._channel.period / 10)
 
-    def _look(self) -> bool:
-        """Returns whether all the others have seen this worker stop."""
+    def _check(self) -> bool:
+        """Exchanges statuses and acts on them. Returns whether all have seen this worker stop."""
         progress, now = self._comm.progress(), time.monotonic()
         if (progress.steps, progress.busy) != self._last:
             self._last, self._since, self._warnings = (progress.steps, progress.busy), now, 0
         seconds = now - self._since
 
         self._channel.post("status", self._status(progress, seconds, self._others()))
-        self._channel.refresh()
+        self._channel.heartbeat()
         others = self._others()
         interrupted = self._interrupts.happened()
         if not (failure := self._comm.failure()):
-            failure = self._verdict(progress, seconds, others)
+            failure = self._diagnose(progress, seconds, others)
             if interrupted and progress.busy:
-                failure = CrossDevError(
-                    f"{self._names[self._me]} was interrupted in {progress.place}."
-                )
+                failure = interruption(self._names[self._me], progress.place)
         if failure:
-            self._comm.abort(failure)  # On both levels.
+            self._comm.abort(failure)  # Within the host and between hosts, whichever failed first.
         unreachable = self._channel.gone | self._channel.silent
         return 0 in unreachable or all(
             rank in unreachable or int(status.get("seen", "0"), 16) >> self._me & 1
@@ -115,82 +110,82 @@ class Watchdog:
         return {rank: posted.get(rank, {}) for rank in range(len(self._names)) if rank != self._me}
 
     def _status(self, progress: Progress, seconds: float, others: dict[int, Any]) -> dict[str, Any]:
-        """It stays the same while training runs, so the channel then carries almost nothing."""
+        """Returns this worker's status. It is constant during training, so little is sent."""
         failure = self._comm.failure()
-        rounds = None if self._network is None else self._network.progress().rounds
+        done = None if self._network is None else self._network.progress().rounds
 
-        def may_go(theirs: dict[str, Any]) -> bool:
-            needed = rounds is not None and (theirs.get("rounds") or 0) > rounds
+        def may_leave(theirs: dict[str, Any]) -> bool:
+            needed = done is not None and (theirs.get("collectives") or 0) > done
             return theirs.get("state") in ("left", "failed") and (bool(failure) or not needed)
 
         # A bit for each rank: worker 0 passes every status on to every worker.
-        seen = sum(1 << rank for rank in others if may_go(others[rank]))
+        seen = sum(1 << rank for rank in others if may_leave(others[rank]))
         status: dict[str, Any] = {"seen": f"{seen:x}"}
         if failure:
-            return status | {"state": "failed", "kind": type(failure).__name__, "why": str(failure)}
+            return status | {"state": "failed", "error": messages.report_of(failure)}
         if self._leaving.is_set():
-            return status | {"state": "left", "place": progress.place, "rounds": rounds}
-        if seconds < _STILL_SECONDS:
+            return status | {"state": "left", "place": progress.place, "collectives": done}
+        if seconds < _STALL_SECONDS:
             return status | {"state": "moving"}
         return status | {"state": "waiting" if progress.busy else "away", "place": progress.place}
 
-    def _verdict(
+    def _diagnose(
         self, progress: Progress, seconds: float, others: dict[int, Any]
     ) -> CrossDevError | None:
-        stuck = progress.busy and seconds >= _STILL_SECONDS
+        stuck = progress.busy and seconds >= _STALL_SECONDS
         needs = f"{self._names[self._me]} needs it for {progress.place}."
         network = None if self._network is None else self._network.progress()
         for rank, status in others.items():
             if status.get("state") == "left":
-                rounds = status["rounds"]
-                if network and network.busy and rounds is not None and rounds <= network.rounds:
+                done = status["collectives"]
+                if network and network.busy and done is not None and done <= network.rounds:
                     return WorkerLostError(
                         f"{self._names[rank]} has exited, or closed its strategy, after "
                         f"{status['place']}; {needs}\nEvery worker must run the same reductions; "
-                        "see its output for an error."
+                        "see its output for an error.",
+                        ranks=[rank],
                     )
             elif stuck and rank in self._channel.gone and status.get("state") != "failed":
-                place = status.get("place", "a recent round")
                 return WorkerLostError(
-                    f"{self._names[rank]} died in or after {place}; "
-                    f"{needs}\nIt was killed or crashed: see its output, and the system's log for "
-                    "a lack of memory."
+                    f"{self._names[rank]} died in or after "
+                    f"{status.get('place', 'a recent collective')}; {needs}\nIt was killed or "
+                    "crashed: see its output, and the system's log for a lack of memory.",
+                    ranks=[rank],
                 )
-        for rank, status in others.items():  # Last, since it may be another's victim.
+        for rank, status in others.items():  # Last, since another worker may be the cause.
             if status.get("state") == "failed":
-                kind = error_named(status["kind"], WorkerLostError)
-                return kind(f"{self._names[rank]} has given up: {status['why']}")
-        return self._lateness(progress, seconds, others) if stuck else None
+                return messages.error_from(status["error"], rank, self._names[rank])
+        return self._find_late(progress, seconds, others) if stuck else None
 
-    def _lateness(
+    def _find_late(
         self, progress: Progress, seconds: float, others: dict[int, Any]
     ) -> CrossDevError | None:
-        warn_at = min(WARN_EVERY_SECONDS, self.timeout / 2) + self._warnings * WARN_EVERY_SECONDS
-        if seconds < min(warn_at, self.timeout):
+        timeout, silent = self._channel.timeout, self._channel.silent
+        warn_at = min(WARN_EVERY_SECONDS, timeout / 2) + self._warnings * WARN_EVERY_SECONDS
+        if seconds < min(warn_at, timeout):
             return None
-        silent = self._channel.silent
-        late = [
-            f"{self._names[rank]}, which does not answer: it is stopped, or cut off from us"
-            for rank in sorted(silent)
-        ]
-        if 0 not in silent:  # All news comes through worker 0.
-            late += [
-                f"{self._names[rank]}, alive and last seen at {status['place']}"
-                for rank, status in others.items()
-                if status.get("state") == "away" and rank not in silent
-            ]
-        if not late:
-            if any(status.get("state") == "moving" for status in others.values()):
-                return None
-            late = ["the network: every worker is in a round, but no data arrives"]
+        late = dict.fromkeys(
+            sorted(silent), "which does not answer: it is stopped, or cut off from us"
+        )
+        for rank, status in others.items():
+            if status.get("state") == "away" and 0 not in silent:  # Statuses come through worker 0.
+                late.setdefault(rank, f"alive and last seen at {status['place']}")
+        if not late and any(status.get("state") == "moving" for status in others.values()):
+            return None
+        causes = "\n  ".join(f"{self._names[rank]}, {how}" for rank, how in late.items())
+        causes = causes or "the network: every worker is in a collective, but no data arrives"
         report = f"{self._names[self._me]} has waited {seconds:.1f} s in {progress.place} for:"
-        report = "\n  ".join([report, *late])
-        if seconds >= self.timeout:
+        report += f"\n  {causes}"
+        if seconds >= timeout:
             advice = "See what holds it up; if it is only slow, pass a larger `timeout`."
-            return WorkerTimeoutError(f"{report}\n{advice}")
+            return WorkerTimeoutError(f"{report}\n{advice}", ranks=sorted(late))
         log.warning(report)
         self._warnings += 1
         return None
+
+
+def interruption(name: str, place: str) -> CrossDevError:
+    return Fault.INTERRUPTED.error(f"{name} was interrupted in {place}.")
 
 
 class _Interrupts:
@@ -204,7 +199,7 @@ class _Interrupts:
 
     @staticmethod
     def _swap(expected: int, new: int) -> bool:
-        """Leaves alone a descriptor that someone else, such as asyncio, has set."""
+        """Replaces Python's wakeup descriptor, unless other code, such as asyncio, has set it."""
         if threading.current_thread() is not threading.main_thread():
             return False
         if (before := signal.set_wakeup_fd(new, warn_on_full_buffer=False)) != expected:

@@ -1,1 +1,1 @@
-"""Communicators that move tensors themselves."""
+"""The engines: implementations of Communicator over shared memory and networks."""

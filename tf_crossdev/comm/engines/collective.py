@@ -1,5 +1,7 @@
 """TensorFlow's collectives as an engine. Its server admits anyone, so "auto" never takes it."""
 
+import abc
+import functools
 import gc
 import os
 import threading
@@ -13,53 +15,53 @@ from absl import logging
 from tf_crossdev._util import _tf, log
 from tf_crossdev.cluster import Address, Cluster, ReservedPort
 from tf_crossdev.cluster.control import schemas
-from tf_crossdev.cluster.control.rendezvous import Generation
-from tf_crossdev.cluster.control.watchdog import Progress
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
+from tf_crossdev.cluster.control.watchdog import Progress, interruption
+from tf_crossdev.comm import labels
 from tf_crossdev.comm.communicator import Communicator, Tensors
-from tf_crossdev.comm.engines.collective_ops import CollectiveRound
+from tf_crossdev.comm.engines.collective_ops import CollectiveOps
 from tf_crossdev.comm.ordering import Order
 from tf_crossdev.errors import ClusterConfigError, CrossDevError, WorkerLostError
 
 PORT_VARIABLE = "TF_CROSSDEV_ENGINE_PORT"
-_SECONDS_FOR_A_VERDICT = 5.0  # From the control channel, on who has broken a connection.
+_SECONDS_FOR_DIAGNOSIS = 5.0  # For the watchdog to find out who has broken a connection.
 
-Body = Callable[[CollectiveRound, list[tf.Tensor]], list[tf.Tensor]]
+Body = Callable[[CollectiveOps, list[tf.Tensor]], list[tf.Tensor]]
 
 
-class _Collectives(Communicator):
+class _TensorFlowCommunicator(Communicator):
     engine = "collective"
     _gpu: str | None = None
 
-    def _run(self, operation: str, label: str, body: Body, tensors: list[tf.Tensor]) -> Tensors:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _run(
+        self, operation: str, label: str, body: Body, tensors: Tensors, optional: bool = False
+    ) -> Tensors: ...
 
     def _all_reduce(
         self, tensors: list[tf.Tensor], divisor: int, label: str, widen: bool = True
     ) -> Tensors:
-        def body(round_: CollectiveRound, own: list[tf.Tensor]) -> list[tf.Tensor]:
-            return round_.all_reduce(own, divisor, label, widen=widen, gpu=self._gpu)
-
+        body = functools.partial(
+            CollectiveOps.all_reduce, divisor=divisor, label=label, widen=widen, gpu=self._gpu
+        )
         return self._run("all-reduce", label, body, tensors)
 
-    def _all_reduce_narrow(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
-        return self._all_reduce(tensors, divisor, label, widen=False)
+    def _all_reduce_narrow(self, tensors: list[tf.Tensor], label: str) -> Tensors:
+        return self._all_reduce(tensors, 1, label, widen=False)
 
     def _all_gather(
         self, tensors: list[tf.Tensor], optional: bool, label: str
     ) -> tuple[Tensors, tf.Tensor]:
-        operation = "optional all-gather" if optional else "all-gather"
-        *joined, rows = self._run(
-            operation, label, lambda round_, own: round_.all_gather(own, optional, label), tensors
-        )
+        body = functools.partial(CollectiveOps.all_gather, optional=optional, label=label)
+        *joined, rows = self._run("all-gather", label, body, tensors, optional)
         return joined, rows
 
     def _broadcast(self, tensors: list[tf.Tensor], root: int, label: str) -> Tensors:
-        return self._run(
-            "broadcast", label, lambda round_, own: round_.broadcast(own, root, label), tensors
-        )
+        body = functools.partial(CollectiveOps.broadcast, root=root, label=label)
+        return self._run("broadcast", label, body, tensors)
 
 
-class SessionCommunicator(_Collectives):
+class SessionCommunicator(_TensorFlowCommunicator):
     """Adds ops to a session's graph, for servers that already run. It starts and holds nothing."""
 
     def __init__(self, cluster: Cluster, timeout: float) -> None:
@@ -67,19 +69,19 @@ class SessionCommunicator(_Collectives):
         self._names = [cluster.name(rank) for rank in range(cluster.size)]
         self._device = "/job:{}/task:{}/device:CPU:0".format(*cluster.task(cluster.rank))
 
-    def _run(self, operation: str, label: str, body: Body, tensors: list[tf.Tensor]) -> Tensors:
-        # Rounds are matched by their number in the graph, so they may run in any order. An
-        # optional round may be missing on other workers, so it shares the next one's number.
+    def _run(
+        self, operation: str, label: str, body: Body, tensors: Tensors, optional: bool = False
+    ) -> Tensors:
+        # Collectives are matched by their number in the graph, so they may run in any order. An
+        # optional one may be missing on other workers, so it shares the next one's number.
         with tf.init_scope():
             graph = tf.compat.v1.get_default_graph()
-        earlier = graph.get_collection_ref(("tf_crossdev", self._device, "rounds"))
-        optional = tf.compat.v1.get_collection_ref(("tf_crossdev", self._device, "optional"))
-        round_ = CollectiveRound(
-            self.rank, self._names, len(earlier) + 1, len(earlier), self._timeout
-        )
-        with tf.device(self._device), tf.control_dependencies(optional):
-            results = body(round_, tensors)
-        optional[:] = results if operation.startswith("optional") else []
+        earlier = graph.get_collection_ref(("tf_crossdev", self._device, "collectives"))
+        last_optional = tf.compat.v1.get_collection_ref(("tf_crossdev", self._device, "optional"))
+        ops = CollectiveOps(self.rank, self._names, len(earlier) + 1, len(earlier), self._timeout)
+        with tf.device(self._device), tf.control_dependencies(last_optional):
+            results = body(ops, list(tensors))
+        last_optional[:] = results if optional else []
         if not optional:
             earlier.append(label)
         return results
@@ -88,8 +90,8 @@ class SessionCommunicator(_Collectives):
         self._timeout = seconds
 
 
-class CollectiveCommunicator(_Collectives):
-    """Runs each round eagerly, also from a `tf.function`, so that its failures can be named."""
+class CollectiveCommunicator(_TensorFlowCommunicator):
+    """Runs each collective eagerly, also in a `tf.function`, so that failures can be named."""
 
     def __init__(self, rank: int, names: Sequence[str]) -> None:
         self.rank, self.size, self._names = rank, len(names), names
@@ -101,16 +103,18 @@ class CollectiveCommunicator(_Collectives):
         self._process = os.getpid()
 
     def use_gpu(self, device: str) -> None:
-        self._gpu = device if self.has_own_gpus else None
+        self._gpu = device
 
-    def _run(self, operation: str, label: str, body: Body, tensors: list[tf.Tensor]) -> Tensors:
+    def _run(
+        self, operation: str, label: str, body: Body, tensors: Tensors, optional: bool = False
+    ) -> Tensors:
         def eagerly(*own: tf.Tensor) -> list[tf.Tensor]:
             with tf.device("/device:CPU:0"), _tf.stop_recording():
-                return self._guarded(operation, label, lambda round_: body(round_, list(own)))
+                return self._guarded(labels.title(operation, label), body, list(own), optional)
 
         if tf.executing_eagerly():
             return eagerly(*tensors)
-        dtypes = [x.dtype for x in tensors] + [tf.int64] * operation.endswith("all-gather")
+        dtypes = [x.dtype for x in tensors] + [tf.int64] * (operation == "all-gather")
 
         def call() -> list[tf.Tensor]:
             with tf.device(self._gpu):
@@ -119,44 +123,42 @@ class CollectiveCommunicator(_Collectives):
 
         return self._order.enclose(call)
 
-    def _guarded(self, operation: str, label: str, body: Callable[[CollectiveRound], Any]) -> Any:
+    def _guarded(self, title: str, body: Body, tensors: list[tf.Tensor], optional: bool) -> Any:
+        """Runs `body`, counts its progress, and turns whatever it raises into our failure."""
         me = self._names[self.rank]
         if os.getpid() != self._process:
             raise CrossDevError("A forked process cannot take part in its parent's reductions.")
         if not self._running.acquire(blocking=False):
-            self.abort(
-                CrossDevError(
-                    f"{me} started two rounds at once.\nRun all reductions from one thread."
-                )
-            )
+            advice = "Run all reductions from one thread."
+            self.abort(CrossDevError(f"{me} started two collectives at once.\n{advice}"))
         if self._failure:
             raise self._failure
         before, start = self._progress, time.monotonic()
-        place = f"round {before.rounds + 1} ({', '.join(filter(None, [operation, label]))})"
+        place = f"collective {before.rounds + 1} ({title})"
         self._progress = before._replace(steps=before.steps + 1, busy=True, place=place)
-        round_, completed = CollectiveRound(self.rank, self._names, before.rounds + 1), False
+        ops, completed = CollectiveOps(self.rank, self._names, before.rounds + 1), False
         try:
-            results = body(round_)
-            completed = not (operation.startswith("optional") and results[-1][0, 0] < 0)
+            results = body(ops, tensors)
+            completed = not (optional and results[-1][0, 0] < 0)
             return results
         except CrossDevError as error:
-            self._note(error)
+            self._record(error)
         except tf.errors.OpError as error:
-            self._failed.wait(_SECONDS_FOR_A_VERDICT)
+            self._failed.wait(_SECONDS_FOR_DIAGNOSIS)
             self.abort(WorkerLostError(f"{me} lost a connection in {place}: {error.message}"))
         except BaseException:
-            self.abort(CrossDevError(f"{me} was interrupted in {place}."))
+            self.abort(interruption(me, place))
             raise
         finally:
             waited = list(before.waited)
             waited[self.rank] += time.monotonic() - start
-            rounds, sent = before.rounds + completed, before.bytes_sent + round_.bytes_sent
-            self._progress = Progress(rounds, sent, waited, before.steps + 2, False, place)
+            count, sent = before.rounds + completed, before.bytes_sent + ops.bytes_sent
+            self._progress = Progress(count, sent, waited, before.steps + 2, False, place)
             self._running.release()
         assert self._failure is not None
         raise self._failure
 
-    def _note(self, error: CrossDevError) -> None:
+    def _record(self, error: CrossDevError) -> None:
         if not self._failed.is_set():
             self._failure = error
             self._failed.set()
@@ -165,7 +167,7 @@ class CollectiveCommunicator(_Collectives):
         return self._failure
 
     def abort(self, error: CrossDevError) -> None:
-        self._note(error)
+        self._record(error)
         if self._progress.busy:
             _tf.context().abort_collective_ops(tf.errors.ABORTED, str(error))
 
@@ -201,16 +203,15 @@ class _Server:
                     "The collective engine renames this process's devices, which would break the "
                     "variables and datasets that already exist. Make the strategy first."
                 )
-        if self.port is None:
-            given = os.environ.get(PORT_VARIABLE, "").strip()
-            if not given:
-                self._reserved = ReservedPort()
-                return self._reserved.number
+        if self.port is not None:
+            return self.port
+        if given := os.environ.get(PORT_VARIABLE, "").strip():
             return Address.parse(f"localhost:{given}", f"With {PORT_VARIABLE}, the address").port
-        return self.port
+        self._reserved = ReservedPort()
+        return self._reserved.number
 
-    def join(self, task: int, addresses: Sequence[str]) -> None:
-        hosts = [Address.parse(address, "address").host for address in addresses]
+    def join(self, task: int, addresses: Sequence[Address]) -> None:
+        hosts, port = [address.host for address in addresses], addresses[task].port
         inherited = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
         os.environ["no_grpc_proxy"] = ",".join(filter(None, [inherited, *hosts]))  # noqa: SIM112
         context = _tf.context()
@@ -218,9 +219,8 @@ class _Server:
         config = context.config
         config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
         config.device_filters[:] = [f"/job:worker/task:{task}"]
-        port = Address.parse(addresses[task], "address").port
         definition = tf.train.ServerDef(
-            cluster=tf.train.ClusterSpec({"worker": list(addresses)}).as_cluster_def(),
+            cluster=tf.train.ClusterSpec({"worker": list(map(str, addresses))}).as_cluster_def(),
             job_name="worker",
             task_index=task,
             protocol="grpc",
@@ -228,8 +228,8 @@ class _Server:
             port=port,
         )
         # TensorFlow warns of the danger that `choose_port` has ruled out.
-        is_news = lambda record: "after program startup" not in record.getMessage()  # noqa: E731
-        logging.get_absl_logger().addFilter(is_news)
+        is_relevant = lambda record: "after program startup" not in record.getMessage()  # noqa: E731
+        logging.get_absl_logger().addFilter(is_relevant)
         try:
             context.enable_collective_ops(definition)
         except tf.errors.OpError as error:
@@ -238,7 +238,7 @@ class _Server:
                 f"Set {PORT_VARIABLE} to a free one, or leave it unset."
             ) from None
         finally:
-            logging.get_absl_logger().removeFilter(is_news)
+            logging.get_absl_logger().removeFilter(is_relevant)
         if self.port is None:
             log.warning(
                 f'engine="collective" has opened TensorFlow\'s gRPC server on port {port} of every '
@@ -251,15 +251,15 @@ class _Server:
 _server = _Server()
 
 
-def connect(generation: Generation, members: Sequence[int]) -> CollectiveCommunicator | None:
+def connect(rendezvous: Rendezvous, members: Sequence[int]) -> CollectiveCommunicator | None:
     """All workers call it, but only the members get a Communicator."""
-    if generation.rank not in members:
-        generation.share("collective", 1, schemas.port)  # Nobody will call that.
-        generation.share("serving", None)
+    if rendezvous.rank not in members:
+        rendezvous.share("collective", 1, schemas.port)  # Nobody will call that.
+        rendezvous.share("serving", None)
         return None
-    task = members.index(generation.rank)
-    ports = generation.share("collective", _server.choose_port(task), schemas.port)
-    _server.join(task, [str(Address(generation.ips[rank], ports[rank])) for rank in members])
-    generation.share("serving", None)
-    _server.user = CollectiveCommunicator(task, [generation.names[rank] for rank in members])
+    task = members.index(rendezvous.rank)
+    ports = rendezvous.share("collective", _server.choose_port(task), schemas.port)
+    _server.join(task, [Address(rendezvous.ips[rank], ports[rank]) for rank in members])
+    rendezvous.share("serving", None)
+    _server.user = CollectiveCommunicator(task, [rendezvous.names[rank] for rank in members])
     return _server.user

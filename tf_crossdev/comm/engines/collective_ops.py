@@ -1,12 +1,11 @@
-"""Rounds made of TensorFlow's collective ops, which run eagerly and in a session's graph alike.
+"""Our collectives as TensorFlow's collective ops, which run eagerly and in a session alike.
 
-Those ops crash on empty tensors, know few dtypes and compare nothing. So every round starts by
-gathering fingerprints, and data travels in a few packs that are never empty.
+Those ops crash on empty tensors, know few dtypes and compare nothing. So every collective starts
+by gathering fingerprints, and data travels in a few packs that are never empty.
 """
 
 import contextlib
 import enum
-import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,16 +13,16 @@ import tensorflow as tf
 
 from tf_crossdev._util.tensors import encoding, packing
 from tf_crossdev._util.tensors.arithmetic import HALVES, finish
-from tf_crossdev.comm import size_checks
+from tf_crossdev.comm import labels, size_checks
 from tf_crossdev.comm.communicator import Tensors
 from tf_crossdev.errors import MismatchError
 
 _SUMMABLE = (tf.float32, tf.float64, tf.int32, tf.int64, tf.float16, tf.bfloat16)
 _FIRST_GROUP_KEY = 1 << 24  # Far from the keys of TensorFlow's own strategies.
-_KEYS_A_ROUND = 32
-_MOST_OPTIONAL_IN_A_ROW = 2  # As in the exchange of sparse values.
-_MAX_COUNT = 1 << 46  # The counts of all of a round's tensors add up without overflow.
-_NOT_AS_HERE = "did not ask for what this worker did, which is:"
+_KEYS_PER_COLLECTIVE = 32
+_MAX_OPTIONAL_IN_A_ROW = 2  # As in the exchange of sparse values.
+_MAX_COUNT = 1 << 46  # The counts of all of a call's tensors add up without overflow.
+_DIFFERS = "did not ask for what this worker did, which is:"
 
 
 class _Use(enum.IntEnum):
@@ -39,23 +38,25 @@ class _Use(enum.IntEnum):
     SUM_ON_GPU = 16
 
 
-class CollectiveRound:
+class CollectiveOps:
+    """Builds or runs the ops of one collective."""
+
     def __init__(
         self, rank: int, names: Sequence[str], number: int, keys: int = 0, timeout: float = 0
     ) -> None:
-        """Rounds that may run at the same time need different `keys`."""
+        """Collectives that may run at the same time need different `keys`."""
         self._rank, self._names, self._size, self._number = rank, names, len(names), number
-        self._first_key = _FIRST_GROUP_KEY + keys * _KEYS_A_ROUND
+        self._first_key = _FIRST_GROUP_KEY + keys * _KEYS_PER_COLLECTIVE
         self._timeout = timeout
         self.bytes_sent = 0  # Where it is known before the ops run.
 
     def all_reduce(
         self, tensors: Tensors, divisor: int, label: str, *, widen: bool, gpu: str | None = None
     ) -> list[tf.Tensor]:
-        heading = ["all-reduce", label, f"divided by {divisor}" * (divisor != 1)]
+        label += f"\tdivided by {divisor}" * (divisor != 1)
         floats = {i: x for i, x in enumerate(tensors) if gpu and x.dtype.is_floating}
         others = {i: x for i, x in enumerate(tensors) if i not in floats}
-        with tf.control_dependencies([self._agree(heading, tensors)]):
+        with tf.control_dependencies([self._agree("all-reduce", label, tensors)]):
             sums = self._sums(others, divisor, HALVES if widen else (), _Use.SUM, "ring")
             with tf.device(gpu) if gpu else contextlib.nullcontext():
                 # TensorFlow's NCCL path takes no bfloat16.
@@ -81,9 +82,8 @@ class CollectiveRound:
         return sums
 
     def broadcast(self, tensors: Tensors, root: int, label: str) -> list[tf.Tensor]:
-        with tf.control_dependencies(
-            [self._agree([f"broadcast from worker {root}", label], tensors)]
-        ):
+        label += f"\tfrom worker {root}"
+        with tf.control_dependencies([self._agree("broadcast", label, tensors)]):
             own = [encoding.to_words(tensor) for tensor in tensors]
             words = packing.join(own)
             words = self._sum(words if self._rank == root else tf.zeros_like(words), _Use.WORDS)
@@ -93,7 +93,7 @@ class CollectiveRound:
         ]
 
     def all_gather(self, tensors: Tensors, optional: bool, label: str) -> list[tf.Tensor]:
-        """The gathered tensors, and then their row counts."""
+        """Returns the gathered tensors, and then their row counts."""
         shapes = [tf.shape(tensor, tf.int64) for tensor in tensors]
 
         def gather() -> list[tf.Tensor]:
@@ -113,64 +113,55 @@ class CollectiveRound:
             ]
             return [*joined, tf.transpose(rows)]
 
-        def called_off() -> list[tf.Tensor]:
+        def cancelled() -> list[tf.Tensor]:
             return [*(x[:0] for x in tensors), -tf.ones([len(tensors), self._size], tf.int64)]
 
-        go_on = self._agree(["all-gather", label], tensors, optional=optional, ragged=True)
-        return list(tf.cond(go_on, gather, called_off))
+        go_on = self._agree("all-gather", label, tensors, optional=optional)
+        return list(tf.cond(go_on, gather, cancelled))
 
     def _agree(
-        self, heading: list[str], tensors: Tensors, *, optional: bool = False, ragged: bool = False
+        self, operation: str, label: str, tensors: Tensors, *, optional: bool = False
     ) -> tf.Tensor:
-        """False if the round is called off. See `Communicator.all_gather`."""
-        first = ", ".join(filter(None, heading)).replace("\n", " ")
-        lines = [first, *(_describe(tensor, ragged) for tensor in tensors)]
+        """Compares the workers' requests. Returns false if an optional one is cancelled."""
+        details = label.replace("\n", " ").split("\t")[1:]
+        heading = "\t".join([labels.title(operation, label), *details])
+        lines = [heading, *(_describe(x, ragged=operation == "all-gather") for x in tensors)]
         text = tf.strings.reduce_join(tf.convert_to_tensor(lines), separator="\n")
         own = tf.concat([tf.bitcast(tf.fingerprint(text[None]), tf.int64), [int(optional)]], 0)
 
         def gather() -> tf.Tensor:
             return self._gather(own, _Use.ROWS)
 
-        def mixed(openings: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_any(tf.not_equal(openings[:, 1], own[1]))
+        def mixed(headers: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_any(tf.not_equal(headers[:, 1], own[1]))
 
-        openings = gather()
+        headers = gather()
         if tf.executing_eagerly():
-            while not optional and mixed(openings):
-                openings = gather()
+            while not optional and mixed(headers):
+                headers = gather()
         elif not optional:  # No loop, since collectives match only within one iteration.
-            for _ in range(_MOST_OPTIONAL_IN_A_ROW):
-                openings = tf.cond(mixed(openings), gather, lambda same=openings: same)
-        go_on = tf.logical_not(mixed(openings) & optional)
-        differing = go_on & tf.not_equal(openings[:, 0], own[0])
+            for _ in range(_MAX_OPTIONAL_IN_A_ROW):
+                headers = tf.cond(mixed(headers), gather, lambda same=headers: same)
+        go_on = tf.logical_not(mixed(headers) & optional)
+        differing = go_on & tf.not_equal(headers[:, 0], own[0])
         if tf.executing_eagerly():
             if tf.reduce_any(differing):
                 raise self._mismatch(text)
             return go_on
         others = tf.boolean_mask(self._names, differing)
-        report = [f"workers disagree in round {self._number}:", others, _NOT_AS_HERE, text]
+        report = [f"workers disagree in collective {self._number}:", others, _DIFFERS, text]
         with tf.control_dependencies(
             [tf.raw_ops.Assert(condition=tf.equal(tf.size(others), 0), data=report, summarize=64)]
         ):
             return tf.identity(go_on)
 
     def _mismatch(self, text: tf.Tensor) -> MismatchError:
-        """Words the error as _native/core/round.cc does."""
+        """Gathers every worker's description of its request, and returns the error."""
         letters = tf.cast(tf.io.decode_raw(text, tf.uint8), tf.int32)
         lengths = self._gather_counts(tf.size(letters, tf.int64)[None])[:, 0]
         everyones = self._gather_ragged(letters, lengths)
         texts = [encoding.to_string(x).numpy().decode(errors="replace") for x in everyones]
-        headings, *tensors = itertools.zip_longest(
-            *map(str.splitlines, texts), fillvalue="no such tensor"
-        )
-        first = next((i for i, versions in enumerate(tensors) if len(set(versions)) > 1), 0)
-        which = f" (tensor {first + 1} of {len(tensors)})" if len(tensors) > 1 else ""
-        versions = zip(self._names, tensors[first], headings, strict=True)
-        return MismatchError(
-            f"workers disagree in round {self._number}{which}:\n"
-            + "".join(f"  {name}: {tensor}, {heading}\n" for name, tensor, heading in versions)
-            + "Every worker must run the same reductions in the same order."
-        )
+        return labels.mismatch(self._number, self._names, texts)
 
     def _collective(
         self, op: Any, vector: tf.Tensor, use: int, hint: str, **options: Any
@@ -198,7 +189,7 @@ class CollectiveRound:
         return tf.cond(tf.size(vector, tf.int64) > 0, reduce, lambda: vector)
 
     def _gather(self, vector: tf.Tensor, use: int) -> tf.Tensor:
-        """A row from each worker. All vectors are equally long, and not empty."""
+        """Returns a row from each worker. All vectors are equally long, and not empty."""
         joined = self._collective(tf.raw_ops.CollectiveGatherV2, vector, use, "ring")
         return tf.reshape(joined, [self._size, vector.shape.num_elements() or -1])
 

@@ -1,4 +1,4 @@
-"""Two levels: within each host, and between the hosts' leaders."""
+"""A Communicator with two levels: within each host, and between the hosts' leaders."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,15 @@ import tensorflow as tf
 from tf_crossdev._util.tensors.arithmetic import HALVES, widen
 from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.comm import size_checks
-from tf_crossdev.comm.communicator import Communicator, Crossing, Pending, Tensors
+from tf_crossdev.comm.communicator import Communicator, Crossing, PendingAllReduce, Tensors
 from tf_crossdev.errors import CrossDevError
 
 
 class HierarchicalCommunicator(Communicator):
-    """One copy of the data crosses the network for each host.
+    """Sends one copy of the data over the network for each host.
 
-    Every round is two of `local`, with one of `network` between them. Only a host's first worker,
-    its leader, has a `network`.
+    Every collective is two on `local`, with one on `network` between them. Only a host's first
+    worker, its leader, has a `network`.
     """
 
     def __init__(
@@ -46,10 +46,10 @@ class HierarchicalCommunicator(Communicator):
 
     def start_all_reduce(
         self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
-    ) -> Pending:
+    ) -> PendingAllReduce:
         tagged = _tagged(label, tensors)
         of_host = self._local.all_reduce([widen(x) for x in tensors], label=tagged)
-        across = Pending([], lambda _: of_host)
+        across = PendingAllReduce([], lambda _: of_host)
         if self._network is not None:
             across = self._network.start_all_reduce(
                 of_host, divisor=divisor, label=tagged, crossing=crossing
@@ -60,18 +60,18 @@ class HierarchicalCommunicator(Communicator):
             with tf.control_dependencies(after):  # The host's other workers wait in this one.
                 return self._from_leader(sums, tensors, label)
 
-        return Pending([of_host[0], *across.started], result)
+        return PendingAllReduce([of_host[0], *across.started], result)
 
     def _from_leader(self, sums: Tensors, tensors: Tensors, label: str) -> list[tf.Tensor]:
         sums = [tf.cast(x, like.dtype) for x, like in zip(sums, tensors, strict=True)]
         return self._local.broadcast(sums, label=label)
 
     def _broadcast(self, tensors: list[tf.Tensor], root: int, label: str) -> Tensors:
-        label = ", ".join(filter(None, [f"of worker {root}", label]))
+        label += f"\troot {root}"
         if root in self._own_host[1:]:
             tensors = self._local.broadcast(tensors, root=self._own_host.index(root), label=label)
         else:
-            self._local.barrier(f"broadcast {label}")
+            self._local.barrier(f"{label}\tbefore a broadcast")
         if self._network is not None:
             source = next(i for i, host in enumerate(self._hosts) if root in host)
             tensors = self._network.broadcast(tensors, root=source, label=label)
@@ -95,15 +95,15 @@ class HierarchicalCommunicator(Communicator):
 
         *joined, rows = tf.cond(host_rows[0, 0] < 0, nothing, across) if optional else across()
         count = tf.shape(rows)[0]
-        called_off = count == 0
+        cancelled = count == 0
         fit = size_checks.add_up(tf.transpose(rows), size_checks.heights(joined))
-        fit &= (count == self.size) | (called_off & optional)
+        fit &= (count == self.size) | (cancelled & optional)
         (rows,) = size_checks.required(fit, "counts that do not fit its rows", [rows])
         rows = tf.concat([rows, -tf.ones([self.size, len(tensors)], tf.int64)], 0)[: self.size]
         ranks = [rank for host in self._hosts for rank in host]
         if ranks != sorted(ranks):
             order = sorted(range(self.size), key=ranks.__getitem__)
-            sizes = tf.where(called_off, tf.zeros_like(rows), rows)
+            sizes = tf.where(cancelled, tf.zeros_like(rows), rows)
             parts = [tf.split(x, sizes[:, i], num=self.size) for i, x in enumerate(joined)]
             joined = [tf.concat([pieces[i] for i in order], 0) for pieces in parts]
             rows = tf.gather(rows, order)
@@ -112,7 +112,7 @@ class HierarchicalCommunicator(Communicator):
     def _all_to_all(
         self, tensors: list[tf.Tensor], counts: tf.Tensor, label: str
     ) -> tuple[Tensors, tf.Tensor]:
-        """Rows go to the leader, to the other leader, and on. Each bears sender and receiver."""
+        """Routes rows through both hosts' leaders, each tagged with its sender and receiver."""
         host_of, place_of = ([0] * self.size for _ in range(2))
         for i, host in enumerate(self._hosts):
             for place, rank in enumerate(host):
@@ -128,8 +128,8 @@ class HierarchicalCommunicator(Communicator):
                 hops = [tf.gather(hop_of, x[:, 1]) for x in tags]
                 moved = [*map(_sorted_by, hops, tensors), *map(_sorted_by, hops, tags)]
                 sizes = [_histogram(x, level.size) for x in hops]
-                came, _ = level.all_to_all(moved, tf.stack(sizes * 2), label=label)
-                tensors, tags = came[: len(tags)], came[len(tags) :]
+                received, _ = level.all_to_all(moved, tf.stack(sizes * 2), label=label)
+                tensors, tags = received[: len(tags)], received[len(tags) :]
                 ranks = tf.concat(tags, 0)
                 fit = tf.reduce_all((ranks >= 0) & (ranks < self.size))
                 fit &= size_checks.heights(tensors) == size_checks.heights(tags)
@@ -154,7 +154,7 @@ class HierarchicalCommunicator(Communicator):
         if self._network is not None:
             waited[self.rank] = sum(levels[0].waited)
         return Progress(
-            # Compression can take two rounds of the network for one, which only leaders see.
+            # Compression can take two collectives on the network, which only leaders see.
             levels[-1].rounds // 2 if len(self._own_host) > 1 else levels[0].rounds,
             sum(level.bytes_sent for level in levels),
             waited,
@@ -177,6 +177,6 @@ def _histogram(numbers: tf.Tensor, count: int) -> tf.Tensor:
 
 
 def _tagged(label: str, tensors: Tensors) -> str:
-    """Widening must not hide that workers disagree on a dtype."""
-    halves = [f"{i}: {x.dtype.name}" for i, x in enumerate(tensors) if x.dtype in HALVES]
-    return f"{label}, widened from {{{', '.join(halves)}}}" if halves else label
+    """Adds the 16-bit dtypes to a label, since widening would hide a disagreement on them."""
+    halves = [(i, x.dtype.name) for i, x in enumerate(tensors, 1) if x.dtype in HALVES]
+    return label + "".join(f"\ttensor {i} is {name}" for i, name in halves)

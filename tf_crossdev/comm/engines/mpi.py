@@ -9,20 +9,20 @@ from typing import Any
 from tf_crossdev import _native
 from tf_crossdev._util import log
 from tf_crossdev.cluster import mpi_world
-from tf_crossdev.cluster.control.rendezvous import Generation
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.comm.engines.native import NativeCommunicator
 
-_EAGER_SECONDS = 0.02  # MPI moves data only while it is asked, so it is asked without a pause.
-_NAP_SECONDS = 0.001
+_SPIN_SECONDS = 0.02  # MPI moves data only while it is polled, so at first we do not sleep.
+_SLEEP_SECONDS = 0.001
 _DONE, _FAILED, _INTERRUPTED = 1, 2, 3  # As in _native/network/relay.cc.
 
 
-def connect(generation: Generation, members: Sequence[int]) -> "MpiCommunicator | None":
+def connect(rendezvous: Rendezvous, members: Sequence[int]) -> "MpiCommunicator | None":
     """All workers call it, but only the members get a Communicator."""
-    mpi, world = mpi_world.start(), mpi_world.world_of(generation.size)
-    is_member = generation.rank in members
-    own = world.Split(0 if is_member else mpi.UNDEFINED, generation.rank)
-    return MpiCommunicator(mpi, own, [generation.names[r] for r in members]) if is_member else None
+    mpi, world = mpi_world.start(), mpi_world.world_of(rendezvous.cluster.size)
+    is_member = rendezvous.rank in members
+    own = world.Split(0 if is_member else mpi.UNDEFINED, rendezvous.rank)
+    return MpiCommunicator(mpi, own, [rendezvous.names[r] for r in members]) if is_member else None
 
 
 class MpiCommunicator(NativeCommunicator):
@@ -35,7 +35,7 @@ class MpiCommunicator(NativeCommunicator):
         self._open(self._native.crossdev_open_relay, self._relay)
 
     def _relayed(self, sends: Any, receives: Any, outcome: Any) -> None:
-        """ctypes swallows what a callback raises, so one that ends early leaves `outcome` alone."""
+        """Runs one exchange for C++. ctypes swallows other errors, which leave `outcome` unset."""
         try:
             outcome[0] = _DONE if self._exchange(sends, receives) else _FAILED
         except self._mpi.Exception as error:
@@ -53,14 +53,14 @@ class MpiCommunicator(NativeCommunicator):
             for peer in range(self.size)
             if (message := messages[peer]).bytes
         ]
-        nap_from = time.monotonic() + _EAGER_SECONDS
+        sleep_from = time.monotonic() + _SPIN_SECONDS
         while not self._mpi.Request.Testall(requests):
-            if time.monotonic() < nap_from:
+            if time.monotonic() < sleep_from:
                 os.sched_yield()
             elif self.failure():
                 return False
             else:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_SLEEP_SECONDS)
         return True
 
     def close(self) -> None:

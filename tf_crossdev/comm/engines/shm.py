@@ -5,14 +5,12 @@ import functools
 import operator
 import os
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tf_crossdev.cluster.control import schemas
-from tf_crossdev.cluster.control.rendezvous import Generation
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.spec import MAX_WORKERS_A_HOST
 from tf_crossdev.comm.engines.native import NativeCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
@@ -32,27 +30,29 @@ class Region:
         weakref.finalize(self, functions.crossdev_release_region, number).atexit = False
 
     def pin(self) -> None:
+        """Makes every update copy the region back into the variable that it stands for."""
         self._functions.crossdev_pin_region(self.id)
 
 
 class ShmCommunicator(NativeCommunicator):
     engine = "shm"
 
-    def __init__(self, generation: Generation) -> None:
-        """Joins this worker's host. All workers call it, and no round starts before they settle."""
-        ranks = generation.own_host
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        """Joins this worker's host. All workers call it, before the rendezvous finishes."""
+        ranks = rendezvous.own_host
         if len(ranks) > MAX_WORKERS_A_HOST:
             raise ClusterConfigError(
                 f"The shm engine joins at most {MAX_WORKERS_A_HOST} workers on a host, "
                 f"not {len(ranks)}."
             )
-        super().__init__("shm", ranks.index(generation.rank), [generation.names[r] for r in ranks])
-        self.local_rank, self.local_size = self.rank, self.size
+        super().__init__("shm", ranks.index(rendezvous.rank), [rendezvous.names[r] for r in ranks])
+        self.host = self
         mask = f"{sum(1 << core for core in os.sched_getaffinity(0)):x}"
-        masks = generation.share("cores", mask, schemas.matching("[0-9a-f]{1,16384}"))
+        masks = rendezvous.share("cores", mask, schemas.matching("[0-9a-f]{1,16384}"))
         cores = functools.reduce(operator.or_, (int(masks[r], 16) for r in ranks)).bit_count()
         size = self._native.crossdev_memory_bytes(self.size)
-        self._open(self._native.crossdev_open_shm, generation.shared_memory(size, self._new_memory))
+        memory = rendezvous.shared_memory(size, self._new_memory)
+        self._open(self._native.crossdev_open_shm, memory, (ctypes.c_int * self.size)(*ranks))
         self.set_chunk_bytes(_CHUNK_BYTES if cores >= self.size else _CHUNK_BYTES_ON_SHARED_CORES)
 
     def _new_memory(self) -> int:
@@ -60,21 +60,9 @@ class ShmCommunicator(NativeCommunicator):
         self._check(self._native.crossdev_new_memory(self.size, descriptor))
         return descriptor.value
 
-    @property
-    def host(self) -> "ShmCommunicator":
-        return self
-
-    @property
-    def group_id(self) -> int:
-        return self._id
-
-    def in_order(self, start_round: Callable[[tf.Tensor], Any]) -> Any:
-        """For a round that is another's op. It must take the handle that it is given."""
-        return self._order.run(start_round)
-
     def new_region(self, count: int) -> Region:
-        """Needs no round: workers that ask in the same order get the same memory."""
+        """Returns `count` shared floats. Workers that ask in the same order get the same ones."""
         result = (ctypes.c_uint64 * 3)()
-        if error := self._native.crossdev_new_region(self._id, 4 * count, result):
+        if error := self._native.crossdev_new_region(self.group_id, 4 * count, result):
             raise CrossDevError(error.decode(errors="replace"))
         return Region(self._native, count, *result)

@@ -1,1 +1,1 @@
-"""Fused and divided optimizer updates. It knows no Keras objects, only rules and tensors."""
+"""Optimizer updates that are fused into one op, and divided among the workers of a host."""

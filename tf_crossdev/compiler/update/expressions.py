@@ -1,4 +1,4 @@
-"""Reads a rule: what an optimizer's own code makes of each variable, as an expression.
+"""Reads an optimizer's update rule from its code, as an expression for each variable.
 
 The code is traced into a graph that is never run, so reading it changes nothing.
 """
@@ -45,7 +45,7 @@ class Node:
 
 
 def combine(kind: str, *inputs: Node) -> Node:
-    """An element-wise op."""
+    """Returns the node of an element-wise op."""
     shape = functools.reduce(tf.broadcast_static_shape, (node.shape for node in inputs))
     names = ("condition", "t", "e") if kind == "SelectV2" else ("x", "y")
 
@@ -56,7 +56,7 @@ def combine(kind: str, *inputs: Node) -> Node:
 
 
 class RuleGraph(_tf.FuncGraph):
-    pass
+    """The graph that a rule is traced into. It is never run."""
 
 
 def is_reading_a_rule() -> bool:
@@ -65,7 +65,7 @@ def is_reading_a_rule() -> bool:
 
 class Rule:
     def __init__(self, apply: Callable[[list[Any]], Any], gradients: Sequence[Any]) -> None:
-        """`apply(gradients)` changes distributed variables. Raises `NotFusableError`."""
+        """Traces `apply(gradients)`, which assigns to variables. May raise `NotFusableError`."""
         self._known: dict[Any, Node] = {}
         self.variables: dict[int, Any] = {}  # By id, in the order in which they were first used.
         with RuleGraph("rule").as_default() as graph:
@@ -79,7 +79,7 @@ class Rule:
         return self._known.setdefault(id(tensor), node)
 
     def read(self, variable: Any) -> Node:
-        """Its value before the update."""
+        """Returns the node of a variable's value before the update."""
         self.variables[id(variable)] = variable
         node = Node("Read", (), variable.shape, variable.value, variable)
         return self._known.setdefault(id(variable), node)
@@ -92,7 +92,7 @@ class Rule:
         return self.read(variable)
 
     def _follow(self, graph: tf.Graph, nodes: dict[Any, Node], state: dict[int, Node]) -> None:
-        """A handle's node is its variable's "Read"."""
+        """Adds a node for each tensor of a graph. A handle gets its variable's "Read"."""
         for op in graph.get_operations():
             if op.type in ("Placeholder", "NoOp") or (op.outputs and op.outputs[0].ref() in nodes):
                 continue
@@ -107,7 +107,7 @@ class Rule:
             elif op.type == "AssignVariableOp":
                 state[id(inputs[0].source)] = inputs[1]
             elif op.type in _CHANGES:
-                change = inputs[1] if len(inputs) == 2 else _spread(inputs[0].shape, *inputs[1:])
+                change = inputs[1] if len(inputs) == 2 else _densified(inputs[0].shape, *inputs[1:])
                 before = state.get(id(inputs[0].source), inputs[0])
                 state[id(inputs[0].source)] = combine(_CHANGES[op.type], before, change)
             else:
@@ -115,7 +115,7 @@ class Rule:
             nodes.update(zip((x.ref() for x in op.outputs), outputs, strict=False))
 
     def _branches(self, op: tf.Operation, inputs: list[Node], state: dict[int, Node]) -> list[Node]:
-        """Computes both, and chooses between their results."""
+        """Returns the outputs of a conditional, by computing both branches and selecting."""
         condition, *arguments = inputs
         # A division of sparse rows first asks whether any divisor in the whole table is 0.
         branches = _tf.branches_of(op)[condition.kind == "Any" :]
@@ -127,18 +127,15 @@ class Rule:
             outputs.append([nodes[x.ref()] for x in branch.outputs])
 
         def choose(*options: Node) -> Node:
-            return (
-                options[0]
-                if options[0] is options[-1]
-                else combine("SelectV2", condition, *options)
-            )
+            is_same = options[0] is options[-1]
+            return options[0] if is_same else combine("SelectV2", condition, *options)
 
         for key in states[0] | states[-1]:
             state[key] = choose(*(one.get(key, self._known[key]) for one in states))
         return [choose(*options) for options in zip(*outputs, strict=True)]
 
     def _copy(self, op: tf.Operation, inputs: list[Node]) -> Node:
-        """Equal ops on equal inputs get one node, so what all variables need is computed once."""
+        """Returns an op's node. Equal ops on equal inputs share one, and are computed once."""
         if len(op.outputs) != 1 or not effects.is_pure(op):
             raise NotFusableError(f"it uses {op.type}")
         kind, attributes, dtype = op.type, dict(op.node_def.attr), op.outputs[0].dtype
@@ -149,11 +146,8 @@ class Rule:
             (term,) = inputs[1].inputs
             if term.shape.is_fully_defined() and term.shape == inputs[0].shape:
                 return combine("AddV2", inputs[0], term)
-        key = (
-            kind,
-            *map(id, inputs),
-            *sorted((k, v.SerializeToString()) for k, v in attributes.items()),
-        )
+        serialized = sorted((name, x.SerializeToString()) for name, x in attributes.items())
+        key = (kind, *map(id, inputs), *serialized)
 
         def make(*tensors: tf.Tensor) -> tf.Tensor:
             graph = tf.compat.v1.get_default_graph()
@@ -172,8 +166,8 @@ def _with_known_shape(gradient: Any) -> Any:
     return tf.IndexedSlices(gradient.values, gradient.indices, shape)
 
 
-def _spread(shape: tf.TensorShape, indices: Node, rows: Node) -> Node:
-    """A sparse change as a dense one."""
+def _densified(shape: tf.TensorShape, indices: Node, rows: Node) -> Node:
+    """Returns the dense node for a sparse change."""
 
     def make(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         return tf.math.unsorted_segment_sum(rows, indices, shape[0])

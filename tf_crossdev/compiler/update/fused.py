@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_crossdev import _native
 from tf_crossdev._util.tensors import sparse
+from tf_crossdev.comm.engines.native import op_name
 from tf_crossdev.comm.engines.shm import ShmCommunicator
 from tf_crossdev.compiler.update import programs
 from tf_crossdev.compiler.update.expressions import Node, NotFusableError, Rule
@@ -18,7 +19,7 @@ from tf_crossdev.compiler.update.slots import SharedSlot
 
 class Update:
     def __init__(self, rule: Rule, state: Sequence[Sequence[Any]], rate: tf.Tensor) -> None:
-        """Each of `state` is a weight and its slots. Raises `NotFusableError`."""
+        """Each item of `state` is a weight and its slots. May raise `NotFusableError`."""
         self._rule, self._rate = rule, rate
         self._state = [own for own in state if any(id(one) in rule.results for one in own)]
         in_place = {rule.read(variable) for own in state for variable in own}
@@ -28,7 +29,7 @@ class Update:
                 raise NotFusableError("its weights are not all float32")
             reads = [rule.read(variable) for variable in own]
             results = [rule.results.get(id(node.source), node) for node in reads]
-            self._programs.append(programs.compile_for(reads, results, in_place))
+            self._programs.append(programs.Compiler(reads, in_place).program(results))
         # What is left to TensorFlow, such as a count of steps.
         self._others = {
             key: node
@@ -39,7 +40,7 @@ class Update:
             raise NotFusableError("it keeps something of a whole weight or slot")
 
     def can_sum(self, gradients: Sequence[tf.Tensor]) -> bool:
-        """Whether nothing needs these dense gradients before they reach their elements."""
+        """Returns whether the op can sum these dense gradients, as nothing else needs the sums."""
         given = set(map(self._rule.given, gradients))
         needed = list(self._others.values())
         for program in self._programs:
@@ -56,10 +57,11 @@ class Update:
         sums: bool = False,
         riders: Sequence[tf.Tensor] = (),
     ) -> list[tf.Tensor]:
-        """Divided among the workers of `host`, if there is one; then it is a round.
+        """Applies the update. With a `host` it is a collective, divided among its workers.
 
         `replaced` gives, by `ref()`, tensors to use in place of those that the rule was read with.
-        With `sums` the dense gradients are this worker's own. Returns the sums of `riders`.
+        With `sums`, the dense gradients are this worker's own, and are summed on the way. `riders`
+        are further tensors to all-reduce in the same collective; their sums are returned.
         """
         for key, tensor in replaced.items():
             vars(self._rule.given(key.deref()))["tensor"] = tensor
@@ -70,7 +72,7 @@ class Update:
         places = {node: i for i, node in enumerate(scalars, 1)}
         tasks = [self._operands_of(one, operands, len(riders), places) for one in self._programs]
 
-        handles: list[tf.Tensor] = []
+        handles: list[tf.Tensor] = []  # _native/shm/update_kernel.cc reads the plan.
         inputs, offsets = itertools.count(len(riders) + len(operands)), []
         names = [_name_of(weight) for weight, *_ in self._state]
         plan = [host.group_id if host else 0, _threads(), len(riders), sums]
@@ -88,12 +90,12 @@ class Update:
             plan += task
 
         op = _native.load("shm").ops.cross_dev_shm_update
-        label = "gradients" + (f", state {sum(offsets):x}" if offsets else "")
-        arguments = np.array(plan, np.int64).tobytes(), "\n".join([label, *names]), "round_update"
+        label = "the optimizer's update" + f"\tshared state at {sum(offsets):x}" * bool(offsets)
+        arguments = np.array(plan, np.int64).tobytes(), "\n".join([label, *names]), op_name(label)
         if host is None:
             results = op([], operands, handles, *arguments)
         else:
-            results = host.in_order(
+            results = host.order.run(
                 lambda order: op(riders, operands, [*handles, order], *arguments)
             )
         for key, value in others.items():
@@ -126,21 +128,13 @@ class Update:
             rows = [
                 sparse.sum_rows(node.tensor, positions, count, native=True) for node in program.rows
             ]
-        lists = [
-            [add(node.tensor) for node in program.dense],
-            [add(tensor) for tensor in rows],
-            [places[node] for node in program.scalars],
-        ]
-        return [
-            *(indices, program.by_rows),
-            *(number for numbers in lists for number in (len(numbers), *numbers)),
-            *(
-                program.temporaries,
-                len(program.instructions),
-                *itertools.chain(*program.instructions),
-            ),
-            *(len(program.results), *program.results),
-        ]
+        plan = [indices, program.by_rows]
+        plan += [len(program.dense), *(add(node.tensor) for node in program.dense)]
+        plan += [len(rows), *map(add, rows)]
+        plan += [len(program.scalars), *(places[node] for node in program.scalars)]
+        plan += [program.temporaries, len(program.instructions)]
+        plan += itertools.chain(*program.instructions)
+        return [*plan, len(program.results), *program.results]
 
 
 def _name_of(variable: Any) -> str:

@@ -33,15 +33,9 @@ class Program:
     results: list[int]
 
 
-def compile_for(
-    state: Sequence[Node], results: Sequence[Node], in_place: Collection[Node]
-) -> Program:
-    """`state` are the "Read"s of a weight and its slots, and `in_place` those of all weights."""
-    return _Compiler(state, in_place).program(results)
-
-
-class _Compiler:
+class Compiler:
     def __init__(self, state: Sequence[Node], in_place: Collection[Node]) -> None:
+        """`state` are the "Read"s of a weight and its slots, and `in_place` those of all."""
         self._shape, self._in_place = state[0].shape, in_place
         self._inputs: list[list[Node]] = [list(state), [], [], []]
         self._indices: Node | None = None
@@ -69,16 +63,8 @@ class _Compiler:
             for i, (code, inputs) in enumerate(self._steps)
         ]
         _, dense, rows, scalars = self._inputs
-        return Program(
-            dense,
-            rows,
-            scalars,
-            self._indices,
-            by_rows,
-            count,
-            instructions,
-            [*map(number, outputs)],
-        )
+        final = list(map(number, outputs))
+        return Program(dense, rows, scalars, self._indices, by_rows, count, instructions, final)
 
     def _lower(self, node: Node) -> Operand:
         if node not in self._done:
@@ -109,7 +95,7 @@ class _Compiler:
         return self._input(_SCALAR if is_one and not is_gradient else _DENSE, node)
 
     def _is_elementwise_here(self, node: Node) -> bool:
-        """Of a weight with one element, shapes do not tell what belongs to it."""
+        """Returns whether a node is element-wise, for a weight that has the shape of a scalar."""
         return self._uses_state(node) or node.shape.rank != 0
 
     def _uses_state(self, node: Node) -> bool:
@@ -154,7 +140,7 @@ class _Compiler:
         return None, rows
 
     def _without_rows(self, operand: Operand) -> Operand | None:
-        """What it is where the sparse gradients are zero: an input, None for zero, or itself."""
+        """Returns what it is where sparse gradients are 0: an input, None for 0, or itself."""
         if operand.kind != _TEMPORARY:
             return None if operand.kind == _ROWS else operand
         values: list[Operand | None] = []
@@ -172,7 +158,7 @@ class _Compiler:
         return values[-1]
 
     def _temporaries(self, outputs: Sequence[Operand]) -> tuple[list[int], int]:
-        """Where each step puts its result. A place is used again, so that all stay in the cache."""
+        """Returns each step's register, and their number. Reuse keeps them all in the cache."""
         last_use = {x: i for i, (_, inputs) in enumerate(self._steps) for x in inputs}
         places: list[int] = []
         free: list[int] = []
@@ -184,7 +170,7 @@ class _Compiler:
 
 
 def _as_dense(node: Node, indices: Node) -> Node | None:
-    """For a scalar, or rows gathered at `indices`: the same thing for the whole table."""
+    """Returns the node for the whole table, given a scalar or rows gathered at `indices`."""
     if node.kind == "GatherV2" and node.inputs[1] is indices:
         return node.inputs[0]
     return node if node.shape.num_elements() == 1 else None

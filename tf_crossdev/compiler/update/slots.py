@@ -11,7 +11,7 @@ from tf_crossdev.compiler.update.expressions import is_reading_a_rule
 
 
 class SharedSlot(_tf.ResourceVariable):
-    """Its value lies in a region of shared memory, and its own buffer is empty.
+    """A variable whose value lies in a region of shared memory, and whose own buffer is empty.
 
     TensorFlow replaces a variable's buffer whenever it likes, so the buffer cannot be the region.
     Instead, reading copies the region, and whoever asks for the handle first gets the buffer
@@ -26,7 +26,7 @@ class SharedSlot(_tf.ResourceVariable):
 
     @classmethod
     def take_over(cls, variable: Any) -> None:
-        """Its initializer does not tell its value: a checkpoint may have waited for it."""
+        """Turns a variable into one. A deferred restore may have set it, so its value is read."""
         with tf.init_scope():
             is_zeros = not np.asarray(variable.value()).any()
             variable.__class__ = cls
@@ -34,7 +34,7 @@ class SharedSlot(_tf.ResourceVariable):
                 variable._hold(tf.zeros([0]))
 
     def share(self, host: ShmCommunicator) -> Region:
-        """All of the host's workers call it for the same slots, in the same order."""
+        """Returns its region. All of a host's workers call it for the same slots, in one order."""
         if self.region is None:
             self.region = host.new_region(self.shape.num_elements())
             if self._is_pinned:
@@ -42,11 +42,11 @@ class SharedSlot(_tf.ResourceVariable):
         return self.region
 
     def peek(self) -> np.ndarray:
-        """Its value where it lies. The next update changes that."""
+        """Returns its value without a copy. The next update changes the array."""
         return self._shared() if self._is_empty() else np.asarray(super()._read_variable_op())
 
     def is_as_shared(self) -> bool:
-        """Whether it surely equals that of every other worker of the host for which this holds."""
+        """Returns whether its value is that in shared memory, and so the same across the host."""
         if self._is_empty():
             return True
         own = np.asarray(super()._read_variable_op()).ravel().view(np.int32)

@@ -1,4 +1,4 @@
-#include "medium.h"
+#include "transport.h"
 
 #include <fcntl.h>
 #include <gloo/transport/tcp/context.h>
@@ -19,13 +19,13 @@ namespace {
 namespace tcp = gloo::transport::tcp;
 
 constexpr uint64_t kSlot = 0;          // Messages of one slot are matched in order.
-constexpr int kMillisecondsANap = 50;  // Between looks at whether the group has been stopped.
+constexpr int kPollMilliseconds = 50;  // Between checks of whether the group has been stopped.
 
 // A pair of Gloo's own would take whoever connects first. This one gets a finished connection, and
 // checks each header before Gloo acts on it.
 class Connection : public tcp::Pair {
  public:
-  // The control channel keeps the time. Gloo's Context::getTimeout() is of no use for this: it
+  // The watchdog enforces the timeout. Gloo's Context::getTimeout() is of no use for this: it
   // returns uninitialized memory, and a negative value fails the socket's setup.
   Connection(tcp::Context* context, tcp::Device* device, int peer, int socket, std::string name)
       : tcp::Pair(context, device, peer, gloo::kNoTimeout), name_(std::move(name)) {
@@ -97,10 +97,10 @@ class Connection : public tcp::Pair {
   uint64_t sends_ = 0, receives_ = 0, their_sends_ = 0, their_receives_ = 0;
 };
 
-class GlooMedium : public MessageMedium {
+class GlooTransport : public MessageTransport {
  public:
-  GlooMedium(int own, std::vector<std::string> workers, const int* sockets)
-      : MessageMedium(own, std::move(workers)),
+  GlooTransport(int own, std::vector<std::string> workers, const int* sockets)
+      : MessageTransport(own, std::move(workers)),
         device_(make_device()),
         context_(std::make_shared<tcp::Context>(device_, own, size())),
         connections_(size()) {
@@ -125,7 +125,7 @@ class GlooMedium : public MessageMedium {
       for (size_t i = 0; i < peers.size(); ++i) done &= (awaited[i] = peers[i]->awaited()).fd < 0;
       if (done) return;
       if (auto failed = failure()) throw *failed;
-      if (poll(awaited.data(), awaited.size(), kMillisecondsANap) < 0 && errno != EINTR) {
+      if (poll(awaited.data(), awaited.size(), kPollMilliseconds) < 0 && errno != EINTR) {
         throw std::system_error(errno, std::generic_category(), "poll");
       }
       for (size_t i = 0; i < peers.size(); ++i) {
@@ -141,8 +141,8 @@ class GlooMedium : public MessageMedium {
 
 }  // namespace
 
-std::unique_ptr<Medium> make_gloo_medium(int rank, std::vector<std::string> names, const int* connections) {
-  return std::make_unique<GlooMedium>(rank, std::move(names), connections);
+std::unique_ptr<Transport> make_gloo_transport(int rank, std::vector<std::string> names, const int* connections) {
+  return std::make_unique<GlooTransport>(rank, std::move(names), connections);
 }
 
 }  // namespace crossdev

@@ -1,4 +1,4 @@
-// The round in which each worker sends other rows to each.
+// The all-to-all, in which each worker sends different rows to each of the others.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -7,22 +7,22 @@
 
 namespace crossdev {
 
-// An outbox has a place for each receiver.
-void Group::exchange(Round& round, const std::vector<int64_t>& counts, const Allocate& allocate) {
-  const size_t workers = static_cast<size_t>(size()), own = static_cast<size_t>(medium_->rank()), tensors = round.tensors.size();
+// An outbox has a section for each receiver.
+void Group::exchange(Collective& collective, const std::vector<int64_t>& counts, const Allocate& allocate) {
+  const size_t workers = static_cast<size_t>(size()), own = static_cast<size_t>(transport_->rank()), tensors = collective.tensors.size();
   if (counts.size() != tensors * workers) throw Failure(Fault::kOther, "an all-to-all needs a count for each tensor and worker");
   for (size_t i = 0; i < tensors; ++i) {
     const auto first = counts.begin() + static_cast<ptrdiff_t>(i * workers), last = first + size();
-    const std::vector<int64_t>& dims = round.tensors[i].dims;
+    const std::vector<int64_t>& dims = collective.tensors[i].dims;
     if (dims.empty() || *std::min_element(first, last) < 0 || *std::max_element(first, last) > dims[0] ||
         std::accumulate(first, last, uint64_t{0}) != static_cast<uint64_t>(dims[0])) {
       throw Failure(Fault::kOther, "the counts of an all-to-all do not add up to the rows of its tensors");
     }
   }
-  const std::vector<int64_t> all = gather_row_counts(round, counts);
+  const std::vector<int64_t> all = gather_row_counts(collective, counts);
   auto rows = [&](size_t tensor, size_t from, size_t to) { return all[(tensor * workers + to) * workers + from]; };
   auto bytes = [&](size_t tensor, size_t from, size_t to) {
-    return static_cast<uint64_t>(rows(tensor, from, to)) * round.tensors[tensor].bytes(1);
+    return static_cast<uint64_t>(rows(tensor, from, to)) * collective.tensors[tensor].bytes(1);
   };
   auto pack_for = [&](size_t from, size_t to) {
     Pack pack;
@@ -37,8 +37,8 @@ void Group::exchange(Round& round, const std::vector<int64_t>& counts, const All
   std::vector<char*> targets;
   for (size_t i = 0; i < tensors; ++i) {
     for (size_t rank = 0; rank < workers; ++rank) {
-      sources.push_back(rank ? sources.back() + bytes(i, own, rank - 1) : round.tensors[i].in);
-      targets.push_back(rank ? targets.back() + bytes(i, rank - 1, own) : round.tensors[i].out);
+      sources.push_back(rank ? sources.back() + bytes(i, own, rank - 1) : collective.tensors[i].in);
+      targets.push_back(rank ? targets.back() + bytes(i, rank - 1, own) : collective.tensors[i].out);
     }
     if (bytes(i, own, own)) std::memcpy(targets[i * workers + own], sources[i * workers + own], bytes(i, own, own));
   }
@@ -54,23 +54,23 @@ void Group::exchange(Round& round, const std::vector<int64_t>& counts, const All
     }
   }
 
-  const uint64_t place = std::max(kAlignment, chunk_bytes_ / workers / kAlignment * kAlignment);
-  for (uint64_t chunk = 0; chunk < longest; chunk += place) {
-    char* outbox = medium_->outbox();
+  const uint64_t section = std::max(kAlignment, chunk_bytes_ / workers / kAlignment * kAlignment);
+  for (uint64_t chunk = 0; chunk < longest; chunk += section) {
+    char* outbox = transport_->outbox();
     for (size_t to = 0; to < workers; ++to) {
-      outgoing[to].for_each_piece(chunk, place, [&](const Piece& piece) {
-        std::memcpy(outbox + to * place + piece.in_range, sources[piece.tensor * workers + to] + piece.in_tensor, piece.bytes);
+      outgoing[to].for_each_piece(chunk, section, [&](const Piece& piece) {
+        std::memcpy(outbox + to * section + piece.in_range, sources[piece.tensor * workers + to] + piece.in_tensor, piece.bytes);
         bytes_sent_ += piece.bytes;
       });
     }
-    medium_->step([&](int from, int to) {
+    transport_->step([&](int from, int to) {
       const Pack& pack = static_cast<size_t>(from) == own ? outgoing[to] : incoming[from];
-      return Span{static_cast<uint64_t>(to) * place, std::clamp(pack.bytes(), chunk, chunk + place) - chunk};
+      return Span{static_cast<uint64_t>(to) * section, std::clamp(pack.bytes(), chunk, chunk + section) - chunk};
     }, nullptr);
     ++steps_;
     for (size_t from = 0; from < workers; ++from) {
-      incoming[from].for_each_piece(chunk, place, [&](const Piece& piece) {
-        const char* inbox = medium_->inbox(static_cast<int>(from)) + own * place;
+      incoming[from].for_each_piece(chunk, section, [&](const Piece& piece) {
+        const char* inbox = transport_->inbox(static_cast<int>(from)) + own * section;
         std::memcpy(targets[piece.tensor * workers + from] + piece.in_tensor, inbox + piece.in_range, piece.bytes);
       });
     }

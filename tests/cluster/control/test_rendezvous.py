@@ -1,6 +1,8 @@
-"""The meeting and the watchdog. Workers are threads here, where that shows as much."""
+"""The rendezvous and the watchdog. Workers are threads here, where that shows as much."""
 
+import contextlib
 import json
+import pickle
 import socket
 import subprocess
 import sys
@@ -10,12 +12,20 @@ import pytest
 
 from tests import workers
 from tests.cluster.control.crowd import Waiting
-from tf_crossdev import ClusterConfigError, WorkerTimeoutError
+from tests.marks import exhaustive
+from tf_crossdev import (
+    ClusterConfigError,
+    CrossDevError,
+    MismatchError,
+    WorkerLostError,
+    WorkerTimeoutError,
+)
 from tf_crossdev.cluster import Address, Cluster, free_ports
 from tf_crossdev.cluster.control import listening
 from tf_crossdev.cluster.control.channel import Channel
-from tf_crossdev.cluster.control.rendezvous import Generation
+from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.control.watchdog import Watchdog
+from tf_crossdev.errors import Fault
 
 
 def pair(host="127.0.0.1", port=None, **options):
@@ -30,7 +40,7 @@ def met(clusters, timeout=20):
 
 def assert_meet(clusters):
     channels = met(clusters)
-    assert [channel.number for channel in channels] == [1] * len(clusters)
+    assert [channel.generation for channel in channels] == [1] * len(clusters)
     for channel in channels:
         channel.close()
 
@@ -51,20 +61,21 @@ def resolving(monkeypatch, answers):
     monkeypatch.setattr(socket, "getaddrinfo", lookup)
 
 
-def test_256_workers_meet_and_all_name_the_one_that_dies():
-    command = [sys.executable, "-m", "tests.cluster.control.crowd", "256"]
+@pytest.mark.parametrize("count", [66, exhaustive(256)])
+def test_many_workers_meet_and_all_name_the_one_that_dies(count):
+    command = [sys.executable, "-m", "tests.cluster.control.crowd", str(count)]
     report = json.loads(subprocess.check_output(command, timeout=400))
-    assert (report["named"], report["loaded TensorFlow"]) == (255, False)
+    assert (report["named"], report["loaded TensorFlow"]) == (count - 1, False)
 
 
-def test_each_meeting_of_a_job_is_a_new_generation():
+def test_each_rendezvous_of_a_job_is_a_new_generation():
     def work(rank):
         found = []
         for _ in range(20):  # A quick worker comes back before worker 0 has seen it go.
-            generation = Generation(clusters[rank], 20, local=True)
-            generation.settle()
-            generation.channel.close(linger=20)
-            found.append((generation.number, generation.channel.token, generation.hosts))
+            rendezvous = Rendezvous(clusters[rank], 20, local=True)
+            rendezvous.finish()
+            rendezvous.close(linger=20)
+            found.append((rendezvous.generation, rendezvous.token, rendezvous.hosts))
         return found
 
     clusters = pair()
@@ -128,9 +139,28 @@ def test_an_unknown_interface_is_named_with_the_choices(monkeypatch):
 def test_a_watchdog_that_fails_fails_its_worker_and_the_others_name_that():
     comms = [Waiting(), Waiting()]
     comms[1].progress = lambda: 1 / 0
-    watchdogs = [Watchdog(x, comm, comm, 20) for x, comm in zip(met(pair()), comms, strict=True)]
+    watchdogs = [Watchdog(x, comm, comm) for x, comm in zip(met(pair()), comms, strict=True)]
     assert all(comm.failed.wait(20) for comm in comms)
     for watchdog in reversed(watchdogs):
         watchdog.leave()
     assert "watchdog of worker 1" in str(comms[1].error) and "ZeroDivision" in str(comms[1].error)
     assert "worker 1 (127.0.0.1) died" in str(comms[0].error)
+
+
+@pytest.mark.parametrize("fault", Fault)
+def test_a_workers_error_reaches_the_others_with_its_kind_and_ranks(fault):
+    first, second = met(pair())
+    at_fault = [0] if fault is Fault.TIMEOUT else []
+    with contextlib.closing(first):
+        with pytest.raises(CrossDevError), second.closed_on_error():
+            raise fault.error("for a reason", at_fault)
+        with pytest.raises(CrossDevError, match="has given up: for a reason") as raised:
+            first.share("next", None)
+    common = {
+        Fault.CONFIG: ClusterConfigError,
+        Fault.MISMATCH: MismatchError,
+        Fault.TIMEOUT: WorkerTimeoutError,
+    }
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert type(error) is common.get(fault, WorkerLostError)
+    assert error.ranks == tuple(at_fault or [1])

@@ -1,4 +1,4 @@
-#include "lockstep.h"
+#include "transport.h"
 
 #include <linux/futex.h>
 #include <sched.h>
@@ -21,10 +21,10 @@ namespace {
 // hands our core to a peer that shares it, and spares the cost of waking up. Sleeping is free.
 constexpr int kPauses = 64;
 constexpr auto kYieldFor = std::chrono::microseconds(500);
-constexpr timespec kNap = {0, 50'000'000};  // Between looks at whether the peers still live.
+constexpr timespec kSleep = {0, 50'000'000};  // Between checks of whether the peers still live.
 constexpr double kWarnEverySeconds = 30;
 
-constexpr uint64_t kDeskBytes = 4096;
+constexpr uint64_t kStatusBytes = 4096;
 constexpr uint64_t kOutboxBytes = 1 << 20;
 
 enum class State : uint32_t { kRunning, kLeft, kFailed };
@@ -55,58 +55,62 @@ std::string load_text(const char (&field)[N]) {
 }  // namespace
 
 // A worker's public state. Only `sleepers` is written by others.
-struct Lockstep::Desk {
+struct ShmTransport::Status {
   std::atomic<uint32_t> step;
   std::atomic<uint32_t> sleepers;
-  Opening openings[2];
+  Header headers[2];
 
   alignas(128) std::atomic<State> state;
-  std::atomic<uint64_t> round;
+  std::atomic<uint64_t> collective;
   std::atomic<Operation> operation;
-  std::atomic<char> label[96];
-  Fault fault;        // Both are written before `state` turns kFailed, and read after.
+  std::atomic<char> label[256];
+  // The rest is written before `state` turns kFailed, and read after.
+  Fault fault;
+  uint32_t ranks_at_fault;
+  int ranks[64];
   char reason[3072];
 };
 
-uint64_t Lockstep::memory_bytes(int workers) {
-  static_assert(sizeof(Desk) <= kDeskBytes);
-  return static_cast<uint64_t>(workers) * (kDeskBytes + 2 * kOutboxBytes);
+uint64_t ShmTransport::memory_bytes(int workers) {
+  static_assert(sizeof(Status) <= kStatusBytes);
+  return static_cast<uint64_t>(workers) * (kStatusBytes + 2 * kOutboxBytes);
 }
 
-Lockstep::Lockstep(char* memory, int rank, std::vector<std::string> names,
-                   std::function<bool(int)> alive)
-    : Medium(rank, std::move(names), kOutboxBytes), memory_(memory), alive_(std::move(alive)) {}
+ShmTransport::ShmTransport(char* memory, int rank, std::vector<std::string> names,
+                           std::function<bool(int)> alive, std::vector<int> job_ranks)
+    : Transport(rank, std::move(names), kOutboxBytes), memory_(memory), alive_(std::move(alive)),
+      job_ranks_(std::move(job_ranks)) {}
 
-Lockstep::Desk& Lockstep::desk(int worker) const {
-  return *reinterpret_cast<Desk*>(memory_ + memory_bytes(worker));
+ShmTransport::Status& ShmTransport::status(int worker) const {
+  return *reinterpret_cast<Status*>(memory_ + memory_bytes(worker));
 }
 
-char* Lockstep::outbox_of(int worker, uint32_t step) const {
-  if (size() == 2) return memory_ + kDeskBytes + (step + static_cast<uint32_t>(worker)) % 2 * kOutboxBytes;
-  return memory_ + memory_bytes(worker) + kDeskBytes + step % 2 * kOutboxBytes;
+char* ShmTransport::outbox_of(int worker, uint32_t step) const {
+  if (size() == 2) return memory_ + kStatusBytes + (step + static_cast<uint32_t>(worker)) % 2 * kOutboxBytes;
+  return memory_ + memory_bytes(worker) + kStatusBytes + step % 2 * kOutboxBytes;
 }
 
-Opening Lockstep::opening_of(int from) const { return desk(from).openings[step_ % 2]; }
+Header ShmTransport::header_of(int from) const { return status(from).headers[step_ % 2]; }
 
-void Lockstep::set_waiting(double timeout, bool interruptible) {
+void ShmTransport::set_waiting(double timeout, bool interruptible) {
   timeout_ = timeout;
   interruptible_ = interruptible;
 }
 
-void Lockstep::enter(uint64_t number, const Round& round) {
-  Medium::enter(number, round);
-  Desk& mine = desk(rank());
-  mine.round.store(number, std::memory_order_relaxed);
-  mine.operation.store(round.operation, std::memory_order_relaxed);
-  const size_t length = std::min(round.label.size(), std::size(mine.label) - 1);
+void ShmTransport::enter(uint64_t number, const Collective& collective) {
+  Transport::enter(number, collective);
+  Status& mine = status(rank());
+  mine.collective.store(number, std::memory_order_relaxed);
+  mine.operation.store(collective.operation, std::memory_order_relaxed);
+  const size_t length = std::min(without_details(collective.label).size(), std::size(mine.label) - 1);
   for (size_t i = 0; i <= length; ++i) {
-    mine.label[i].store(i < length ? round.label[i] : '\0', std::memory_order_relaxed);
+    mine.label[i].store(i < length ? collective.label[i] : '\0', std::memory_order_relaxed);
   }
 }
 
-void Lockstep::step(const Route&, const Opening* opening) {
-  Desk& mine = desk(rank());
-  if (opening) mine.openings[(step_ + 1) % 2] = *opening;
+void ShmTransport::step(const Route&, const Header* header) {
+  Status& mine = status(rank());
+  if (header) mine.headers[(step_ + 1) % 2] = *header;
   // Publishes the outbox to the load in arrived(). It is sequentially consistent so that either
   // we see a sleeper below, or that sleeper sees this step before it sleeps.
   mine.step.store(++step_);
@@ -114,26 +118,26 @@ void Lockstep::step(const Route&, const Opening* opening) {
   if (first_missing() >= 0) wait();
 }
 
-bool Lockstep::arrived(int worker) const {
-  const auto lead = static_cast<int32_t>(desk(worker).step.load() - step_);
+bool ShmTransport::arrived(int worker) const {
+  const auto lead = static_cast<int32_t>(status(worker).step.load() - step_);
   if (lead < -1 || lead > 1) throw malformed(names()[worker], "a step number that is out of turn");
   return lead >= 0;
 }
 
-int Lockstep::first_missing() const {
+int ShmTransport::first_missing() const {
   for (int worker = 0; worker < size(); ++worker) {
     if (!arrived(worker)) return worker;
   }
   return -1;
 }
 
-void Lockstep::charge(int worker, Clock::time_point& since) {
+void ShmTransport::record_wait(int worker, Clock::time_point& since) {
   const Clock::time_point now = Clock::now();
   add_waiting(worker, std::chrono::nanoseconds(now - since).count());
   since = now;
 }
 
-void Lockstep::wait() {
+void ShmTransport::wait() {
   const Clock::time_point start = Clock::now();
   Clock::time_point now = start;
   for (int missing, tries = 0; (missing = first_missing()) >= 0; ++tries) {
@@ -143,11 +147,11 @@ void Lockstep::wait() {
     } else {
       sched_yield();
     }
-    charge(missing, now);
+    record_wait(missing, now);
   }
 }
 
-void Lockstep::sleep_until_all_arrive(Clock::time_point start) {
+void ShmTransport::sleep_until_all_arrive(Clock::time_point start) {
   std::optional<InterruptWatch> watch;
   if (interruptible_) watch.emplace();
   double warn_at = std::isinf(timeout_.load()) ? INFINITY : std::min(kWarnEverySeconds, timeout_ / 2);
@@ -156,69 +160,76 @@ void Lockstep::sleep_until_all_arrive(Clock::time_point start) {
   for (int missing; (missing = first_missing()) >= 0;) {
     if (auto failed = failure()) throw *failed;
     throw_if_a_missing_worker_is_gone();
-    if (watch && watch->interrupted()) {
-      throw Failure(Fault::kOther, names()[rank()] + " was interrupted in " + place() + ".");
-    }
+    if (watch && watch->interrupted()) throw interruption();
     const double waited = std::chrono::duration<double>(now - start).count();
     if (waited >= timeout_) {
-      throw Failure(Fault::kTimeout, late_report(waited) +
-                    "\nSee what holds it up; if it is only slow, pass a larger `timeout`.");
+      const Failure late = lateness(waited);
+      const char* advice = "\nSee what holds it up; if it is only slow, pass a larger `timeout`.";
+      throw Failure(late.fault, std::string(late.what()) + advice, late.ranks);
     }
     if (waited >= warn_at) {
-      std::fprintf(stderr, "tf_crossdev: %s\n", late_report(waited).c_str());
+      std::fprintf(stderr, "tf_crossdev: %s\n", lateness(waited).what());
       warn_at += kWarnEverySeconds;
     }
 
-    Desk& theirs = desk(missing);
+    Status& theirs = status(missing);
     ++theirs.sleepers;
-    futex(theirs.step, FUTEX_WAIT, step_ - 1, &kNap);  // Returns at once if the step has moved.
+    futex(theirs.step, FUTEX_WAIT, step_ - 1, &kSleep);  // Returns at once if the step has moved.
     --theirs.sleepers;
-    charge(missing, now);
+    record_wait(missing, now);
   }
 }
 
-void Lockstep::throw_if_a_missing_worker_is_gone() const {
+void ShmTransport::throw_if_a_missing_worker_is_gone() const {
   // A worker that failed may be another's victim, so it is reported only when no cause is found.
-  std::optional<Failure> second_hand;
+  std::optional<Failure> passed_on;
   for (int worker = 0; worker < size(); ++worker) {
     if (arrived(worker)) continue;
     // In this order: a worker announces its last step, then sets its state, then dies.
     const bool alive = alive_(worker);
-    const State state = desk(worker).state.load();
+    const State state = status(worker).state.load();
     if (arrived(worker) || (alive && state == State::kRunning)) continue;
 
     const std::string waiting = names()[rank()] + " needs it for " + place() + ".";
     if (state == State::kRunning) {
       throw Failure(Fault::kLost, names()[worker] + " died in or after " + place_of(worker) + "; " +
                     waiting + "\nIt was killed or crashed: see its output, and the system's log "
-                    "for a lack of memory.");
+                    "for a lack of memory.", {job_rank(worker)});
     }
     if (state == State::kLeft) {
       throw Failure(Fault::kLost, names()[worker] + " has exited, or closed its strategy, after " +
                     place_of(worker) + "; " + waiting +
-                    "\nEvery worker must run the same reductions; see its output for an error.");
+                    "\nEvery worker must run the same reductions; see its output for an error.", {job_rank(worker)});
     }
-    if (!second_hand) {
-      const Fault fault = desk(worker).fault;
-      second_hand.emplace(fault == Fault::kMismatch || fault == Fault::kTimeout ? fault : Fault::kLost,
-                          names()[worker] + " has given up: " + load_text(desk(worker).reason));
-    }
+    if (!passed_on) passed_on = passed_on_from(worker);
   }
-  if (second_hand) throw *second_hand;
+  if (passed_on) throw *passed_on;
 }
 
-std::string Lockstep::place_of(int worker) const {
-  const Desk& theirs = desk(worker);
+// Follows the rule of error_from() in cluster/control/messages.py.
+Failure ShmTransport::passed_on_from(int worker) const {
+  const Status& theirs = status(worker);
+  const Fault fault = theirs.fault;
+  const uint32_t count = theirs.ranks_at_fault;
+  const bool is_common = fault == Fault::kMismatch || fault == Fault::kTimeout || fault == Fault::kConfig;
+  std::vector<int> ranks{job_rank(worker)};
+  if (count > 0 && count <= std::size(theirs.ranks)) ranks.assign(theirs.ranks, theirs.ranks + count);
+  return Failure(is_common ? fault : Fault::kLost, names()[worker] + " has given up: " + load_text(theirs.reason), ranks);
+}
+
+std::string ShmTransport::place_of(int worker) const {
+  const Status& theirs = status(worker);
   std::string label;
   for (const std::atomic<char>& letter : theirs.label) {
     const char c = letter.load();
     if (c == '\0') break;
     label += c;
   }
-  return describe_place(theirs.round.load(), theirs.operation.load(), label);
+  return describe_place(theirs.collective.load(), theirs.operation.load(), label);
 }
 
-std::string Lockstep::late_report(double seconds) const {
+Failure ShmTransport::lateness(double seconds) const {
+  std::vector<int> ranks;
   std::ostringstream text;
   text.precision(1);
   text << names()[rank()] << " has waited " << std::fixed << seconds << " s in " << place()
@@ -226,13 +237,16 @@ std::string Lockstep::late_report(double seconds) const {
   for (int worker = 0; worker < size(); ++worker) {
     if (arrived(worker)) continue;
     text << "\n  " << names()[worker] << ", alive and last seen at " << place_of(worker);
+    ranks.push_back(job_rank(worker));
   }
-  return text.str();
+  return Failure(Fault::kTimeout, text.str(), ranks);
 }
 
-void Lockstep::stopped(const Failure& failure, bool left) {
-  Desk& mine = desk(rank());
+void ShmTransport::stopped(const Failure& failure, bool left) {
+  Status& mine = status(rank());
   mine.fault = failure.fault;
+  mine.ranks_at_fault = static_cast<uint32_t>(std::min(failure.ranks.size(), std::size(mine.ranks)));
+  std::copy_n(failure.ranks.begin(), mine.ranks_at_fault, mine.ranks);
   store_text(mine.reason, failure.what());
   mine.state.store(left ? State::kLeft : State::kFailed);
 }

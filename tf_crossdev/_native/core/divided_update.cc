@@ -1,4 +1,4 @@
-// The round in which each worker of a host updates its part of every chunk of the weights.
+// The collective in which each worker of a host updates its part of every chunk of the weights.
 #include <algorithm>
 #include <cstring>
 
@@ -6,22 +6,22 @@
 
 namespace crossdev {
 
-// An outbox has a place for each worker. A step carries this worker's new weights of one chunk in
-// its own place, and its gradients of the next chunk in the others'. So a chunk takes one step.
+// An outbox has a section for each worker. A step carries this worker's new weights of one chunk in
+// its own section, and its gradients of the next chunk in the other sections. So a chunk takes one step.
 void Group::divide(const std::vector<Task>& tasks, bool sums) {
   Pack pack;
   for (const Task& task : tasks) pack.add(task.count() * sizeof(float));
-  const int own = medium_->rank();
+  const int own = transport_->rank();
   const uint64_t workers = static_cast<uint64_t>(size());
-  const uint64_t place = std::max(kAlignment, chunk_bytes_ / workers / kAlignment * kAlignment);
-  const uint64_t chunks = (pack.bytes() + place * workers - 1) / (place * workers);
+  const uint64_t section = std::max(kAlignment, chunk_bytes_ / workers / kAlignment * kAlignment);
+  const uint64_t chunks = (pack.bytes() + section * workers - 1) / (section * workers);
 
   // Calls visit(task, first element, elements, offset in an outbox) for a worker's part of a chunk.
   auto for_part = [&](uint64_t chunk, int rank, auto visit) {
-    const uint64_t begin = chunk * place * workers, r = static_cast<uint64_t>(rank);
-    const uint64_t part = std::min(place, align_up((pack.bytes() - begin + workers - 1) / workers));
+    const uint64_t begin = chunk * section * workers, r = static_cast<uint64_t>(rank);
+    const uint64_t part = std::min(section, align_up((pack.bytes() - begin + workers - 1) / workers));
     pack.for_each_piece(begin + r * part, part, [&](const Piece& piece) {
-      visit(tasks[piece.tensor], piece.in_tensor / sizeof(float), piece.bytes / sizeof(float), r * place + piece.in_range);
+      visit(tasks[piece.tensor], piece.in_tensor / sizeof(float), piece.bytes / sizeof(float), r * section + piece.in_range);
     });
   };
   auto for_others = [&](auto visit) {
@@ -29,7 +29,7 @@ void Group::divide(const std::vector<Task>& tasks, bool sums) {
       if (rank != own) visit(rank);
     }
   };
-  auto received = [&](int rank, uint64_t offset) { return reinterpret_cast<const float*>(medium_->inbox(rank) + offset); };
+  auto received = [&](int rank, uint64_t offset) { return reinterpret_cast<const float*>(transport_->inbox(rank) + offset); };
   std::vector<uint32_t> checksums(tasks.size());  // Of the weights before the update.
   auto checksum_of = [&](const Task& task) -> uint32_t& { return checksums[static_cast<size_t>(&task - tasks.data())]; };
   auto take_weights = [&](uint64_t chunk) {
@@ -43,7 +43,7 @@ void Group::divide(const std::vector<Task>& tasks, bool sums) {
   std::vector<const float*> parts;
   for (uint64_t chunk = 0; chunk <= chunks; ++chunk) {
     // In this order, since of two workers each one's outbox is its last inbox.
-    char* outbox = medium_->outbox();
+    char* outbox = transport_->outbox();
     uint64_t sent = 0;
     if (chunk >= 2) take_weights(chunk - 2);
     if (chunk >= 1) {
@@ -65,7 +65,7 @@ void Group::divide(const std::vector<Task>& tasks, bool sums) {
       });
     });
     bytes_sent_ += sent * sizeof(float);
-    medium_->step([&](int, int) { return Span{0, place * workers}; }, nullptr);
+    transport_->step([&](int, int) { return Span{0, section * workers}; }, nullptr);
     ++steps_;
   }
   if (chunks >= 1) take_weights(chunks - 1);
@@ -74,7 +74,7 @@ void Group::divide(const std::vector<Task>& tasks, bool sums) {
   const std::vector<int64_t> everyones = gather_numbers({checksums.begin(), checksums.end()});
   for (size_t i = 0; i < everyones.size(); ++i) {
     if (everyones[i] == everyones[i - i % workers]) continue;
-    throw Failure(Fault::kMismatch, medium_->names()[0] + " and " + medium_->names()[i % workers] +
+    throw Failure(Fault::kMismatch, transport_->names()[0] + " and " + transport_->names()[i % workers] +
                   " held different values of " + tasks[i / workers].name + " before this update."
                   "\nLook for code that sets it on some workers only, such as set_weights or load_weights.");
   }
