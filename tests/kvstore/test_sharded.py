@@ -46,7 +46,7 @@ def test_push_and_pull_of_a_sharded_key():
 
 
 @pytest.mark.parametrize("restores_first", [False, True])
-def test_its_optimizer_goes_on_from_a_checkpoint_with_other_workers(restores_first, tmp_path):
+def test_the_optimizer_resumes_from_a_checkpoint_with_other_workers(restores_first, tmp_path):
     def prepare(store):
         store.init("w", FIRST, sharded=True)
         store.set_optimizer(keras.optimizers.Adagrad(0.5))
@@ -75,6 +75,17 @@ def test_its_optimizer_goes_on_from_a_checkpoint_with_other_workers(restores_fir
         squares += summed(count) ** 2
         expected -= 0.5 * summed(count) / np.sqrt(squares + 1e-7)
     assert_close(on_workers(after, 2), [expected] * 2)
+
+
+def test_a_new_optimizer_starts_afresh_and_frees_the_state_of_the_one_before(tmp_path):
+    store = kvstore.create()
+    store.init("w", FIRST, sharded=True)
+    for momentum in (0.5, 0.5, 0.0):
+        store.set_optimizer(keras.optimizers.SGD(1.0, momentum))
+        store.push("w", pushed(0))
+    assert_close(store.pull("w").numpy(), FIRST - 3 * summed(1))
+    saved = tf.train.list_variables(tf.train.Checkpoint(store=store).write(tmp_path / "c"))
+    assert [name[-7:] for name, _ in saved if "blank" in name] == ["blank.0"]
 
 
 def test_states_that_do_not_fit_are_refused_on_all_workers(tmp_path):

@@ -7,11 +7,12 @@ from tests import workers
 from tests.cross_device.contract import assert_on
 from tests.marks import exhaustive
 from tests.workers import cpus
-from tf_crossdev import kvstore
+from tf_crossdev import _native, kvstore
 
 ALIASES = ["local_update_cpu", "local_allreduce_cpu", "local_allreduce_device"]
 DISTRIBUTED = ["dist_sync", "dist_device_sync"]
-SHAPES = [(4, 4), (100, 100), (2000, 2000)]
+SHAPES = [(4, 4), (100, 100), (600, 500)]
+LARGE_SHAPES = [(4, 4), (100, 100), (2000, 2000)]
 
 
 def rows_of(array, indices=None):
@@ -33,21 +34,26 @@ def dense(value):
     return np.asarray(tf.convert_to_tensor(value))
 
 
+def on_workers(function, count):
+    workers.pool.start(function, workers.environments(count))
+    return workers.pool.results()
+
+
 def add(_, merged, stored):
     stored.assign_add(merged)
 
 
-def sums_what_four_devices_push(name, key_type):
+def sums_what_four_devices_push(name, key_type, shapes=SHAPES):
     store = kvstore.create(name)
     n, keys = store.num_workers, [key_type(i) for i in range(3)]
-    store.init(keys, [np.full(shape, store.rank, "float32") for shape in SHAPES])
+    store.init(keys, [np.full(shape, store.rank, "float32") for shape in shapes])
     assert not any(dense(value).any() for value in store.pull(keys))
     for form in (tf.identity, rows_of):
 
         def push(number, form=form):
             store.push(
                 keys,
-                [on_devices([np.full(shape, number, "float32")] * 4, form) for shape in SHAPES],
+                [on_devices([np.full(shape, number, "float32")] * 4, form) for shape in shapes],
             )
 
         store.set_updater(None)
@@ -60,11 +66,11 @@ def sums_what_four_devices_push(name, key_type):
         assert all((dense(value) == 16 * n).all() for value in store.pull(keys))
 
     store.set_updater(None)
-    store.push(keys, [np.zeros(shape, "float32") for shape in SHAPES])
+    store.push(keys, [np.zeros(shape, "float32") for shape in shapes])
     store.set_updater(add)
-    expected = [np.zeros(shape, "float32") for shape in SHAPES]
+    expected = [np.zeros(shape, "float32") for shape in shapes]
     generator = np.random.default_rng(0)
-    for round_, density in enumerate([0, 0.5, 1] * 3 + [0.5]):
+    for step, density in enumerate([0, 0.5, 1] * 3 + [0.5]):
         values = []
         for total in expected:
             # Each replica's value is a random column times a random row, which is quick to sum.
@@ -77,7 +83,7 @@ def sums_what_four_devices_push(name, key_type):
             )
             total += columns.sum((0, 1)) * row
             values.append(
-                on_devices(columns[store.rank] * row, rows_of if round_ % 2 else tf.identity)
+                on_devices(columns[store.rank] * row, rows_of if step % 2 else tf.identity)
             )
         store.push(keys, values)
     for value, total in zip(store.pull(keys), expected, strict=True):
@@ -93,14 +99,19 @@ def test_sums_in_one_process(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "key_type"), [("dist_sync", int), exhaustive("dist_device_sync", str)]
+    ("name", "key_type", "count", "shapes"),
+    [
+        ("dist_sync", int, 2, SHAPES),
+        exhaustive("dist_sync", int, 3, LARGE_SHAPES),
+        exhaustive("dist_device_sync", str, 3, LARGE_SHAPES),
+    ],
 )
-def test_sums_on_three_workers(name, key_type):
-    results = workers.run(lambda _: sums_what_four_devices_push(name, key_type), 3)
-    assert results == [(name, rank) for rank in range(3)]
+def test_sums_on_several_workers(name, key_type, count, shapes):
+    results = on_workers(lambda _: sums_what_four_devices_push(name, key_type, shapes), count)
+    assert results == [(name, rank) for rank in range(count)]
 
 
-def test_workers_share_one_round_sparse_inits_and_compression_and_notice_other_keys():
+def test_workers_share_one_collective_sparse_inits_and_compression_and_notice_other_keys():
     def work(rank):
         store = kvstore.create("dist_sync")
         store.init(
@@ -119,7 +130,17 @@ def test_workers_share_one_round_sparse_inits_and_compression_and_notice_other_k
         return rounds, sums, workers.error_of(store.push, "ab"[rank], tf.ones(3))[0]
 
     expected = [[3, 3, 3], [0], [0.5, -1, 0], [1, -1, 0]]  # A worker sums its devices first.
-    assert workers.run(work, 2) == [(1, expected, "MismatchError")] * 2
+    assert on_workers(work, 2) == [(1, expected, "MismatchError")] * 2
+
+
+def test_a_local_store_compresses_each_devices_dense_floats_and_nothing_else():
+    store, row = kvstore.create(), np.full([1, 3], 0.3, "float32")
+    store.init([0, 1, 2], [np.zeros(3, "float32"), row, 0])
+    store.set_gradient_compression({"type": "2bit", "threshold": 0.5})
+    values = [on_devices([[0.3, -1.0, 0.0], [0.3, 0.6, 0.1]], tf.constant), rows_of(row), [3, 4]]
+    for expected in ([0, 0, 0], [1, 0, 0]):
+        floats, rows, whole = store.pushpull([0, 1, 2], values)
+        assert floats.numpy().tolist() == expected and (rows == row).numpy().all() and whole == 7
 
 
 def test_device_stores_spread_their_keys_by_size():
@@ -247,6 +268,34 @@ def test_an_optimizer_keeps_state_by_key_and_follows_its_learning_rate():
     assert (by_row[1::2] == 1).all()
     with pytest.raises(ValueError, match="spans rows"):
         store.set_optimizer(keras.optimizers.Adafactor())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "dtype"),
+    [
+        ("Nadam", {}, "float64"),
+        ("Lamb", {}, "float32"),
+        ("SGD", {"momentum": 0.5, "clipnorm": 0.5, "loss_scale_factor": 2.0}, "float16"),
+        ("Adagrad", {"learning_rate": keras.optimizers.schedules.CosineDecay(0.5, 3)}, "float32"),
+    ],
+)
+def test_a_sparse_key_trains_as_its_touched_rows_would_with_no_native_library(
+    kind, options, dtype, monkeypatch
+):
+    monkeypatch.delattr(_native, "load")
+    store, ones = kvstore.create(), np.ones([4, 2], dtype)
+    ours, plain = (
+        getattr(keras.optimizers, kind)(**{"learning_rate": 0.1} | options) for _ in "ab"
+    )
+    store.init(0, rows_of(ones))
+    store.set_optimizer(ours)
+    variable = tf.Variable(ones[::2])
+    for step, wrap in enumerate([lambda f: f, tf.function, lambda f: f]):
+        given = gradient(step).astype(dtype)
+        plain.apply([tf.constant(given[::2])], [variable])
+        found = dense(wrap(store.pushpull)(0, rows_of(given, [0, 2])))
+    np.testing.assert_allclose(found[::2], variable, rtol=8 * np.finfo(dtype).eps)
+    assert (found[1::2] == 1).all()
 
 
 @pytest.mark.parametrize("restored_first", [False, True])

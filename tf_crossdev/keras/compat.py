@@ -1,6 +1,5 @@
-"""Every private name of Keras that we use, and the check that they are as we know them."""
+"""Every private name of Keras that we use, and a check that this Keras still has them."""
 
-import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -32,20 +31,22 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils import io_utils
 
+from tf_crossdev._util.threads import outside_of_scopes
+
 Trainer = next(c for c in keras.Model.__mro__ if c.__module__ == tf_trainer.__name__)
 METRIC_LISTS = (compile_utils.CompileMetrics, compile_utils.MetricsList)
 concat_outputs, apply_mask = tf_trainer.concat, loss_module.apply_mask
 
 
-class Seam(NamedTuple):
-    """Something that we replace or call."""
+class Symbol(NamedTuple):
+    """A function or method of Keras that we replace or call, with the parameters we expect."""
 
     owner: Any
     name: str
     parameters: str  # One that ends in "?" is missing from some versions.
     is_optional: bool = False
 
-    def is_there(self) -> bool:
+    def is_as_expected(self) -> bool:
         if not hasattr(self.owner, self.name):
             return self.is_optional
         found = list(inspect.signature(getattr(self.owner, self.name)).parameters)
@@ -53,79 +54,81 @@ class Seam(NamedTuple):
         return found == known
 
 
-NEW_MODEL = Seam(Trainer, "__init__", "self")
-EARLY_BUILD = Seam(Trainer, "_maybe_symbolic_build", "self iterator data_batch")
-ADDED_LOSS = Seam(Trainer, "_aggregate_additional_loss", "self loss")
-FORBIDS_XLA = Seam(trainer, "_uses_multi_replica_tf_distribute", "model", is_optional=True)
-IS_DATASET = Seam(data_adapters, "is_tf_dataset", "x")
-NEW_EPOCHS = Seam(tf_trainer.TFEpochIterator, "__init__", "self distribute_strategy args kwargs")
-REDUCE = Seam(loss_module, "reduce_weighted_values", "values sample_weight mask reduction dtype")
-SCALE = Seam(loss_module, "scale_loss_for_distribution", "value")
-UNSCALE = Seam(loss_module, "unscale_loss_for_distribution", "value")
-MOMENTS = Seam(keras.layers.BatchNormalization, "_moments", "self inputs mask")
-APPLY = Seam(BaseOptimizer, "apply", "self grads trainable_variables")
-UPDATE = Seam(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
-SAVE_MODEL = Seam(saving_lib, "save_model", "model filepath weights_format? zipped")
-SAVE_WEIGHTS = Seam(
+NEW_MODEL = Symbol(Trainer, "__init__", "self")
+EARLY_BUILD = Symbol(Trainer, "_maybe_symbolic_build", "self iterator data_batch")
+ADDED_LOSS = Symbol(Trainer, "_aggregate_additional_loss", "self loss")
+FORBIDS_XLA = Symbol(trainer, "_uses_multi_replica_tf_distribute", "model", is_optional=True)
+IS_DATASET = Symbol(data_adapters, "is_tf_dataset", "x")
+NEW_EPOCHS = Symbol(tf_trainer.TFEpochIterator, "__init__", "self distribute_strategy args kwargs")
+REDUCE = Symbol(loss_module, "reduce_weighted_values", "values sample_weight mask reduction dtype")
+SCALE = Symbol(loss_module, "scale_loss_for_distribution", "value")
+UNSCALE = Symbol(loss_module, "unscale_loss_for_distribution", "value")
+MOMENTS = Symbol(keras.layers.BatchNormalization, "_moments", "self inputs mask")
+APPLY = Symbol(BaseOptimizer, "apply", "self grads trainable_variables")
+UPDATE = Symbol(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
+SAVE_MODEL = Symbol(saving_lib, "save_model", "model filepath weights_format? zipped")
+SAVE_WEIGHTS = Symbol(
     saving_lib, "save_weights_only", "model filepath max_shard_size objects_to_skip"
 )
-LOAD_WEIGHTS = Seam(saving_lib, "load_weights_only", "model filepath skip_mismatch objects_to_skip")
-SAVE_LEGACY = Seam(
+LOAD_WEIGHTS = Symbol(
+    saving_lib, "load_weights_only", "model filepath skip_mismatch objects_to_skip"
+)
+SAVE_LEGACY = Symbol(
     legacy_h5_format, "save_model_to_hdf5", "model filepath overwrite include_optimizer"
 )
-SAVE_STREAM = Seam(saving_lib, "_save_model_to_fileobj", "model fileobj weights_format?")
-LOAD_LEGACY = Seam(
+SAVE_STREAM = Symbol(saving_lib, "_save_model_to_fileobj", "model fileobj weights_format?")
+LOAD_LEGACY = Symbol(
     legacy_h5_format, "load_weights_from_hdf5_group", "f? group? model skip_mismatch?"
 )
-LOAD_LEGACY_BY_NAME = Seam(
+LOAD_LEGACY_BY_NAME = Symbol(
     legacy_h5_format, "load_weights_from_hdf5_group_by_name", "f? group? model skip_mismatch"
 )
-ASSIGN = Seam(keras.Variable, "_direct_assign", "self value")
-STOCK_ATTRIBUTES = Seam(saving_lib, "get_attr_skipset", "obj_type")
-NAME_OF = Seam(object_registration, "get_registered_name", "obj")
-PRINT = Seam(io_utils, "print_msg", "message line_break")
-FITS_IN_MEMORY = Seam(saving_lib, "is_memory_sufficient", "model")
-_SEAMS = [
-    *(value for value in list(globals().values()) if isinstance(value, Seam)),
+ASSIGN = Symbol(keras.Variable, "_direct_assign", "self value")
+STOCK_ATTRIBUTES = Symbol(saving_lib, "get_attr_skipset", "obj_type")
+NAME_OF = Symbol(object_registration, "get_registered_name", "obj")
+PRINT = Symbol(io_utils, "print_msg", "message line_break")
+FITS_IN_MEMORY = Symbol(saving_lib, "is_memory_sufficient", "model")
+_SYMBOLS = [
+    *(value for value in list(globals().values()) if isinstance(value, Symbol)),
     *(
-        Seam(Trainer, f"make_{kind}_function", "self force")
+        Symbol(Trainer, f"make_{kind}_function", "self force")
         for kind in ("train", "test", "predict")
     ),
-    Seam(Trainer, "_symbolic_build", "self iterator data_batch"),
-    Seam(loss_module, "apply_mask", "sample_weight mask dtype reduction"),
-    Seam(keras.Loss, "__call__", "self y_true y_pred sample_weight"),
-    Seam(keras.Variable, "_initialize", "self value"),
-    Seam(keras.Layer, "_flatten_layers", "self include_self recursive"),
-    Seam(keras.random.SeedGenerator, "next", "self ordered"),
-    Seam(keras.callbacks.CallbackList, "_configure_async_dispatch", "self callbacks"),
-    Seam(BaseOptimizer, "_get_current_learning_rate", "self"),
-    Seam(
+    Symbol(Trainer, "_symbolic_build", "self iterator data_batch"),
+    Symbol(loss_module, "apply_mask", "sample_weight mask dtype reduction"),
+    Symbol(keras.Loss, "__call__", "self y_true y_pred sample_weight"),
+    Symbol(keras.Variable, "_initialize", "self value"),
+    Symbol(keras.Layer, "_flatten_layers", "self include_self recursive"),
+    Symbol(keras.random.SeedGenerator, "next", "self ordered"),
+    Symbol(keras.callbacks.CallbackList, "_configure_async_dispatch", "self callbacks"),
+    Symbol(BaseOptimizer, "_get_current_learning_rate", "self"),
+    Symbol(
         keras.Optimizer, "add_variable_from_reference", "self reference_variable name initializer"
     ),
-    Seam(data_adapters.PyDatasetAdapter, "_standardize_batch", "self batch"),
-    Seam(EpochIterator, "_enumerate_iterator", "self"),
-    Seam(keras.callbacks.BackupAndRestore, "_load_model", "self"),
-    Seam(keras.callbacks.BackupAndRestore, "_save_model", "self"),
-    Seam(
+    Symbol(data_adapters.PyDatasetAdapter, "_standardize_batch", "self batch"),
+    Symbol(EpochIterator, "_enumerate_iterator", "self"),
+    Symbol(keras.callbacks.BackupAndRestore, "_load_model", "self"),
+    Symbol(keras.callbacks.BackupAndRestore, "_save_model", "self"),
+    Symbol(
         saving_lib,
         "_save_state",
         "saveable weights_store assets_store inner_path visited_saveables",
     ),
-    Seam(BaseOptimizer, "apply_gradients", "self grads_and_vars"),
+    Symbol(BaseOptimizer, "apply_gradients", "self grads_and_vars"),
 ]
 
 
 def unrecognised() -> list[str]:
-    """The seams that this Keras lacks, or has with other parameters."""
-    return [f"{seam.owner.__name__}.{seam.name}" for seam in _SEAMS if not seam.is_there()]
+    """Returns the names of the symbols that this Keras lacks, or has with other parameters."""
+    return [f"{x.owner.__name__}.{x.name}" for x in _SYMBOLS if not x.is_as_expected()]
 
 
 inner = attrgetter("_value")  # A Keras variable's tf.Variable, uncast and in any scope.
-own_variables = attrgetter("_variables")  # Of a metric, without its parts'.
-added_losses = attrgetter("_losses")  # A layer's own list.
+own_variables = attrgetter("_variables")  # Of a metric, without those of its submetrics.
+added_losses = attrgetter("_losses")  # The list to which a layer's add_loss appends.
 reduction_axes = attrgetter("_reduction_axes")
 variables_built_for = attrgetter("_trainable_variables")
-learning_rate_of = attrgetter("_learning_rate")  # A schedule is not called.
+learning_rate_of = attrgetter("_learning_rate")  # The variable, or the schedule itself.
 strategy_of_optimizer = attrgetter("_distribution_strategy")
 
 _COUNTS = ("_batches_seen_since_last_saving", "_last_batch_seen")
@@ -139,18 +142,13 @@ CALLBACK_STATE = {
 
 
 def _probe(question: Callable[[], bool]) -> Callable[[], bool]:
-    """Asks once, in a new thread, which is outside of every graph and scope."""
-
-    def ask() -> bool:
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(question).result()
-
-    return functools.cache(ask)
+    """Decorates an experiment on Keras, so that it runs once, outside of every graph and scope."""
+    return functools.cache(lambda: outside_of_scopes(question))
 
 
 @_probe
 def averages_activity() -> bool:
-    """Whether Keras divides an activity regularizer's term by the number of rows."""
+    """Returns whether Keras divides an activity regularizer's term by the number of rows."""
     layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32")
     layer(tf.ones([2, 1]))
     return float(layer.losses[0]) == 1
@@ -158,7 +156,7 @@ def averages_activity() -> bool:
 
 @_probe
 def traces_for_first_batch() -> bool:
-    """Whether a step is traced with the size of its first batch, or with the dataset's spec."""
+    """Returns whether a step is traced for its first batch's size, not for the dataset's spec."""
     sizes = []
 
     class Probe(keras.Model):
@@ -174,13 +172,13 @@ def traces_for_first_batch() -> bool:
 
 
 def global_seed_state() -> Any:
-    """None until something has asked for Keras's global generator."""
+    """Returns the variable of Keras's global seed generator, or None until that has been used."""
     generator = global_state.get_global_attribute("global_seed_generator")
     return generator and inner(generator.state)
 
 
 def strategy_of(model: Any) -> Any:
-    """The one that it was made under, or None."""
+    """Returns the strategy under which the model was made, or None."""
     return getattr(model, "_distribute_strategy", None)
 
 
@@ -189,12 +187,12 @@ def set_strategy(optimizer: Any, strategy: Any) -> None:
 
 
 def layers_of(model: Any) -> list[Any]:
-    """At any depth, and the model itself."""
+    """Returns the model and its layers at any depth."""
     return list(model._flatten_layers())
 
 
 def seed_states(model: Any) -> list[Any]:
-    """The tf.Variables of its layers' random generators."""
+    """Returns the tf.Variables of its layers' random generators."""
     return [inner(one.state) for layer in layers_of(model) for one in layer._seed_generators]
 
 
@@ -204,19 +202,14 @@ def remake(variable: Any, value: Any) -> None:
 
 def redirect(variable: Any, other: Any) -> None:
     """Makes a Keras variable stand for another tf.Variable."""
-    other._unique_id = variable._value._unique_id  # An optimizer knows it by that.
+    other._unique_id = variable._value._unique_id  # Optimizers identify a variable by this.
     variable._value, variable._shape = other, tuple(other.shape)
 
 
-@contextlib.contextmanager
-def learning_rate_fixed(optimizer: Any) -> Iterator[None]:
-    """A schedule is called once, here, and not again wherever the update asks for the rate."""
+def learning_rate_fixed(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """Calls a schedule once, and returns a context in which the optimizer reuses that rate."""
     rate = tf.convert_to_tensor(optimizer.learning_rate)
-    vars(optimizer)["_get_current_learning_rate"] = lambda: rate
-    try:
-        yield
-    finally:
-        del vars(optimizer)["_get_current_learning_rate"]
+    return _replaced(optimizer, _get_current_learning_rate=lambda: rate)
 
 
 def share_learning_rate(optimizer: Any, copy: Any) -> None:
@@ -224,7 +217,7 @@ def share_learning_rate(optimizer: Any, copy: Any) -> None:
 
 
 def config_without_rate(optimizer: Any) -> dict[str, Any]:
-    """A function in place of a rate has no config."""
+    """Returns the config with a learning rate of 1, since a function as the rate has no config."""
     rate = optimizer._learning_rate
     vars(optimizer)["_learning_rate"] = 1.0
     try:
@@ -234,7 +227,7 @@ def config_without_rate(optimizer: Any) -> dict[str, Any]:
 
 
 def build_optimizer(optimizer: Any, variables: Any) -> None:
-    """As its first `apply` would."""
+    """Builds the optimizer as its first `apply` would."""
     if not optimizer.built:
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(variables)
@@ -253,12 +246,12 @@ def is_made_of_layers(model: Any) -> bool:
 
 
 def first_input_of(layer: Any) -> Any:
-    """As a functional model has given it, or None."""
+    """Returns the symbolic tensor on which a functional model first called the layer, or None."""
     return next((node.input_tensors[0] for node in layer._inbound_nodes), None)
 
 
 def copy_state(source: Any, target: Any) -> None:
-    """Weights, and what else a layer saves, such as a vocabulary."""
+    """Copies a layer's weights, and whatever else it saves, such as a vocabulary."""
     with tempfile.TemporaryDirectory() as folder:
         weights, assets = f"{folder}/weights.h5", f"{folder}/assets"
         errors: dict[int, tuple[Any, Exception]] = {}
@@ -285,7 +278,7 @@ def parts_of_metric(metric: Any) -> list[Any]:
 
 
 def wrapped_function(owner: Any) -> tuple[Any, dict[str, Any]]:
-    """The function that a loss or a metric merely calls, or None, and its options."""
+    """Returns the function that a loss or a metric merely wraps, or None, and its options."""
     if isinstance(owner, keras.metrics.MeanMetricWrapper):
         return owner._fn, owner._fn_kwargs
     is_wrapper = getattr(type(owner), "call", None) is LossFunctionWrapper.call
@@ -307,7 +300,7 @@ def resume_at(model: Any, epoch: int) -> None:
 
 @contextlib.contextmanager
 def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Of one object, whose class has methods of these names."""
+    """Overrides methods for one object, and not for its class."""
     vars(owner).update(attributes)
     try:
         yield
@@ -317,16 +310,19 @@ def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 def taken_over(backup: Any, load: Any, save: Any) -> Any:
-    """A context in which a `BackupAndRestore` only decides when."""
-    refuse = backup._load_model
+    """Returns a context in which a `BackupAndRestore` calls these to load and to save."""
+    refuse = backup._load_model  # Keras's own method raises for a model that is not built.
     return _replaced(
         backup, _load_model=lambda: load() if backup.model.built else refuse(), _save_model=save
     )
 
 
-class _Collector(saving_lib.H5IOStore):
+H5Group = tuple[str, Any, dict[str, Any]]  # Its path in the file, its metadata and its arrays.
+
+
+class _CollectingStore(saving_lib.H5IOStore):
     def __init__(self) -> None:
-        self.groups: list[tuple[str, Any, dict[str, Any]]] = []
+        self.groups: list[H5Group] = []
 
     def __bool__(self) -> bool:
         return True
@@ -336,7 +332,7 @@ class _Collector(saving_lib.H5IOStore):
         return self.groups[-1][2]
 
 
-class _Nowhere(_Collector):
+class _DiscardingStore(_CollectingStore):
     def make(self, path: str, metadata: Any = None) -> Any:
         return self
 
@@ -346,17 +342,17 @@ class _Nowhere(_Collector):
 
 def pretend_to_save(model: Any, skipped: Any = None) -> None:
     """Has each of its layers save itself, in Keras's order, and keeps nothing."""
-    saving_lib._save_state(model, _Nowhere(), None, "", set(map(id, skipped or ())))
+    saving_lib._save_state(model, _DiscardingStore(), None, "", set(map(id, skipped or ())))
 
 
 def file_of(store: Any) -> str:
-    """For messages."""
+    """Returns the name of a store's file, for messages."""
     path = getattr(store, "path_or_io", None)
     return repr(str(path)) if isinstance(path, str | os.PathLike) else "the file of weights"
 
 
-def saved_groups(model: Any, optimizers: Any) -> list[tuple[str, Any, dict[str, Any]]]:
-    """What `save_weights` would write, as variables where Keras would copy them."""
+def saved_groups(model: Any, optimizers: Any) -> list[H5Group]:
+    """Returns what `save_weights` would write, with the optimizers' variables not yet copied."""
 
     def uncopied(optimizer: Any, group: dict[str, Any]) -> None:
         group.update((str(i), variable) for i, variable in enumerate(optimizer.variables))
@@ -366,20 +362,17 @@ def saved_groups(model: Any, optimizers: Any) -> list[tuple[str, Any, dict[str, 
             if type(optimizer).save_own_variables is BaseOptimizer.save_own_variables:
                 save = functools.partial(uncopied, optimizer)
                 stack.enter_context(_replaced(optimizer, save_own_variables=save))
-        saving_lib._save_state(model, collector := _Collector(), None, "", set())
+        saving_lib._save_state(model, collector := _CollectingStore(), None, "", set())
     return collector.groups
 
 
-Group = tuple[str, Any, dict[str, Any]]
-
-
-def write_groups(groups: list[Group], path: Any, last: Group) -> None:
+def write_groups(groups: list[H5Group], path: Any, last: H5Group) -> None:
     with contextlib.closing(saving_lib.H5IOStore(path, mode="w")) as store:
         for group in [*groups, last]:
             _write_group(store, *group)
 
 
-def write_model(model: Any, path: Any, last: Group) -> None:
+def write_model(model: Any, path: Any, last: H5Group) -> None:
     with contextlib.closing(saving_lib.H5IOStore(path, mode="w")) as store:
         saving_lib._save_state(model, store, None, "", set())
         _write_group(store, *last)
@@ -399,7 +392,7 @@ def read_group(path: str, inner_path: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def loading_paused(epochs: Any) -> Iterator[None]:
-    """A `PyDataset`'s threads would load batches, and keep them for a later epoch."""
+    """Keeps a `PyDataset`'s threads from loading batches, which a later epoch would then get."""
     adapter = getattr(epochs.data_adapter, "adapter", epochs.data_adapter)
     enqueuer, adapter.enqueuer = getattr(adapter, "enqueuer", None), None
     try:
@@ -409,7 +402,7 @@ def loading_paused(epochs: Any) -> Iterator[None]:
 
 
 def change_next_epoch(epochs: Any, change: Any) -> None:
-    """`change` gets the iterator of the epoch's calls, and returns another."""
+    """Replaces the iterator over the next epoch's steps by `change(iterator)`."""
 
     def changed() -> Any:
         del vars(epochs)["_enumerate_iterator"]
@@ -419,12 +412,12 @@ def change_next_epoch(epochs: Any, change: Any) -> None:
 
 
 def dispatch_in_order(callbacks: Any, last: Any) -> None:
-    """Keeps a list of callbacks from running in other threads, as `last` would."""
+    """Lets a list of callbacks use other threads only if the callback `last` allows that."""
     callbacks._configure_async_dispatch([last])
 
 
 def start_epochs(epochs: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
-    """All of its `__init__` but for making a dataset, which would copy arrays whole."""
+    """Initializes Keras's epoch iterator without its dataset, which would copy arrays whole."""
     EpochIterator.__init__(epochs, *args, **kwargs)
     epochs._distribute_strategy = strategy
 
@@ -434,19 +427,19 @@ def arrays_of(adapter: Any) -> Any:
 
 
 def first_batches_of(adapter: Any) -> list[Any]:
-    """Returns those that Keras has taken from a generator, to learn their shapes."""
+    """Returns the batches that Keras has taken from a generator, to learn their shapes."""
     return list(getattr(adapter, "_first_batches", ()))
 
 
 def row_numbers(adapter: Any, count: int) -> tf.data.Dataset:
-    """Of each batch of the adapter's arrays, in Keras's own order."""
-    twin = copy.copy(adapter)
-    twin._inputs = np.arange(count)
-    return twin.get_tf_dataset()
+    """Returns the row numbers of each batch of the adapter's arrays, in Keras's own order."""
+    numbered = copy.copy(adapter)
+    numbered._inputs = np.arange(count)
+    return numbered.get_tf_dataset()
 
 
 def first_batch(adapter: Any) -> Any:
-    """Of a `PyDataset`, as tensors."""
+    """Returns the first batch of a `PyDataset`, as tensors."""
     batch = keras.tree.lists_to_tuples(adapter._standardize_batch(adapter.py_dataset[0]))
     return keras.tree.map_structure(_as_tensor, batch, none_is_leaf=False)
 
@@ -462,7 +455,7 @@ def can_shard(adapter: Any) -> bool:
 
 
 def shard(adapter: Any, index: int, count: int, first: Any) -> None:
-    """Has a `PyDataset`'s adapter load every `count`th batch, and no more to learn their shapes."""
+    """Has a `PyDataset`'s adapter load every `count`th batch, and take the shapes from `first`."""
     for owner in filter(None, (adapter, adapter.enqueuer)):
         owner._data_shard_id, owner._num_data_shards = index, count
     if adapter.enqueuer and adapter.py_dataset.num_batches is None:
@@ -476,7 +469,7 @@ def shard(adapter: Any, index: int, count: int, first: Any) -> None:
 
 
 def count_batches_of(epochs: Any, dataset: Any) -> None:
-    """Keras would count those of the user's dataset, which may differ by worker."""
+    """Has Keras count the batches of `dataset`, since the user's own may differ by worker."""
     if isinstance(epochs.data_adapter, data_adapters.TFDatasetAdapter):
         epochs.data_adapter._dataset = dataset
         epochs._num_batches = epochs.data_adapter.num_batches
@@ -487,7 +480,7 @@ def read_from(epochs: Any, batches: Any) -> None:
 
 
 def thread_settings() -> dict[str, Any]:
-    """Keras keeps them by thread, and each of several replicas runs in a new thread."""
+    """Returns the settings that Keras keeps by thread, for the threads of several replicas."""
     state = vars(global_state.GLOBAL_STATE_TRACKER)
     return {key: state[key] for key in ("dtype_policy", "global_seed_generator") if key in state}
 

@@ -1,4 +1,4 @@
-"""Reads and checks a call's arguments, all before the store changes."""
+"""Reads and checks a call's arguments, before anything in the store changes."""
 
 import numbers
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value
+from tf_crossdev._util.tensors.arithmetic import Value, require_numbers
 from tf_crossdev.cross_device.base import parts_of
 from tf_crossdev.cross_device.devices import on, place_of
-from tf_crossdev.kvstore.tables import Stored
+from tf_crossdev.kvstore.values import StoredValue
 
 Key = int | str
 
@@ -19,12 +19,12 @@ def is_list(value: object) -> bool:
     return isinstance(value, list | tuple)
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if is_list(value) else [value]
 
 
 def keys_of(key: Any) -> list[Key]:
-    keys = listed(key)
+    keys = as_list(key)
     for one in keys:
         if isinstance(one, bool) or not isinstance(one, numbers.Integral | str):
             raise TypeError(f"A key must be an int or a str, not {one!r:.100}.")
@@ -32,29 +32,28 @@ def keys_of(key: Any) -> list[Key]:
 
 
 def by_key(key: Any, argument: Any, name: str) -> list[Any]:
-    """With a list of keys, `argument` has an entry for each."""
+    """Returns the part of `argument` for each key. A list of keys needs a list as long."""
     if not is_list(key):
         return [argument]
     if not is_list(argument) or len(argument) != len(key):
-        raise ValueError(f"There are {len(key)} keys but {len(listed(argument))} of {name}.")
+        raise ValueError(f"There are {len(key)} keys but {len(as_list(argument))} of {name}.")
     return list(argument)
 
 
 def by_priority(key: Any, priority: Any) -> list[int]:
-    """The keys' positions, highest priority first."""
-    priorities = (
-        by_key(key, priority, "priority") if is_list(priority) else [priority] * len(listed(key))
-    )
+    """Returns the keys' positions, highest priority first."""
+    same = [priority] * len(as_list(key))
+    priorities = by_key(key, priority, "priority") if is_list(priority) else same
     if not all(isinstance(one, numbers.Real) for one in priorities):
         raise TypeError(f"priority must be a number, or one for each key, not {priority!r:.100}.")
     return sorted(range(len(priorities)), key=lambda i: -priorities[i])
 
 
 def device_values(key: Key, value: Any, dtype: tf.DType | None = None) -> list[Value]:
-    """One for each device."""
+    """Returns what was given for a key as a tensor or `IndexedSlices` for each device."""
     parts = []
-    for one in listed(value):
-        one = _inner(one)
+    for one in as_list(value):
+        one = _unwrapped(one)
         if isinstance(one, tf.Variable) and not isinstance(one, tf.distribute.DistributedValues):
             with tf.device(one.device):
                 one = one.read_value()
@@ -66,18 +65,16 @@ def device_values(key: Key, value: Any, dtype: tf.DType | None = None) -> list[V
     return parts
 
 
-def fitted(key: Key, value: Value, shape: tf.TensorShape, dtype: tf.DType) -> Value:
-    """`value`, checked against the key's. In a graph, it is ready only when the checks pass."""
+def checked(key: Key, value: Value, shape: tf.TensorShape, dtype: tf.DType) -> Value:
+    """Returns `value` if it fits the key. In a graph, the result depends on the checks."""
     if value.dtype != dtype:
         raise TypeError(f"Key {key!r} holds {dtype.name}, but the value is {value.dtype.name}.")
-    is_sparse = isinstance(value, tf.IndexedSlices)
-    given = sparse.dense_shape_of(value) if is_sparse else value.shape
-    if not shape.is_compatible_with(given):
+    if not shape.is_compatible_with(given := sparse.dense_shape_of(value)):
         raise ValueError(f"Key {key!r} has the shape {shape}, but the value has {given}.")
     with on(place_of(value)):
-        if not is_sparse:
+        if not isinstance(value, tf.IndexedSlices):
             return tf.ensure_shape(value, shape)
-        indices = row_indices(key, value.indices, shape)
+        indices = _checked_ids(key, value.indices, shape)
         if not value.indices.shape.is_compatible_with(value.values.shape[:1]):
             raise ValueError(
                 f"The value for key {key!r} has indices of shape {value.indices.shape} "
@@ -87,37 +84,59 @@ def fitted(key: Key, value: Value, shape: tf.TensorShape, dtype: tf.DType) -> Va
         return tf.IndexedSlices(rows, indices, tf.constant(shape.as_list(), tf.int64))
 
 
-def row_indices(key: Key, ids: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+def first_value(key: Key, value: Any, sharded: bool) -> Value:
+    """Returns the first device's value for `init`, with the rows of a repeated index summed."""
+    first = device_values(key, value)[0]
+    require_numbers(first.dtype)
+    if not isinstance(first, tf.IndexedSlices):
+        if sharded and not first.shape.rank:
+            raise ValueError(f"Key {key!r} holds a scalar, which has no rows to shard.")
+        return first
+    if first.dense_shape is None or first.dtype.is_complex:
+        raise ValueError(f"The IndexedSlices for key {key!r} need a dense_shape and a real dtype.")
+    shape = tf.TensorShape(tf.get_static_value(first.dense_shape).tolist())
+    return sparse.merge(checked(key, first, shape, first.dtype))
+
+
+def _checked_ids(key: Key, ids: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
     if not ids.dtype.is_integer:
         raise TypeError(f"The rows of key {key!r} must be given as integers, not {ids.dtype.name}.")
     if not shape.rank:
         raise ValueError(f"Key {key!r} holds a scalar, which has no rows.")
     ids = tf.reshape(tf.cast(ids, tf.int64), [-1])
     lowest, highest = tf.reduce_min(ids), tf.reduce_max(ids)
-    fits, culprit = (lowest >= 0) & (highest < shape[0]), tf.where(lowest < 0, lowest, highest)
+    fits, worst = (lowest >= 0) & (highest < shape[0]), tf.where(lowest < 0, lowest, highest)
     message = f"A row is out of range for key {key!r}, which has {shape[0]} rows:"
     if tf.executing_eagerly():
         if not fits:
-            raise ValueError(f"{message} {int(culprit)}.")
+            raise ValueError(f"{message} {int(worst)}.")
         return ids
-    with tf.control_dependencies([tf.debugging.Assert(fits, [message, culprit])]):
+    with tf.control_dependencies([tf.debugging.Assert(fits, [message, worst])]):
         return tf.identity(ids)
 
 
+def sorted_ids(key: Key, ids: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    """Returns the distinct `row_ids` of a pull in ascending order, if they are in range."""
+    with on(place_of(ids)):
+        ids = _checked_ids(key, ids, shape)
+        is_sorted = tf.reduce_all(ids[1:] > ids[:-1])
+        return tf.cond(is_sorted, lambda: ids, lambda: tf.sort(tf.unique(ids).y))
+
+
 def row_id_tensors(row_ids: Any) -> tuple[list[tf.Tensor], bool]:
-    """The tensors of one key's `row_ids`, and whether they were given as a list of tensors."""
+    """Returns the tensors of one key's `row_ids`, and whether those were a list of tensors."""
     several = is_list(row_ids) and not all(isinstance(i, numbers.Number) for i in row_ids)
     given = row_ids if several else [row_ids]
     return [tf.convert_to_tensor(ids, dtype_hint=tf.int64) for ids in given], several
 
 
-def outputs(key: Any, out: Any, keys: Sequence[Key], stored: Sequence[Stored]) -> list[list[Any]]:
-    """For each key, the variables to write."""
+def outputs(key: Any, out: Any, keys: Sequence[Key], stored: Sequence[StoredValue]) -> list[Any]:
+    """Returns for each key the variables of `out`, which must fit it."""
     if out is None:
         return [[] for _ in keys]
     results = []
     for one, entry, given in zip(keys, stored, by_key(key, out, "out"), strict=True):
-        results.append([] if given is None else [_inner(variable) for variable in listed(given)])
+        results.append([] if given is None else [_unwrapped(x) for x in as_list(given)])
         for variable in results[-1]:
             if not isinstance(variable, tf.Variable):
                 raise TypeError(
@@ -132,7 +151,7 @@ def outputs(key: Any, out: Any, keys: Sequence[Key], stored: Sequence[Stored]) -
     return results
 
 
-def _inner(value: Any) -> Any:
-    """A Keras variable's TensorFlow variable; anything else as it is."""
+def _unwrapped(value: Any) -> Any:
+    """Returns a Keras variable's TensorFlow variable, and anything else as it is."""
     inner = getattr(value, "value", None)
     return inner if isinstance(inner, tf.Variable) else value

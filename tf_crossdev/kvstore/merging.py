@@ -1,98 +1,78 @@
-"""Sums what is pushed, over the devices and then over the workers."""
+"""Combines what the devices and workers give: sums their pushes, and picks their first values."""
 
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors import sparse
 from tf_crossdev._util.tensors.arithmetic import Value
-from tf_crossdev.comm import any_tensor, quantization
-from tf_crossdev.comm.compression import Residuals
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.comm.process_group import Membership
 from tf_crossdev.cross_device.base import Parts
 from tf_crossdev.cross_device.collective import GroupOps
-from tf_crossdev.cross_device.devices import on, place_of
 from tf_crossdev.cross_device.in_process import ReductionToOneDevice
 from tf_crossdev.kvstore.arguments import Key
-from tf_crossdev.kvstore.sharded import Sharded, sums_at_owners
-from tf_crossdev.kvstore.tables import Stored
+from tf_crossdev.kvstore.values import ShardedValue, StoredValue
+from tf_crossdev.tables import exchange
 
 
 class Merger:
     def __init__(self, membership: Membership, is_distributed: bool) -> None:
-        self._is_distributed = is_distributed
-        self.residuals: Residuals | None = None  # Set to compress.
-        self._comm = membership.comm
-        self._here = ReductionToOneDevice()
-        self._everywhere = GroupOps(membership, self._here, merge_rows=True)
+        self.compressor: Compressor | None = None
+        self._comm, self._is_distributed = membership.comm, is_distributed
+        self._over_devices = ReductionToOneDevice()
+        self._over_workers = GroupOps(membership, self._over_devices, merge_rows=True)
 
-    def sums(
-        self, keys: Sequence[Key], values: list[Parts], stored: Sequence[Stored]
-    ) -> list[Value]:
-        """Of a sharded key, just the rows that this worker owns."""
-        label, targets = f"push of {list(keys)!r}", [[entry.device] for entry in stored]
+    def sums(self, pushed: dict[Key, Parts], stored: dict[Key, StoredValue]) -> dict[Key, Value]:
+        """Returns each key's sum. Of a sharded key, that has the rows that this worker owns."""
+        label, targets = f"the push of {list(pushed)!r}", {k: [stored[k].device] for k in pushed}
         # In two stages, so that the workers need not have equally many devices.
-        own = [copies[0] for copies in self._here._reduce_parts(False, values, targets)]
-        sums: dict[int, Value] = {}
-        if sharded := {i: x for i, x in enumerate(stored) if isinstance(x, Sharded)}:
-            found = sums_at_owners(list(sharded.values()), [own[i] for i in sharded], label)
-            sums.update(zip(sharded, found, strict=True))
-        if self.residuals is not None:
-            # What travels is quantised: a worker's sum, or else each device's value.
-            senders = [[x] for x in own] if self._is_distributed else values
-            rest = {i: parts for i, parts in enumerate(senders) if i not in sums}
-            sums |= self._quantised_sums(self.residuals, keys, rest, targets, label)
-        exact = [i for i in range(len(keys)) if i not in sums]
-        results = [[own[i]] for i in exact]
+        copies = self._over_devices._reduce_parts(False, [*pushed.values()], [*targets.values()])
+        own = {key: parts[:1] for key, parts in zip(pushed, copies, strict=True)}
+        sums: dict[Key, Value] = {}
+        if sharded := [key for key in pushed if isinstance(stored[key], ShardedValue)]:
+            rows = [stored[key].to_slices(own[key][0]) for key in sharded]
+            for key, x in zip(sharded, exchange.to_owners(self._comm, rows, label), strict=True):
+                sums[key] = sparse.merge(x, native=True)
+        # What travels is compressed: a worker's sum, or else each device's value.
+        sent = {k: x for k, x in (own if self._is_distributed else pushed).items() if k not in sums}
+        for key, terms in self._compressed(sent, targets, label).items():
+            with tf.device(stored[key].device):
+                sums[key] = tf.add_n(terms)
+        exact = [key for key in pushed if key not in sums]
+        copies, devices = [own[key] for key in exact], [targets[key] for key in exact]
         if self._comm.size > 1:
-            results = self._everywhere._reduce_parts(
-                False, results, [targets[i] for i in exact], label=label, differentiable=False
+            copies = self._over_workers._reduce_parts(
+                False, copies, devices, label=label, differentiable=False
             )
-        sums.update((i, copies[0]) for i, copies in zip(exact, results, strict=True))
-        return [sums[i] for i in range(len(keys))]
+        return sums | {key: parts[0] for key, parts in zip(exact, copies, strict=True)}
 
-    def _quantised_sums(
-        self,
-        residuals: Residuals,
-        keys: Sequence[Key],
-        values: dict[int, Parts],
-        targets: Sequence[Sequence[str]],
-        label: str,
-    ) -> dict[int, tf.Tensor]:
-        """Of the keys whose values are all dense floats. Just the codes travel."""
-        words: dict[int, list[tf.Tensor]] = {}
-        for i, parts in values.items():
-            if all(isinstance(part, tf.Tensor) and part.dtype.is_floating for part in parts):
-                for position, part in enumerate(parts):
-                    with on(place_of(part)):
-                        codes = tf.reshape(residuals.codes((keys[i], position), part), [-1])
-                        words.setdefault(i, []).append(quantization.pack_codes(codes))
-        own = [tf.stack(rows) for rows in words.values()]
-        everyones = any_tensor.gather(
-            self._comm, own, f"{label}, in steps of {residuals.threshold}"
-        )
-        sums = {}
-        for i, rows in zip(words, everyones, strict=True):
-            like = values[i][0]
-            with tf.device(targets[i][0]):
-                steps = quantization.sum_codes(rows, like.shape.num_elements())
-                sums[i] = tf.reshape(tf.cast(steps, like.dtype) * residuals.threshold, like.shape)
-        return sums
+    def _compressed(
+        self, sent: dict[Key, Parts], targets: dict[Key, list[str]], label: str
+    ) -> dict[Key, Parts]:
+        """Returns the parts of the keys that hold dense floats, each summed over the workers."""
+        dense = (k for k, parts in sent.items() if all(isinstance(x, tf.Tensor) for x in parts))
+        keys = [key for key in dense if sent[key][0].dtype.is_floating]
+        if self.compressor is None or not keys:
+            return {}
+        parts = {(key, i): part for key in keys for i, part in enumerate(sent[key])}
+        with tf.device(targets[keys[0]][0]):
+            all_reduce = self.compressor.crossing(list(parts))
+            sums = iter(all_reduce(self._comm, list(parts.values()), divisor=1, label=label))
+        return {key: [next(sums) for _ in sent[key]] for key in keys}
 
-    def chiefs(self, keys: Sequence[Key], values: list[Value]) -> list[Value]:
-        """Worker 0's values. Sparse ones may differ in their rows, but not in their shape."""
+    def from_worker_0(self, keys: Sequence[Key], values: list[Value]) -> list[Value]:
+        """Returns worker 0's values. Sparse ones may differ in their rows, but not in shape."""
         if self._comm.size == 1:
             return values
-        label = f"init of {list(keys)!r}"
-        tables = [value for value in values if isinstance(value, tf.IndexedSlices)]
-        stand_ins = [
-            tf.zeros([0, *x.dense_shape.numpy()], x.dtype) if isinstance(x, tf.IndexedSlices) else x
-            for x in values
-        ]
-        results = any_tensor.broadcast(self._comm, stand_ins, label)
-        if tables:
-            parts = [part for table in tables for part in (table.values, table.indices)]
+        label, results = f"the init of {list(keys)!r}", list(values)
+        slices = {i: x for i, x in enumerate(values) if isinstance(x, tf.IndexedSlices)}
+        for i, x in slices.items():  # An empty tensor, so that the broadcast compares the shapes.
+            results[i] = tf.zeros([0, *x.dense_shape.numpy()], x.dtype)
+        results = any_tensor.broadcast(self._comm, results, label)
+        if parts := [part for x in slices.values() for part in (x.values, x.indices)]:
             received = iter(any_tensor.from_worker(self._comm, parts, label))
-            for i, value in enumerate(values):
-                if isinstance(value, tf.IndexedSlices):
-                    results[i] = tf.IndexedSlices(next(received), next(received), value.dense_shape)
+            for i, x in slices.items():
+                results[i] = tf.IndexedSlices(next(received), next(received), x.dense_shape)
         return results

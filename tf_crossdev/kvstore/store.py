@@ -1,4 +1,4 @@
-"""The KVStore itself."""
+"""The public `KVStore` class, and `create`."""
 
 import contextlib
 import functools
@@ -9,18 +9,22 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value, require_numbers
+from tf_crossdev._util.tensors.arithmetic import Value
 from tf_crossdev.cluster import Cluster, find_cluster
-from tf_crossdev.comm.compression import Residuals, TwoBit
+from tf_crossdev.comm.compression import Compressor, TwoBit
 from tf_crossdev.comm.process_group import Membership
-from tf_crossdev.cross_device.devices import copy_to, full_name, on, place_of
+from tf_crossdev.cross_device.devices import copy_to, full_name, place_of
 from tf_crossdev.kvstore import arguments, state_file
 from tf_crossdev.kvstore.arguments import Key
+from tf_crossdev.kvstore.key_optimizer import KeyOptimizer
 from tf_crossdev.kvstore.merging import Merger
-from tf_crossdev.kvstore.optimizing import AnyOptimizer, optimizer_for
-from tf_crossdev.kvstore.sharded import Sharded, ShardedOptimizer
-from tf_crossdev.kvstore.tables import ByRow, Stored, Whole, plain_variable
+from tf_crossdev.kvstore.values import (
+    DenseValue,
+    ShardedValue,
+    SparseValue,
+    StoredValue,
+    plain_variable,
+)
 from tf_crossdev.strategy.saving import checkpoints, receipts
 
 # Whether each type merges on the devices, and whether it spans the workers.
@@ -43,7 +47,7 @@ def create(
     engine: str = "auto",
     timeout: float = 600.0,
 ) -> "KVStore":
-    """A new store. A `dist_` store waits for the other workers to make theirs.
+    """Returns a new store. A `dist_` store waits for the other workers to make theirs.
 
     Args:
       name: "local" merges on the CPU, and "device" on the devices. "dist_sync" and
@@ -83,11 +87,11 @@ class KVStore(tf.__internal__.tracking.Trackable):
             self._while_open.enter_context(checkpoints.served())
         self._merger = Merger(self._membership, is_distributed)
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-        self._load = dict.fromkeys(map(full_name, devices if on_devices else ["/cpu:0"]), 0)
-        self._stored: dict[Key, Stored] = {}
+        self._elements_on = dict.fromkeys(map(full_name, devices if on_devices else ["/cpu:0"]), 0)
+        self._stored: dict[Key, StoredValue] = {}
         self._updater: Callable[[Key, Value, tf.Variable], Any] | None = None
         self._optimizer: Any = None
-        self._optimizers: dict[Key, AnyOptimizer] = {}
+        self._optimizers: dict[Key, KeyOptimizer] = {}
         self._track_trackable(plain_variable(tf.constant(_CHECKPOINT_FORMAT)), "format")
 
     @property
@@ -103,7 +107,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         return self._membership.comm.size
 
     def init(self, key: Any, value: Any, sharded: bool = False) -> None:
-        """Gives keys their first values: worker 0's, and of a list the first.
+        """Gives keys their first values, which are those of worker 0's first device.
 
         A key that starts as `IndexedSlices` is stored sparse. With `sharded`, each of its rows
         lies on one worker, so all workers must pull it together.
@@ -113,7 +117,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         self._add(*self._first_values(key, value, sharded))
 
     def broadcast(self, key: Any, value: Any, out: Any = None) -> Any:
-        """`init`, then `pull`."""
+        """Calls `init`, and returns what `pull` then does."""
         keys, stored = self._first_values(key, value)
         arguments.outputs(key, out, keys, stored)
         self._add(keys, stored)
@@ -128,23 +132,20 @@ class KVStore(tf.__internal__.tracking.Trackable):
         for i in arguments.by_priority(key, priority):
             one, entry = keys[i], stored[i]
             parts = arguments.device_values(one, given[i], entry.dtype)
-            fitted = [arguments.fitted(one, part, entry.shape, entry.dtype) for part in parts]
-            pushed.setdefault(one, []).extend(fitted)
-        devices = [self._stored[one].device for one in pushed]
+            checked = [arguments.checked(one, part, entry.shape, entry.dtype) for part in parts]
+            pushed.setdefault(one, []).extend(checked)
         with _after(list(pushed.values())):
-            sums = self._merger.sums(
-                list(pushed), list(pushed.values()), [self._stored[one] for one in pushed]
-            )
-        with _after(sums):
-            for one, merged, device in zip(pushed, sums, devices, strict=True):
-                with tf.device(device):
-                    self._apply(one, merged)
+            sums = self._merger.sums(pushed, self._stored)
+        with _after(list(sums.values())):
+            for one in pushed:
+                with tf.device(self._stored[one].device):
+                    self._apply(one, sums[one])
 
     @_tf.unconverted
     def pull(self, key: Any, out: Any = None, priority: Any = 0, ignore_sparse: bool = True) -> Any:
         """Returns each key's value, and assigns it to the variables in `out`.
 
-        MXNet's `ignore_sparse` concerns sparse arrays in `out`, and no variable is one.
+        MXNet's `ignore_sparse` has no effect: it is for sparse arrays in `out`, not variables.
         """
         keys, stored = self._look_up(key)
         variables = arguments.outputs(key, out, keys, stored)
@@ -153,12 +154,12 @@ class KVStore(tf.__internal__.tracking.Trackable):
             with tf.device(stored[i].device):
                 values[i] = stored[i].read()
             for variable in variables[i]:
-                variable.assign(stored[i].dense(values[i]))
-        return _like(key, values)
+                variable.assign(stored[i].to_dense(values[i]))
+        return _one_or_list(key, values)
 
     @_tf.unconverted
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: Any = 0) -> Any:
-        """`push`, then `pull`."""
+        """Calls `push`, and returns what `pull` then does."""
         arguments.outputs(key, out, *self._look_up(key))
         self.push(key, value, priority)
         return self.pull(key, out, priority)
@@ -168,7 +169,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         """Returns some rows as `IndexedSlices`, and refreshes just those in the variables in `out`.
 
         A key may have several tensors of `row_ids`, each with its own result on its own device.
-        Its variables then pair up with them.
+        Its list of variables in `out` then has one for each of them.
         """
         keys, stored = self._look_up(key)
         variables = arguments.outputs(key, out, keys, stored)
@@ -179,20 +180,22 @@ class KVStore(tf.__internal__.tracking.Trackable):
                 raise ValueError(
                     f"Key {one!r} has {len(tensors)} of row_ids but {len(own)} of out."
                 )
-            indices.append([_sorted_rows(one, ids, entry) for ids in tensors])
+            indices.append([arguments.sorted_ids(one, ids, entry.shape) for ids in tensors])
         results: dict[int, Any] = {}
         with _after(indices):
             for i in arguments.by_priority(key, priority):
                 (tensors, several), entry = asked[i], stored[i]
                 with tf.device(entry.device):
                     sizes = tf.stack([tf.size(ids) for ids in indices[i]])  # One read serves all.
-                    rows = tf.split(entry.rows(tf.concat(indices[i], 0)), sizes, num=len(tensors))
+                    rows = tf.split(
+                        entry.read_rows(tf.concat(indices[i], 0)), sizes, num=len(tensors)
+                    )
                     pulled = list(map(entry.slices, indices[i], rows))
                 pulled = [copy_to(x, place_of(ids)) for x, ids in zip(pulled, tensors, strict=True)]
                 for j, variable in enumerate(variables[i]):
                     variable.scatter_update(pulled[j % len(pulled)])
                 results[i] = pulled if several else pulled[0]
-        return _like(key, results)
+        return _one_or_list(key, results)
 
     def set_updater(self, fn: Callable[[Key, Value, tf.Variable], Any] | None) -> None:
         """Has each push call `fn(key, merged, stored_variable)`. None restores the default.
@@ -201,8 +204,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         """
         if fn is not None and not callable(fn):
             raise TypeError(f"The updater must be a function, not {type(fn).__name__}.")
-        self._use(None, {})
-        self._updater = fn
+        self._updater, self._optimizer, self._optimizers = fn, None, {}
 
     def set_optimizer(self, optimizer: Any) -> None:
         """Has each push apply the sum as a gradient. Every key gets its own, fresh, state."""
@@ -210,20 +212,20 @@ class KVStore(tf.__internal__.tracking.Trackable):
 
         if not isinstance(optimizer, keras.Optimizer) or hasattr(optimizer, "inner_optimizer"):
             raise TypeError(f"Expected a plain Keras optimizer, not {type(optimizer).__name__}.")
-        self._use(optimizer, _optimizers_for(optimizer, self._stored))
-        self._updater = None
+        self._activate(_optimizers_for(optimizer, self._stored))
+        self._updater, self._optimizer = None, optimizer
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
-        """With `{"type": "2bit", "threshold": 0.5}`, quantises the dense values that travel."""
+        """With `{"type": "2bit", "threshold": 0.5}`, quantizes the dense values that travel."""
         options = dict(compression_params) if isinstance(compression_params, Mapping) else {}
         if options.pop("type", None) != "2bit" or options.keys() - {"threshold"}:
             raise ValueError(
                 f'Expected {{"type": "2bit", "threshold": 0.5}}, not {compression_params!r}.'
             )
-        self._merger.residuals = Residuals(TwoBit(**options).threshold)
+        self._merger.compressor = Compressor(TwoBit(**options))
 
     def save_optimizer_states(self, path: Any, dump_optimizer: bool = False) -> None:
-        """With a sharded key, all workers call it, and each holds that key's state meanwhile."""
+        """Writes the optimizer state to a file. With a sharded key, all workers must call it."""
         if dump_optimizer:
             raise ValueError(
                 "dump_optimizer=True would need a pickle; call set_optimizer before loading."
@@ -231,7 +233,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         state_file.save(path, self._optimizer_name(), self._optimizers)
 
     def load_optimizer_states(self, path: Any) -> None:
-        """Into a store with the same keys and the same kind of optimizer."""
+        """Loads the optimizer state of a store with the same keys and kind of optimizer."""
         state_file.load(path, self._optimizer_name(), self._optimizers)
 
     @_tf.unconverted
@@ -241,7 +243,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         self._membership.comm.barrier()
 
     def stats(self) -> dict[str, Any]:
-        """What the group of workers has done so far, as this worker saw it."""
+        """Returns this worker's counts of collectives, bytes sent and seconds spent waiting."""
         return self._membership.comm.stats()
 
     def close(self) -> None:
@@ -256,7 +258,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
                 raise TypeError(f"A store does not mix int and str keys, as {first!r} and {one!r}.")
         return keys
 
-    def _look_up(self, key: Any) -> tuple[list[Key], list[Stored]]:
+    def _look_up(self, key: Any) -> tuple[list[Key], list[StoredValue]]:
         self._membership.require_open()
         keys = self._keys(key)
         for one in keys:
@@ -266,7 +268,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
 
     def _first_values(
         self, key: Any, value: Any, sharded: bool = False
-    ) -> tuple[list[Key], list[Stored]]:
+    ) -> tuple[list[Key], list[StoredValue]]:
         self._membership.require_open()
         if not tf.executing_eagerly():
             raise RuntimeError("A key must be initialised outside of tf.function.")
@@ -275,48 +277,35 @@ class KVStore(tf.__internal__.tracking.Trackable):
             if one in seen:
                 raise ValueError(f"The key {one!r} is already initialised.")
             seen.add(one)
-            values.append(_first_value(one, given))
+            values.append(arguments.first_value(one, given, sharded))
         if sharded:
-            for one in (
-                one
-                for one, x in zip(keys, values, strict=True)
-                if isinstance(x, tf.Tensor) and not x.shape.rank
-            ):
-                raise ValueError(f"Key {one!r} holds a scalar, which has no rows to shard.")
-            return keys, [
-                Sharded(*pair, self._membership.comm) for pair in zip(keys, values, strict=True)
-            ]
-        stored: list[Stored] = []
-        load = dict(self._load)
-        for first in self._merger.chiefs(keys, values):
+            comm = self._membership.comm
+            return keys, [ShardedValue(*pair, comm) for pair in zip(keys, values, strict=True)]
+        stored: list[StoredValue] = []
+        elements_on = dict(self._elements_on)  # A copy, since the call may still fail.
+        for first in self._merger.from_worker_0(keys, values):
             if isinstance(first, tf.IndexedSlices):
-                stored.append(ByRow(first, sparse.dense_shape_of(first)))
+                stored.append(SparseValue(first))
             else:
-                device = min(load, key=load.__getitem__)
-                load[device] += first.shape.num_elements()
-                stored.append(Whole(first, device))
+                device = min(elements_on, key=elements_on.__getitem__)
+                elements_on[device] += first.shape.num_elements()
+                stored.append(DenseValue(first, device))
         return keys, stored
 
-    def _add(self, keys: Sequence[Key], stored: Sequence[Stored]) -> None:
+    def _add(self, keys: Sequence[Key], stored: Sequence[StoredValue]) -> None:
         new = dict(zip(keys, stored, strict=True))
         optimizers = {} if self._optimizer is None else _optimizers_for(self._optimizer, new)
         for one, entry in new.items():
             self._stored[one] = entry
             self._track_trackable(entry.trackable, f"value {one!r}")
-            if isinstance(entry, Whole):
-                self._load[entry.device] += entry.shape.num_elements()
-        self._add_optimizers(optimizers)
+            if isinstance(entry, DenseValue):
+                self._elements_on[entry.device] += entry.shape.num_elements()
+        self._activate(optimizers)
 
-    def _use(self, optimizer: Any, optimizers: dict[Key, AnyOptimizer]) -> None:
-        self._optimizer, self._optimizers = optimizer, {}
-        self._add_optimizers(optimizers)
-
-    def _add_optimizers(self, optimizers: dict[Key, AnyOptimizer]) -> None:
+    def _activate(self, optimizers: dict[Key, KeyOptimizer]) -> None:
         self._optimizers.update(optimizers)
         for one, optimizer in optimizers.items():
-            if isinstance(optimizer, ShardedOptimizer):
-                optimizer.take_over()
-            holder = tf.train.Checkpoint(state=list(optimizer.trackables))
+            holder = tf.train.Checkpoint(state=optimizer.activate())
             self._track_trackable(holder, f"optimizer {one!r}", overwrite=True)
 
     def _optimizer_name(self) -> str:
@@ -328,46 +317,24 @@ class KVStore(tf.__internal__.tracking.Trackable):
         if self._optimizer is not None:
             self._optimizers[key].apply(merged)
         elif self._updater is not None:
-            updater = tf.__internal__.autograph.tf_convert(
-                self._updater,
-                tf.__internal__.autograph.control_status_ctx(),
-                convert_by_default=False,
-            )
-            self._stored[key].update(merged, functools.partial(updater, key), [])
+            autograph = tf.__internal__.autograph
+            context = autograph.control_status_ctx()
+            updater = autograph.tf_convert(self._updater, context, convert_by_default=False)
+            self._stored[key].update(merged, functools.partial(updater, key))
         else:
             self._stored[key].replace(merged)
 
 
-def _optimizers_for(optimizer: Any, stored: Mapping[Key, Stored]) -> dict[Key, AnyOptimizer]:
+def _optimizers_for(optimizer: Any, stored: Mapping[Key, StoredValue]) -> dict[Key, KeyOptimizer]:
     if tf.distribute.has_strategy():
-        raise RuntimeError(
-            "A store with an optimizer must be set up outside of a strategy's scope."
-        )
-    return {key: optimizer_for(optimizer, key, entry) for key, entry in stored.items()}
-
-
-def _first_value(key: Key, value: Any) -> Value:
-    first = arguments.device_values(key, value)[0]
-    require_numbers(first.dtype)
-    if not isinstance(first, tf.IndexedSlices):
-        return first
-    if first.dense_shape is None or first.dtype.is_complex:
-        raise ValueError(f"The IndexedSlices for key {key!r} need a dense_shape and a real dtype.")
-    shape = tf.TensorShape(tf.get_static_value(first.dense_shape).tolist())
-    return sparse.merge(arguments.fitted(key, first, shape, first.dtype))
-
-
-def _sorted_rows(key: Key, ids: tf.Tensor, entry: Stored) -> tf.Tensor:
-    with on(place_of(ids)):
-        ids = arguments.row_indices(key, ids, entry.shape)
-        is_ready = tf.reduce_all(ids[1:] > ids[:-1])
-        return tf.cond(is_ready, lambda: ids, lambda: tf.sort(tf.unique(ids).y))
+        raise RuntimeError("Set up a store with an optimizer outside of a strategy's scope.")
+    return {key: KeyOptimizer(optimizer, key, entry) for key, entry in stored.items()}
 
 
 def _after(values: Any) -> Any:
-    """In a graph, nothing may change before all of a call's checks have passed."""
+    """Makes a graph's ops wait for `values`, so that nothing changes unless all checks pass."""
     return tf.control_dependencies(tf.nest.flatten(values, expand_composites=True))
 
 
-def _like(key: Any, results: dict[int, Any]) -> Any:
+def _one_or_list(key: Any, results: dict[int, Any]) -> Any:
     return [results[i] for i in range(len(results))] if arguments.is_list(key) else results[0]

@@ -1,1 +1,1 @@
-"""Rows by id, each on one worker. Keras's layer and the KVStore both stand on this."""
+"""Tables of rows by id, for `ShardedEmbedding` and for the KVStore's sparse and sharded keys."""

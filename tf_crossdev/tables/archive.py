@@ -5,7 +5,7 @@ In format 2, the array "manifest" is the JSON text
     {"format": 2, "workers": N, "columns": [names], "has_texts": bool, "pieces": [ranks],
      "checksums": {array's name: CRC-32}}
 
-and "checksum" is the manifest's own. Format 1 has no checksums.
+and "checksum" is the CRC-32 of the manifest. Format 1 has no checksums.
 
 Piece k holds rows of the worker `pieces[k]` of N: their ids in "k.ids", and column i in "k.i". If
 the ids stand for strings, those are in "k.lengths" and "k.letters". "blank.i" is one row, which
@@ -32,7 +32,7 @@ FORMAT = 2
 PIECE_BYTES = 16 << 20
 
 Arrays = dict[str, tf.Tensor]
-Fetch = Callable[[str], Any]  # The array of that name.
+Fetch = Callable[[str], Any]  # Returns the saved array of that name.
 
 
 class TableFileError(CrossDevError, ValueError):
@@ -40,10 +40,11 @@ class TableFileError(CrossDevError, ValueError):
 
 
 def pieces(table: Table, names: list[str]) -> tuple[list[int], Iterator[Arrays]]:
-    """The rank that holds each piece, and the pieces. Every worker gets all, and must take all."""
+    """Returns each piece's rank, and the pieces. Every worker must iterate over all of them."""
     comm, shard = table.comm, table.shard
     own = tf.constant([[len(shard), table.has_texts]], tf.int64)
-    counts, has_texts = comm.all_gather([own], label=f"{len(names)} columns").tensors[0].numpy().T
+    label = f"gathering the rows of a sharded table\t{len(names)} columns"
+    counts, has_texts = comm.all_gather([own], label=label).tensors[0].numpy().T
     row_bytes = 8 + sum(shard.columns[name].blank.numpy().nbytes for name in names)
     step = max(1, PIECE_BYTES // row_bytes)
     starts = [(rank, first) for rank, count in enumerate(counts) for first in range(0, count, step)]
@@ -52,23 +53,23 @@ def pieces(table: Table, names: list[str]) -> tuple[list[int], Iterator[Arrays]]
         ids = shard.ids(first, step if rank == comm.rank else 0)
         own = {"ids": ids, **{str(i): shard.read(name, ids) for i, name in enumerate(names)}}
         if has_texts.any():
-            own["lengths"], own["letters"] = exchange.split_texts(table.texts.lookup(ids))
-        theirs, _ = comm.all_gather(list(own.values()), label="rows of a sharded table")
+            own["lengths"], own["letters"] = exchange.encode_texts(table.texts.lookup(ids))
+        theirs, _ = comm.all_gather(list(own.values()), label=label)
         return dict(zip(own, theirs, strict=True))
 
     return [rank for rank, _ in starts], (piece(*start) for start in starts)
 
 
-def arrays(table: Table, beside: Mapping[str, Any] | None = None) -> Iterator[Arrays]:
-    """Yields all that there is to save, in parts that fit any worker's memory. See `pieces`.
+def arrays(table: Table, extra: Mapping[str, Any] | None = None) -> Iterator[Arrays]:
+    """Yields the arrays to save, in parts that fit a worker's memory. All workers must call it.
 
-    `beside` are arrays that the caller saves with them, and that get checksums too. A worker that
+    `extra` are arrays that the caller saves beside them, and that get checksums too. A worker that
     cannot write a part may stop, inside `outcomes.shared`.
     """
     outcomes.check(table.comm)
     names = list(table.shard.columns)
     ranks, parts = pieces(table, names)
-    checksums = {name: _checksum(x) for name, x in (beside or {}).items()}
+    checksums = {name: _checksum(x) for name, x in (extra or {}).items()}
     for k, part in enumerate(parts):
         named = {f"{k}.{name}": widen(x) for name, x in part.items()}
         checksums.update((name, _checksum(x)) for name, x in named.items())
@@ -84,10 +85,8 @@ def arrays(table: Table, beside: Mapping[str, Any] | None = None) -> Iterator[Ar
         "checksums": checksums | {name: _checksum(x) for name, x in blanks.items()},
     }
     text = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    yield blanks | {
-        "manifest": tf.constant(text),
-        "checksum": tf.constant([_checksum(text)], "int64"),
-    }
+    checksum = tf.constant([_checksum(text)], tf.int64)
+    yield blanks | {"manifest": tf.constant(text), "checksum": checksum}
 
 
 def _checksum(value: Any) -> int:
@@ -96,35 +95,35 @@ def _checksum(value: Any) -> int:
     return zlib.crc32(data.data, zlib.crc32(str(array.shape).encode()))
 
 
-def load(table: Table, fetch: Fetch, where: str, beside: Mapping[str, Any] | None = None) -> None:
+def load(table: Table, fetch: Fetch, where: str, extra: Mapping[str, Any] | None = None) -> None:
     """Replaces the table's rows on all workers, or raises the same error on all and keeps them."""
     with outcomes.shared(table.comm):
-        check(table, fetch, where, beside)
+        check(table, fetch, where, extra)
     take(table, fetch, where)
 
 
-def check(table: Table, fetch: Fetch, where: str, beside: Mapping[str, Any] | None = None) -> None:
-    """Reads all that `take` would, and raises if it is damaged or does not fit. It is local.
+def check(table: Table, fetch: Fetch, where: str, extra: Mapping[str, Any] | None = None) -> None:
+    """Reads this worker's part of a file, and raises if it is damaged or does not fit.
 
-    The file must also have arrays of the names and shapes of those in `beside`.
+    The file must also have arrays like those in `extra`. This runs no collective.
     """
-    with _blaming(table, where):
-        reader = _Reader(table, fetch)
-        for name, like in (beside or {}).items():
+    with _naming_the_file(table, where):
+        reader = _ArchiveReader(table, fetch)
+        for name, like in (extra or {}).items():
             reader.array(name, like.shape)
         for _ in reader.pieces():
             pass
 
 
 def take(table: Table, fetch: Fetch, where: str) -> None:
-    """Replaces this worker's rows by those of a file that has passed `check`. It is local."""
-    with _blaming(table, where):
-        reader, shard = _Reader(table, fetch), table.shard
+    """Loads this worker's rows from a file that has passed `check`, with no collective."""
+    with _naming_the_file(table, where):
+        reader, shard = _ArchiveReader(table, fetch), table.shard
         shard.clear()
         for name, blank in reader.blanks.items():
             if name not in shard.columns:
                 shard.add_column(name, blank)
-                table.has_loaded_state = True
+                shard.has_loaded_state = True
         for ids, columns, texts in reader.pieces():
             own = exchange.owned(table.comm, ids)
             ids = tf.gather(ids, own)
@@ -135,7 +134,7 @@ def take(table: Table, fetch: Fetch, where: str) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(table: Table, where: str) -> Iterator[None]:
+def _naming_the_file(table: Table, where: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Damage takes many forms in HDF5, ZIP and JSON.
@@ -143,11 +142,11 @@ def _blaming(table: Table, where: str) -> Iterator[None]:
         raise TableFileError(f"{table.name} cannot be read from {where}: {cause}") from error
 
 
-class _Reader:
-    """Verifies each array that it reads."""
+class _ArchiveReader:
+    """Reads a saved table, and verifies the checksum and shape of each array."""
 
     def __init__(self, table: Table, fetch: Fetch) -> None:
-        self._table, self._fetch, self._like = table, fetch, table.shard.columns[VALUES].blank
+        self._table, self._fetch, self._blank = table, fetch, table.shard.blank
         text = np.asarray(fetch("manifest"))
         self._manifest = manifest = json.loads(text.tobytes())
         if manifest["format"] not in (1, FORMAT):
@@ -158,7 +157,7 @@ class _Reader:
         if VALUES not in manifest["columns"]:
             raise ValueError("it has no values.")
         if not all(0 <= rank < manifest["workers"] for rank in manifest["pieces"]):
-            raise ValueError("it has pieces of no worker.")
+            raise ValueError("its manifest names a rank that does not exist.")
         self.blanks = {x: self._rows(f"blank.{i}", 1) for i, x in enumerate(manifest["columns"])}
 
     def array(self, name: str, shape: Any) -> np.ndarray:
@@ -170,7 +169,7 @@ class _Reader:
         return found
 
     def _rows(self, name: str, count: int) -> tf.Tensor:
-        return tf.cast(self.array(name, (count, *self._like.shape[1:])), self._like.dtype)
+        return tf.cast(self.array(name, (count, *self._blank.shape[1:])), self._blank.dtype)
 
     def pieces(self) -> Iterator[tuple[tf.Tensor, Arrays, tf.Tensor | None]]:
         """Yields the ids, columns and texts of the pieces that can hold rows of this worker."""
@@ -187,12 +186,12 @@ class _Reader:
             raise ValueError(f"it has ids from {found.min()} to {found.max()}, which do not fit.")
         ids = tf.constant(found, tf.int64)
         if not self._has_checksums:
-            of_its_worker = int(by_owner(ids, self._manifest["workers"])[1][rank])
-            if not len(found) == len(np.unique(found)) == of_its_worker:
+            owned_count = int(by_owner(ids, self._manifest["workers"])[1][rank])
+            if not len(found) == len(np.unique(found)) == owned_count:
                 raise ValueError(f"the ids of its piece {k} are damaged.")
         return ids
 
     def _texts(self, k: int, count: int) -> tf.Tensor:
         lengths = self.array(f"{k}.lengths", [count])
         letters = self.array(f"{k}.letters", [int(lengths.sum())])
-        return exchange.joined_texts(tf.constant(lengths), tf.constant(letters))
+        return exchange.decode_texts(tf.constant(lengths), tf.constant(letters))

@@ -21,9 +21,8 @@ _checked: contextvars.ContextVar[set[Table] | None] = contextvars.ContextVar("",
 
 @functools.cache
 def register() -> None:
-    _tf.register_checkpoint_saver(
-        *SAVER.split("."), lambda x: isinstance(x, Table), _save, _restore
-    )
+    package, name = SAVER.split(".")
+    _tf.register_checkpoint_saver(package, name, lambda x: isinstance(x, Table), _save, _restore)
 
 
 def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[tf.Tensor]:
@@ -43,7 +42,7 @@ def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[tf.Tensor]:
 
 
 def assist(registered: Mapping[str, Mapping[str, Table]]) -> None:
-    """Passes this worker's rows to the one that writes. Takes the objects by their saver."""
+    """Sends this worker's rows to the writer. `registered` has the objects by saver and path."""
     for _, table in sorted(registered.get(SAVER, {}).items()):
         for _part in archive.arrays(table):
             pass
@@ -51,7 +50,7 @@ def assist(registered: Mapping[str, Mapping[str, Table]]) -> None:
 
 @contextlib.contextmanager
 def checking_once() -> Iterator[None]:
-    """Inside, a restore trusts what has passed `check`."""
+    """Keeps a restore inside from checking again the tables that have passed `check`."""
     token = _checked.set(set())
     try:
         yield
@@ -60,7 +59,7 @@ def checking_once() -> Iterator[None]:
 
 
 def check(table: Table, reader: Any, prefix: str, path: str) -> None:
-    """See `archive.check`."""
+    """Raises if the table that a checkpoint holds under `path` is damaged or does not fit."""
     archive.check(table, functools.partial(_read, reader, prefix, path), repr(prefix))
     if (checked := _checked.get()) is not None:
         checked.add(table)
@@ -82,7 +81,7 @@ def _read(reader: Any, prefix: str, path: str, name: str) -> Any:
 
 
 def _file_with(reader: Any, prefix: str, path: str, name: str) -> str:
-    """Data files are numbered in the order in which `_save` writes them."""
+    """Returns the data file with an array. They are numbered in the order that `_save` writes."""
 
     def part(path: str, name: str) -> tuple[str, float]:
         number = name.partition(".")[0]

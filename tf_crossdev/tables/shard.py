@@ -1,8 +1,9 @@
-"""The rows of a table that this worker holds. Nothing here makes a round."""
+"""This worker's rows of a table, in the native library. Nothing here runs a collective."""
 
 import itertools
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +17,7 @@ VALUES = "values"  # The column that every table has. The others hold an optimiz
 
 class Column(NamedTuple):
     number: int
-    blank: tf.Tensor  # One row: what a row holds until it is written.
+    blank: tf.Tensor  # Of shape [1, ...]: what a row holds until it is written.
 
 
 class Shard:
@@ -25,20 +26,23 @@ class Shard:
         self._id = self._native.crossdev_new_table()
         weakref.finalize(self, self._native.crossdev_release_table, self._id).atexit = False
         self._order, self._numbers = Order(), itertools.count()
-        self.columns: dict[str, Column] = {}
+        self.blank, self.columns = blank, dict[str, Column]()
+        # Returns the rows from which an id that was never written picks its value, by a hash.
+        self.sample: Callable[[], tf.Tensor] = lambda: blank
+        self.has_loaded_state = False  # A file has brought state for an optimizer yet to come.
         self.add_column(VALUES, blank)
 
     def __len__(self) -> int:
         return int(self._native.crossdev_table_ids(self._id, 0, 0, None))
 
     def ids(self, first: int, most: int) -> tf.Tensor:
-        """In the order in which they came."""
+        """Returns up to `most` ids from position `first`, in the order of their first writes."""
         found = np.empty(max(0, min(most, len(self) - first)), np.int64)
         self._native.crossdev_table_ids(self._id, first, found.size, found.ctypes.data)
         return tf.constant(found)
 
     def add_column(self, name: str, blank: tf.Tensor) -> None:
-        """In place of one of that name. A function that was traced with that one now fails."""
+        """Adds a blank column, or replaces one. A function traced with the old one then fails."""
         self.drop_column(name)
         self.columns[name], data = Column(next(self._numbers), blank), blank.numpy().tobytes()
         self._native.crossdev_add_column(self._id, self.columns[name].number, data, len(data))
@@ -50,29 +54,27 @@ class Shard:
     def clear(self) -> None:
         self._native.crossdev_clear_table(self._id)
 
-    def read(self, name: str, ids: tf.Tensor, sample: Any = None) -> tf.Tensor:
-        """An unknown id takes each element from a row of `sample` that follows from the id."""
+    def read(self, name: str, ids: tf.Tensor) -> tf.Tensor:
         number, blank = self.columns[name]
-        op, sample = self._ops.cross_dev_shm_read_rows, blank if sample is None else sample
+        op, sample = self._ops.cross_dev_shm_read_rows, self.sample() if name == VALUES else blank
         rows = self._order.run(lambda handle: op(ids, sample, handle, self._id, number))
         if not tf.executing_eagerly():
             rows.set_shape(any_rows(blank.shape))
         return rows
 
     def write(self, name: str, ids: tf.Tensor, rows: tf.Tensor, *, replaces: bool = False) -> None:
-        """Of an id that comes twice, the last row stays. `replaces` makes all other rows blank."""
+        """Writes rows; for a repeated id, the last wins. `replaces` makes all other rows blank."""
         op, number = self._ops.cross_dev_shm_write_rows, self.columns[name].number
         self._order.run(lambda handle: op(ids, rows, handle, self._id, number, int(replaces)))
 
 
 def by_owner(ids: tf.Tensor, workers: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The order that sorts ids by the worker that owns them, and how many each owns."""
+    """Returns the order that sorts ids by the worker that owns them, and how many each owns."""
     order, counts = _native.load("shm").ops.cross_dev_shm_by_owner(ids, workers)
     return tf.ensure_shape(order, [None]), tf.ensure_shape(counts, [workers])
 
 
 def may_overlap(rank: int, size: int, other_rank: int, other_size: int) -> bool:
-    """Whether two workers, of two groups, can own the same id. See _native/tables/table.h."""
-    return (
-        rank * other_size < (other_rank + 1) * size and other_rank * size < (rank + 1) * other_size
-    )
+    """Returns whether workers of two groups can own the same id. See _native/tables/table.h."""
+    start, other_start = rank * other_size, other_rank * size
+    return start < other_start + size and other_start < start + other_size

@@ -1,4 +1,4 @@
-"""One model, with sharded tables or with Keras's own, from the same start."""
+"""One model, with sharded tables or with Keras's own, from the same initial weights."""
 
 import keras
 import numpy as np
@@ -8,7 +8,8 @@ import tf_crossdev
 HEIGHTS = {"words": 11, "places": 5}
 generator = np.random.default_rng(0)
 START = {name: generator.normal(size=(n, 2)).astype("float32") for name, n in HEIGHTS.items()}
-# Repeated ids, and rows that no batch touches. With batches of 6, the last leaves replicas empty.
+# Repeated ids, and rows that no batch touches.
+# With batches of 3 or 6, the last leaves replicas empty.
 X = [
     generator.integers(0, 9, [13, 3]),
     generator.integers(0, 4, [13]),

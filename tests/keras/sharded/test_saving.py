@@ -41,7 +41,7 @@ def undisturbed():
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """After one epoch on 3 workers, in every way."""
+    """A folder with every kind of save, after one epoch on 3 workers."""
     folder = tmp_path_factory.mktemp("saved")
 
     def work(strategy):
@@ -83,14 +83,14 @@ def resumed(way, folder, scope):
 @pytest.mark.parametrize(
     "way", ["load_model", exhaustive("load_weights"), exhaustive("tf"), "bare", "backup"]
 )
-def test_what_was_saved_goes_on_with_another_number_of_workers(way, saved, undisturbed):
+def test_training_resumes_from_a_save_with_another_number_of_workers(way, saved, undisturbed):
     results = workers.run_strategy(lambda strategy: resumed(way, saved, strategy.scope), 2)
     assert_identical(results)
     assert_close(results[0], undisturbed)
 
 
 @pytest.mark.parametrize("way", ["load_model", exhaustive("load_weights"), exhaustive("tf")])
-def test_what_was_saved_goes_on_without_a_strategy(way, saved, undisturbed):
+def test_training_resumes_from_a_save_without_a_strategy(way, saved, undisturbed):
     assert_close(resumed(way, saved, contextlib.nullcontext), undisturbed)
 
 
@@ -114,8 +114,8 @@ def test_a_save_on_one_worker_is_an_error_and_leaves_no_file(tmp_path):
             model.save if strategy.is_chief else lambda _: strategy.barrier(), tmp_path / "m.keras"
         )[1]
 
-    for alone, astray in workers.run_strategy(work, 2):
-        assert "all must take part" in alone and "which every worker must call" in astray
+    for alone, unmatched in workers.run_strategy(work, 2):
+        assert "all must take part" in alone and "which every worker must call" in unmatched
     assert not list(tmp_path.iterdir())
 
 
@@ -167,7 +167,7 @@ def test_a_write_that_fails_halfway_fails_on_all_and_they_go_on(tmp_path):
 
 
 def damaged_files(folder):
-    """In each, only the last piece of the last table is at fault, which one worker reads."""
+    """Yields files whose only fault is in the last table's last piece, which one worker reads."""
     source = folder / "m.weights.h5"
 
     def zero(group, name):
@@ -269,6 +269,22 @@ def test_what_would_leave_out_the_rows_is_refused(tmp_path):
 
 WORDS = [["a", "bé", ""], ["c", "a", "a"], ["", "", ""], ["[UNK0]", "c", "d"]]
 NUMBERS = [[-1, 2**62, 0], [5, -1, -1], [0, 0, 0], [-2, 5, 1]]
+
+
+def test_an_unsharded_model_has_only_stock_layers_and_the_same_outputs():
+    inputs = [keras.Input([3], dtype=dtype) for dtype in ("string", "int64", "int64")]
+    x = [tf.constant(ids) for ids in (WORDS, NUMBERS, X[0][:4])]
+    layers = [
+        ShardedEmbedding(None, 2, mask_zero=True),
+        ShardedEmbedding(None, 2, mask_zero=True, combiner="mean"),
+        ShardedEmbedding(9, 2, combiner="sqrtn"),
+    ]
+    for layer, ids in zip(layers, [WORDS, NUMBERS, X[0][:1]], strict=True):
+        layer.set_rows(ids, np.random.default_rng(0).normal(size=[*np.shape(ids), 2]))
+    model = keras.Model(inputs, [layer(ids) for layer, ids in zip(layers, inputs, strict=True)])
+    plain = tf_crossdev.unshard(model)
+    assert "ShardedEmbedding" not in plain.to_json()
+    assert_close(*([y.numpy() for y in one(x)] for one in (plain, model)))
 
 
 @pytest.mark.exhaustive

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -22,11 +23,12 @@ class OwnStep(keras.Model):
         return {"loss": loss}
 
 
+DECAY = optimizers.schedules.ExponentialDecay(0.3, 2, 0.5)
 VARIANTS = {
-    "Adagrad": lambda: [optimizers.Adagrad(optimizers.schedules.ExponentialDecay(0.3, 2, 0.5))],
+    "Adagrad": lambda: [optimizers.Adagrad(DECAY)],
     "SGD": lambda: [optimizers.SGD(0.1)],
     "scaled and clipped": lambda: [
-        optimizers.LossScaleOptimizer(optimizers.Adagrad(0.3, global_clipnorm=0.3))
+        optimizers.LossScaleOptimizer(optimizers.Adagrad(DECAY, global_clipnorm=0.3))
     ],
     "clipnorm": lambda: [optimizers.Adagrad(0.3, clipnorm=0.1)],
     "clipvalue": lambda: [optimizers.SGD(0.3, clipvalue=0.05)],
@@ -37,26 +39,31 @@ VARIANTS = {
 def script(name, sharded, scope=contextlib.nullcontext, **options):
     with scope():
         model = build(sharded, *VARIANTS[name](), **options)
-    history = fit(model).history
-    predictions = model.predict(X, batch_size=6, verbose=0)
+    history = fit(model, batch_size=3).history
+    predictions = model.predict(X, batch_size=3, verbose=0)
     return rows_of(model), history, predictions, model.evaluate(X, Y, verbose=0)
 
 
+@functools.cache
+def with_keras_embedding(name):
+    return script(name, False)
+
+
 def on_workers(function, layout, **options):
-    """The work must be divided."""
+    """Returns the result that all workers share. Fails if the work was not divided."""
 
     def work(strategy):
         with workers.logged() as lines:
             return function(strategy), [line for line in lines if "no faster" in line]
 
-    results, doubts = zip(*workers.run_strategy(work, *layout, **options), strict=True)
+    results, warnings = zip(*workers.run_strategy(work, *layout, **options), strict=True)
     assert_identical(results)
-    assert not doubts[0]
+    assert not warnings[0]
     return results[0]
 
 
 @pytest.mark.parametrize(
-    "layout", [exhaustive((1, 1)), exhaustive((2, 1)), (3, 1), exhaustive((2, 2))], ids=str
+    "layout", [exhaustive((1, 1)), (2, 1), exhaustive((3, 1)), exhaustive((2, 2))], ids=str
 )
 @pytest.mark.parametrize(
     "name",
@@ -66,13 +73,15 @@ def on_workers(function, layout, **options):
     ],
 )
 def test_training_equals_keras_embedding(name, layout):
-    assert_close(on_workers(lambda s: script(name, True, s.scope), layout), script(name, False))
+    assert_close(
+        on_workers(lambda s: script(name, True, s.scope), layout), with_keras_embedding(name)
+    )
 
 
 @pytest.mark.parametrize("options", [{}, exhaustive({"run_eagerly": True})], ids=str)
-@pytest.mark.parametrize("name", ["Adagrad", exhaustive("scaled and clipped")])
+@pytest.mark.parametrize("name", [exhaustive("Adagrad"), "scaled and clipped"])
 def test_it_needs_no_strategy(name, options):
-    assert_close(script(name, True, **options), script(name, False))
+    assert_close(script(name, True, **options), with_keras_embedding(name))
 
 
 @pytest.mark.exhaustive
@@ -81,12 +90,12 @@ def test_it_trains_across_hosts(hosts):
         lambda _: script("Adagrad", True, tf_crossdev.MultiWorkerStrategy().scope), [0, 1, 0]
     )
     assert_identical(results)
-    assert_close(results[0], script("Adagrad", False))
+    assert_close(results[0], with_keras_embedding("Adagrad"))
 
 
-@pytest.mark.parametrize("layout", [exhaustive((1, 1)), exhaustive((2, 1)), (3, 1)], ids=str)
-def test_adam_is_lazy_in_a_loop_of_ones_own(layout):
-    batches, table = [X[0][:6], X[0][6:12], X[0][12:]], START["words"].astype(float)
+@pytest.mark.parametrize("layout", [exhaustive((1, 1)), (2, 1), exhaustive((3, 1))], ids=str)
+def test_adam_is_lazy_in_a_custom_training_loop(layout):
+    batches, table = np.split(X[0], [3, 6, 9, 12]), START["words"].astype(float)
 
     def work(strategy):
         with strategy.scope():
@@ -100,7 +109,7 @@ def test_adam_is_lazy_in_a_loop_of_ones_own(layout):
 
         traced = tf.function(lambda ids: strategy.run(step, [ids]))
         for ids in strategy.experimental_distribute_dataset(
-            tf.data.Dataset.from_tensor_slices(X[0]).batch(6)
+            tf.data.Dataset.from_tensor_slices(X[0]).batch(3)
         ):
             traced(ids)
         return layer.get_rows(range(11))
@@ -137,9 +146,10 @@ def test_an_overflow_in_one_tables_gradient_skips_the_step_everywhere():
     assert workers.run_strategy(work, 2) == [(0, 2**14)] * 2
 
 
-def test_all_tables_share_three_rounds_and_send_each_distinct_id_once():
+@pytest.mark.parametrize("tables", [3, exhaustive(2), exhaustive(5)])
+def test_all_tables_share_three_collectives_and_send_each_distinct_id_once(tables):
     def work(strategy):
-        def traffic(tables, repeats):
+        def traffic(repeats):
             with strategy.scope():
                 ids = keras.Input([repeats], dtype="int64")
                 rows = keras.layers.Add()(
@@ -154,10 +164,10 @@ def test_all_tables_share_three_rounds_and_send_each_distinct_id_once():
             model.fit(x, np.ones(32), 8, shuffle=False, verbose=0, callbacks=[note])
             return [seen[2][key] - seen[1][key] for key in ("rounds", "bytes_sent")]
 
-        return traffic(2, 1), traffic(2, 50), traffic(5, 1)[0]
+        return traffic(1), traffic(50)
 
-    few, repeated, rounds = workers.run_strategy(work, 2)[0]
-    assert few == repeated and few[0] == rounds == 2 + 3
+    few, repeated = workers.run_strategy(work, 2)[0]
+    assert few == repeated and few[0] == 2 + 3
 
 
 def test_ids_that_follow_from_other_rows_are_looked_up_after_those():
@@ -183,7 +193,7 @@ def test_ids_that_follow_from_other_rows_are_looked_up_after_those():
     assert workers.run_strategy(work, 2) == [30, 20]
 
 
-def test_any_id_gets_the_same_first_row_on_any_number_of_workers_and_is_added_only_by_training():
+def test_any_id_gets_the_same_initial_row_on_any_number_of_workers_and_is_added_only_by_training():
     ids = np.array([[-1, 2**63 - 1], [-(2**63), 2**32], [7, 7]])
 
     def run(scope):
@@ -196,7 +206,7 @@ def test_any_id_gets_the_same_first_row_on_any_number_of_workers_and_is_added_on
         model.fit(ids, np.ones([3, 2, 4]), verbose=0)
         return first, layer.get_rows(ids), [*counts, layer.num_rows()], layer.get_rows(range(5000))
 
-    first, trained, counts, many = on_workers(lambda strategy: run(strategy.scope), (3, 1))
+    first, trained, counts, many = on_workers(lambda strategy: run(strategy.scope), (2, 1))
     assert_close((first, trained, counts, many), run(contextlib.nullcontext))
     assert counts == [0, 5] and (trained > first).all() and len(np.unique(many, axis=0)) == 5000
     assert np.std(np.delete(many, 7, 0)) == pytest.approx(0.1 / 12**0.5, 0.03)
@@ -252,7 +262,7 @@ def test_an_optimizer_that_cannot_work_row_by_row_is_refused(kind, options, word
 
 
 @pytest.mark.parametrize(
-    "kind", ["Nadam", *map(exhaustive, ["AdamW", "RMSprop", "Ftrl", "Lion", "Adamax", "Adadelta"])]
+    "kind", ["Nadam", "AdamW", "RMSprop", "Ftrl", "Lion", "Adamax", "Adadelta"]
 )
 def test_where_every_row_is_touched_other_optimizers_equal_keras(kind):
     def trained(layer):

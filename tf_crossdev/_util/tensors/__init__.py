@@ -1,1 +1,1 @@
-"""Plain functions on tensors. They know nothing of workers or strategies."""
+"""Functions on tensors, which know nothing of workers or strategies."""

@@ -1,4 +1,4 @@
-"""The arithmetic that all reductions share."""
+"""Scales, widens and divides dense and sparse values, alike for all reductions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ HALVES = (tf.float16, tf.bfloat16)
 def as_value(value: Any) -> Value:
     if not isinstance(value, tf.IndexedSlices):
         return tf.convert_to_tensor(value)
-    fields = value.values, value.indices, value.dense_shape  # It keeps lists and arrays as given.
+    fields = value.values, value.indices, value.dense_shape  # These may be lists or arrays.
     return tf.IndexedSlices(*(x if x is None else tf.convert_to_tensor(x) for x in fields))
 
 
@@ -31,7 +31,7 @@ def scaled(value: Value, factor: Any) -> Value:
 
 
 def widen(value: Value) -> Value:
-    """16-bit floats are summed as float32."""
+    """Casts 16-bit floats to float32, in which they are summed."""
     return map_numbers(lambda x: tf.cast(x, tf.float32), value) if value.dtype in HALVES else value
 
 
@@ -62,20 +62,20 @@ def with_gradient(
     inputs: Sequence[tf.Tensor],
     gradient: Callable[[list[int], list[tf.Tensor]], Sequence[tf.Tensor]],
 ) -> list[tf.Tensor]:
-    """Makes each output a differentiable function of the input at its place.
+    """Makes each output a differentiable function of the input at the same position.
 
-    `gradient` gets the places of the floating-point inputs, and the dense gradients of the
-    outputs there. It is called once for all of them, so one round can serve.
+    `gradient` gets the positions of the floating-point inputs, and the dense gradients of the
+    outputs there. It is called once for all of them, so that they can share a collective.
     """
-    places = [i for i, tensor in enumerate(inputs) if is_differentiable(tensor.dtype)]
+    positions = [i for i, tensor in enumerate(inputs) if is_differentiable(tensor.dtype)]
     results = list(outputs)
 
     def backward(*upstream: Value) -> Sequence[tf.Tensor]:
-        return gradient(places, [tf.convert_to_tensor(value) for value in upstream])
+        return gradient(positions, [tf.convert_to_tensor(value) for value in upstream])
 
-    if places:
-        given, sources = ([tensors[i] for i in places] for tensors in (outputs, inputs))
+    if positions:
+        given, sources = ([tensors[i] for i in positions] for tensors in (outputs, inputs))
         linked = _tf.identity_with_gradient(given, sources, backward)
-        for i, result in zip(places, linked, strict=True):
+        for i, result in zip(positions, linked, strict=True):
             results[i] = result
     return results

@@ -1,24 +1,25 @@
-"""Functions on `IndexedSlices`.
+"""Sums, joins and measures `IndexedSlices`.
 
 With `native=True` our own kernels do the work. They are several times faster than TensorFlow's
 ops, but run only on this process's CPU and have no gradient.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tf_crossdev import _native
-from tf_crossdev._util.tensors.arithmetic import finish, widen
+from tf_crossdev._util.tensors.arithmetic import Value, finish, widen
 from tf_crossdev._util.tensors.rows import any_rows
 
 
 def sorted_unique(indices: tf.Tensor, *, native: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
-    """The distinct indices in ascending order, and the position of each index among them."""
+    """Returns the distinct indices in ascending order, and each index's position among them."""
     if native:
-        results = _native.load("shm").ops.cross_dev_shm_sorted_unique(tf.cast(indices, tf.int64))
-        distinct, positions = (_with_shape(x, [None]) for x in results)
+        op = _native.load("shm").ops.cross_dev_shm_sorted_unique
+        distinct, positions = op(tf.cast(indices, tf.int64))
+        distinct.set_shape([None])
+        positions.set_shape([None])
         return tf.cast(distinct, indices.dtype), positions
     distinct, positions = tf.unique(indices)
     order = tf.argsort(distinct)
@@ -33,29 +34,24 @@ def sum_rows(
     *,
     native: bool = False,
 ) -> tf.Tensor:
-    """`count` rows, each the sum of the rows that have its position."""
+    """Returns `count` rows, each the sum of the rows that have its position."""
     if native and rows.dtype.is_floating:
         arguments = widen(rows), tf.cast(positions, tf.int64), tf.cast(count, tf.int64)
         total = _native.load("shm").ops.cross_dev_shm_sum_rows(*arguments)
-        total = _with_shape(total, any_rows(rows.shape))
+        total.set_shape(any_rows(rows.shape))
     else:
         total = tf.math.unsorted_segment_sum(widen(rows), positions, count)
     return finish(total, divisor, rows.dtype)
 
 
 def merge(slices: tf.IndexedSlices, *, sort: bool = True, native: bool = False) -> tf.IndexedSlices:
-    """Sums the rows that share an index. Without `sort`, their order is left open."""
+    """Sums the rows that share an index. Without `sort`, they come in any order."""
     if sort or native:
         indices, positions = sorted_unique(slices.indices, native=native)
     else:
         indices, positions = tf.unique(slices.indices)
     rows = sum_rows(slices.values, positions, tf.size(indices), native=native)
     return tf.IndexedSlices(rows, indices, slices.dense_shape)
-
-
-def _with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
-    tensor.set_shape(shape)
-    return tensor
 
 
 def concatenate(parts: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:
@@ -70,13 +66,14 @@ def concatenate(parts: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:
 
 
 def to_dense(slices: tf.IndexedSlices, shape: tf.Tensor) -> tf.Tensor:
-    """An index outside of `shape`, which is int64, is an error."""
-    indices = tf.cast(slices.indices, tf.int64)[:, None]
-    return tf.scatter_nd(indices, slices.values, shape)
+    """Returns the tensor of the int64 `shape`. An index outside of it is an error."""
+    return tf.scatter_nd(tf.cast(slices.indices, tf.int64)[:, None], slices.values, shape)
 
 
-def dense_shape_of(slices: tf.IndexedSlices) -> tf.TensorShape:
-    """What is known, before any op runs, of the tensor that the slices stand for."""
-    known = None if slices.dense_shape is None else tf.get_static_value(slices.dense_shape)
+def dense_shape_of(value: Value) -> tf.TensorShape:
+    """Returns the static shape of a tensor, or of the tensor that `IndexedSlices` stand for."""
+    if not isinstance(value, tf.IndexedSlices):
+        return value.shape
+    known = None if value.dense_shape is None else tf.get_static_value(value.dense_shape)
     rows = None if known is None else int(known[0])
-    return tf.TensorShape([rows]).concatenate(slices.values.shape[1:])
+    return tf.TensorShape([rows]).concatenate(value.values.shape[1:])

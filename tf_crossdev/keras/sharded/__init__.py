@@ -1,1 +1,1 @@
-"""What `ShardedEmbedding` needs of Keras: first values, training and files."""
+"""`ShardedEmbedding`, and how Keras initializes, trains and saves its table."""

@@ -1,6 +1,7 @@
 """An embedding layer whose table is divided among the workers."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,24 +17,24 @@ from tf_crossdev.keras.adapters import lookups
 from tf_crossdev.keras.sharded import initialization, placeholders
 from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.tables import archive, checkpoints, exchange
-from tf_crossdev.tables.exchange import Request, Rows
+from tf_crossdev.tables.exchange import Request
 from tf_crossdev.tables.shard import VALUES
 from tf_crossdev.tables.table import Table, id_of
 
 _COMBINERS = (None, "sum", "mean", "sqrtn")
-_MOST_IDS = 2**63 - 1
+_MAX_IDS = 2**63 - 1
 
 
 @keras.saving.register_keras_serializable("tf_crossdev")
 class ShardedEmbedding(keras.Layer):
-    """Like `keras.layers.Embedding`, but each row and its optimizer state lie on one worker.
+    """A `keras.layers.Embedding` in which each row and its optimizer state lie on one worker.
 
     A step moves only the rows of its batch. It takes dense, ragged and sparse ids.
 
     Args:
       input_dim: The number of ids, from 0; or None for any int64, or for strings.
       output_dim: The length of a row.
-      embeddings_initializer: Gives the distribution of the rows' first values.
+      embeddings_initializer: Gives the distribution of the rows' initial values.
       mask_zero: Whether the id 0, or the empty string, is padding.
       combiner: "sum", "mean" or "sqrtn" makes one row of the ids along the last axis.
     """
@@ -66,17 +67,19 @@ class ShardedEmbedding(keras.Layer):
         if hasattr(self, "table"):
             return
         with tf.init_scope():
-            sample = initialization.first_rows(
+            sample = initialization.draw_sample(
                 self.embeddings_initializer, self.input_dim, self.output_dim, self.variable_dtype
             )
             blank = tf.zeros([1, self.output_dim], self.variable_dtype)
+        # The table's placeholder among the weights. Saved files know it by this name.
         self.stand_in = self.add_weight([1], "zeros", name="stand_in", autocast=False)
         self.sample = self.add_weight(
             sample.shape, lambda *_, **__: sample, trainable=False, name="sample", autocast=False
         )
-        self.table = Table(f"the layer {self.name!r}", blank, self.input_dim, _workers(self.name))
-        self.table.sample = lambda own=self.sample: tf.convert_to_tensor(compat.inner(own))  # type: ignore[misc]
-        placeholders.add(self.stand_in, self.table)
+        self.table = Table(f"the layer {self.name!r}", blank, self.input_dim, _comm_for(self.name))
+        variable = self.sample  # The table must not refer to the layer, which would keep it alive.
+        self.table.shard.sample = lambda: tf.convert_to_tensor(compat.inner(variable))
+        placeholders.register(self.stand_in, self.table)
 
     def call(self, inputs: Any, training: Any = None) -> Any:
         if isinstance(inputs, tf.SparseTensor) and self.combiner is None:
@@ -85,73 +88,69 @@ class ShardedEmbedding(keras.Layer):
             shape = inputs.dense_shape[:-1]
             strides = tf.math.cumprod(shape, exclusive=True, reverse=True)
             bags = tf.reduce_sum(inputs.indices[:, :-1] * strides, 1)
-            rows = self._combined(inputs.values, bags, tf.reduce_prod(shape), training)
+            rows = self._combine_bags(inputs.values, bags, tf.reduce_prod(shape), training)
             rows = tf.reshape(rows, tf.concat([shape, [self.output_dim]], 0))
             return tf.ensure_shape(rows, self.compute_output_shape(inputs.shape))
         if not isinstance(inputs, tf.RaggedTensor):
-            rows = self._rows(inputs, training)
+            rows = self._look_up(inputs, training)
             if self.combiner is None:
                 return rows
-            counted = tf.cast(self._counts(inputs), rows.dtype)[..., None]
-            return self._scaled(tf.reduce_sum(rows * counted, -2), tf.reduce_sum(counted, -2))
+            counted = tf.cast(self._is_not_padding(inputs), rows.dtype)[..., None]
+            return self._normalize(tf.reduce_sum(rows * counted, -2), tf.reduce_sum(counted, -2))
         if self.combiner is None or inputs.flat_values.shape.rank > 1:
             return inputs.with_flat_values(self.call(inputs.flat_values, training))
         if isinstance(inputs.values, tf.RaggedTensor):
             return inputs.with_values(self.call(inputs.values, training))
-        return self._combined(inputs.values, inputs.value_rowids(), inputs.nrows(), training)
+        return self._combine_bags(inputs.values, inputs.value_rowids(), inputs.nrows(), training)
 
-    def _combined(
-        self, ids: tf.Tensor, bags: tf.Tensor, count: tf.Tensor, training: Any
-    ) -> tf.Tensor:
-        rows = self._rows(ids, training)
-        counted = tf.cast(self._counts(ids), rows.dtype)[:, None]
-        return self._scaled(
-            *(tf.math.unsorted_segment_sum(x, bags, count) for x in (rows * counted, counted))
-        )
+    def _combine_bags(self, ids: Any, bags: Any, count: Any, training: Any) -> tf.Tensor:
+        """Returns `count` rows. Each combines the ids for which `bags` has its number."""
+        rows = self._look_up(ids, training)
+        counted = tf.cast(self._is_not_padding(ids), rows.dtype)[:, None]
+        sums = tf.math.unsorted_segment_sum(rows * counted, bags, count)
+        return self._normalize(sums, tf.math.unsorted_segment_sum(counted, bags, count))
 
-    def _scaled(self, sums: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    def _normalize(self, sums: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        if self.combiner == "sum":
+            return sums
         counts = tf.maximum(counts, 1)
-        return (
-            sums
-            if self.combiner == "sum"
-            else sums / (counts if self.combiner == "mean" else tf.sqrt(counts))
-        )
+        return sums / (counts if self.combiner == "mean" else tf.sqrt(counts))
 
-    def _counts(self, ids: Any) -> Any:
-        """Which are not padding."""
+    def _is_not_padding(self, ids: Any) -> Any:
         padding = "" if ids.dtype == tf.string else tf.zeros([], ids.dtype)
         return tf.not_equal(ids, padding) | (not self.mask_zero)
 
-    def _rows(self, given: tf.Tensor, training: Any) -> tf.Tensor:
-        request = self._request(given, notes_texts=bool(training) or _tf.could_possibly_record())
+    def _look_up(self, given: tf.Tensor, training: Any) -> tf.Tensor:
+        request = self._request(given, keeps_texts=bool(training) or _tf.could_possibly_record())
         with _tf.stop_recording():
             rows = lookups.rows_for(request)
-        shape = [self.input_dim or _MOST_IDS, self.output_dim]
+        shape = [self.input_dim or _MAX_IDS, self.output_dim]
 
         def backward(upstream: Any) -> list[tf.IndexedSlices]:
             upstream = tf.convert_to_tensor(upstream)
             return [tf.IndexedSlices(upstream, request.ids, tf.constant(shape, tf.int64))]
 
-        stand_in = tf.convert_to_tensor(compat.inner(self.stand_in))
-        (rows,) = _tf.identity_with_gradient([rows], [stand_in], backward)
+        placeholder = tf.convert_to_tensor(compat.inner(self.stand_in))
+        (rows,) = _tf.identity_with_gradient([rows], [placeholder], backward)
         rows = tf.reshape(rows, tf.concat([tf.shape(given), [self.output_dim]], 0))
         return tf.cast(tf.ensure_shape(rows, given.shape + [self.output_dim]), self.compute_dtype)  # noqa: RUF005
 
-    def _request(self, given: tf.Tensor, *, notes_texts: bool) -> Request:
+    def _request(self, given: tf.Tensor, *, keeps_texts: bool) -> Request:
         flat = tf.reshape(given, [-1])
         if flat.dtype != tf.string:
             return Request(self.table, tf.cast(flat, tf.int64))
         if self.input_dim is not None:
             raise TypeError(f"To look up strings, {self.table.name} needs input_dim=None.")
-        return Request(self.table, id_of(flat), flat if notes_texts else None)
+        return Request(self.table, id_of(flat), flat if keeps_texts else None)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if not self.mask_zero or self.combiner or isinstance(inputs, tf.RaggedTensor):
             return None
         if isinstance(inputs, keras.KerasTensor):
             return keras.ops.not_equal(inputs, "" if inputs.dtype == "string" else 0)
-        is_sparse = isinstance(inputs, tf.SparseTensor)
-        return self._counts(tf.sparse.to_dense(tf.sparse.reorder(inputs)) if is_sparse else inputs)
+        if isinstance(inputs, tf.SparseTensor):
+            inputs = tf.sparse.to_dense(tf.sparse.reorder(inputs))
+        return self._is_not_padding(inputs)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return (*tuple(input_shape)[: -1 if self.combiner else None], self.output_dim)
@@ -161,30 +160,30 @@ class ShardedEmbedding(keras.Layer):
         return keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged and len(shape) > 2)
 
     def get_rows(self, ids: Any) -> np.ndarray:
-        """A row for each id. All workers call it together, each with the ids that it wants."""
+        """Returns a row for each id. All workers call it together, each with any ids."""
         given = _as_ids(ids)
-        (rows,) = exchange.look_up([self._request(given, notes_texts=False)])
+        (rows,) = exchange.look_up([self._request(given, keeps_texts=False)])
         return np.reshape(rows, [*given.shape, self.output_dim])
 
     def set_rows(self, ids: Any, values: Any) -> None:
         """Gives each id its row. All workers call it together, with the same ids or with others.
 
-        Where several give the same id, the row of the lowest rank counts.
+        Where several give the same id, the worker with the lowest rank wins.
         """
         given, values = _as_ids(ids), tf.cast(values, self.variable_dtype)
         if values.shape != (wanted := (*given.shape, self.output_dim)):
-            raise ValueError(
-                f"For these ids, the values need the shape {wanted}, not {values.shape}."
-            )
-        request, comm = self._request(given, notes_texts=True), self.table.comm
-        exchange.look_up([request])  # It checks the ids, and notes what they stand for.
-        own = Rows(request.ids, tf.reshape(values, [-1, self.output_dim]))
-        (came,) = exchange.to_owners(comm, [Rows(own.ids[::-1], own.values[::-1])], "set_rows")
-        self.table.shard.write(VALUES, came.ids[::-1], came.values[::-1])
+            raise ValueError(f"These ids need values of the shape {wanted}, not {values.shape}.")
+        request, comm = self._request(given, keeps_texts=True), self.table.comm
+        exchange.look_up([request])  # This checks the ids, and sends their strings to the owners.
+        # The last write of an id wins, hence the reversals.
+        rows = tf.IndexedSlices(tf.reshape(values, [-1, self.output_dim])[::-1], request.ids[::-1])
+        (own,) = exchange.to_owners(comm, [rows], "set_rows")
+        self.table.shard.write(VALUES, own.indices[::-1], own.values[::-1])
 
     def num_rows(self) -> int:
-        """`input_dim`, or else how many rows have been trained or set. All workers call it."""
-        return self.table.count() if self.input_dim is None else self.input_dim
+        """Returns `input_dim`, or else the number of rows trained or set. All workers call it."""
+        label = "counting the rows of a sharded table"
+        return self.input_dim or self.table.comm.count([len(self.table.shard)], label)[0]
 
     def save_own_variables(self, store: Any) -> None:
         values = {name: variable.numpy() for name, variable in self._saved_variables().items()}
@@ -218,7 +217,7 @@ class ShardedEmbedding(keras.Layer):
 
 def _is_count(value: Any) -> bool:
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return is_whole and 0 < int(value) <= _MOST_IDS
+    return is_whole and 0 < int(value) <= _MAX_IDS
 
 
 def _as_ids(ids: Any) -> tf.Tensor:
@@ -228,13 +227,13 @@ def _as_ids(ids: Any) -> tf.Tensor:
     return given
 
 
-def _workers(name: str) -> Any:
-    """Gives whom a layer that is made just now works with."""
+def _comm_for(name: str) -> Callable[[], Communicator]:
+    """Returns the function that gives the communicator of a layer made in the current scope."""
     own, alone = current_strategy(), LocalCommunicator()
     if own is not None and not own.extended.is_alone:
         return lambda: own.extended.comm
 
-    def lone() -> Communicator:
+    def without_strategy() -> Communicator:
         if (strategy := current_strategy()) is not None and strategy.extended.comm.size > 1:
             raise CrossDevError(
                 f"The layer {name!r} was made outside of strategy.scope(), so its rows are not "
@@ -242,4 +241,4 @@ def _workers(name: str) -> Any:
             )
         return alone
 
-    return lone
+    return without_strategy

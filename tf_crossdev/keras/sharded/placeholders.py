@@ -1,4 +1,4 @@
-"""Which variables and layers stand for a sharded table."""
+"""Finds a sharded table by its placeholder, the variable that stands for it among the weights."""
 
 import contextvars
 import weakref
@@ -14,29 +14,27 @@ from tf_crossdev.keras import compat
 from tf_crossdev.tables import archive
 from tf_crossdev.tables.table import Table
 
-_by_stand_in: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
-# Whether a layer that is saved or loaded brings its rows along, for which all workers must meet.
+_tables: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
+# Whether a layer that is saved or loaded includes its rows, which takes all workers.
 takes_rows = contextvars.ContextVar("takes_rows", default=True)
-# What a layer does with its rows in a file. `load_weights` checks all layers before any loads.
+# How a layer loads its rows from a file. `load_weights` checks all layers before any loads.
 row_loader: contextvars.ContextVar[Callable[..., None]]
 row_loader = contextvars.ContextVar("row_loader", default=archive.load)
 
 
-def add(stand_in: Any, table: Table) -> None:
-    _by_stand_in[_tf.key_of(compat.inner(stand_in))] = table
+def register(placeholder: Any, table: Table) -> None:
+    _tables[_tf.key_of(compat.inner(placeholder))] = table
 
 
 def table_of(variable: Any) -> Table | None:
-    """The one whose gradients a Keras variable or a `tf.Variable` receives."""
+    """Returns the table for which a Keras variable or a `tf.Variable` is the placeholder."""
     own = compat.inner(variable) if isinstance(variable, keras.Variable) else variable
-    return (
-        _by_stand_in.get(_tf.key_of(own)) if _by_stand_in and isinstance(own, tf.Variable) else None
-    )
+    return _tables.get(_tf.key_of(own)) if _tables and isinstance(own, tf.Variable) else None
 
 
 def tables_in(model: Any) -> list[Table]:
-    is_possible = _by_stand_in and isinstance(model, keras.Layer)
-    return list(filter(None, map(table_of, model.weights))) if is_possible else []
+    may_have_any = _tables and isinstance(model, keras.Layer)
+    return list(filter(None, map(table_of, model.weights))) if may_have_any else []
 
 
 def refuse_tables(model: Any, what: str, advice: str) -> None:

@@ -7,12 +7,12 @@ from tf_crossdev.keras.sharded import placeholders
 
 
 def fits_in_memory(original: Original, model: Any) -> bool:
-    """Keras would put the whole file together in memory."""
+    """Says no for a model with a table, or Keras would assemble the whole file in memory."""
     return not placeholders.tables_in(model) and original(model)
 
 
 def refusing(what: str, advice: str) -> Original:
-    """Returns a replacement for a method of a layer, which refuses one with a table."""
+    """Returns a replacement for a layer's method, which raises if the layer has a table."""
 
     def refuse(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
         placeholders.refuse_tables(layer, what, advice)

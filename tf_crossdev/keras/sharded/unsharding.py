@@ -13,11 +13,11 @@ from tf_crossdev.keras.sharded.embedding import ShardedEmbedding
 from tf_crossdev.tables import archive, exchange
 from tf_crossdev.tables.shard import VALUES
 
-_ROWS_A_READ = 1 << 16
+_ROWS_PER_READ = 1 << 16
 
 
 def unshard(model: Any) -> Any:
-    """A copy of the model in which stock Keras layers hold the tables whole. It is not compiled.
+    """Returns an uncompiled copy of the model in which stock Keras layers hold the whole tables.
 
     All workers call it together, and each gets a plain model. With `input_dim=None`, an id that
     has no row gets zeros there.
@@ -26,17 +26,18 @@ def unshard(model: Any) -> Any:
       model: A functional or `Sequential` model, or one `ShardedEmbedding`.
     """
     for table in placeholders.tables_in(model)[:1]:
-        table.meet("unshard of a model with")
+        table.barrier("unsharding a model with")
     copies: dict[int, Any] = {}
+    pairs: list[tuple[Any, Any]] = []  # The layers without tables, each with its copy.
 
     def plain(layer: Any) -> Any:
         if id(layer) not in copies:
-            copies[id(layer)] = (
-                _stock_form(layer) if isinstance(layer, ShardedEmbedding) else copy_of(layer)
-            )
+            copies[id(layer)] = copy_of(layer)
         return copies[id(layer)]
 
     def copy_of(layer: Any) -> Any:
+        if isinstance(layer, ShardedEmbedding):
+            return _as_stock_layers(layer)
         if not (tables := placeholders.tables_in(layer)):
             pairs.append((layer, type(layer).from_config(layer.get_config())))
             return pairs[-1][1]
@@ -47,7 +48,6 @@ def unshard(model: Any) -> Any:
             )
         return keras.models.clone_model(layer, clone_function=plain)
 
-    pairs: list[tuple[Any, Any]] = []
     result = plain(model)
     for layer, copy in pairs:
         if isinstance(layer, keras.Layer):
@@ -57,95 +57,76 @@ def unshard(model: Any) -> Any:
     return result
 
 
-def _stock_form(layer: ShardedEmbedding) -> Any:
-    lookup, rows = _by_id(layer) if layer.input_dim is None else (None, _all_rows(layer))
+def _as_stock_layers(layer: ShardedEmbedding) -> Any:
+    lookup, rows = _lookup_and_rows(layer) if layer.input_dim is None else (None, _all_rows(layer))
     options = {"dtype": layer.dtype_policy, "trainable": layer.trainable}
-    is_alone = lookup is None and layer.combiner is None
+    is_one_layer = lookup is None and layer.combiner is None
     embedding = keras.layers.Embedding(
         *rows.shape,
         embeddings_initializer="zeros",
         mask_zero=layer.mask_zero and layer.combiner is None,
-        name=layer.name if is_alone else f"{layer.name}_rows",
+        name=layer.name if is_one_layer else f"{layer.name}_rows",
         **options,
     )
     embedding.build()
     embedding.set_weights([rows])
-    if is_alone:
+    if is_one_layer:
         return embedding
     like = compat.first_input_of(layer)
-    if like is not None and like.sparse:
-        raise ValueError(
-            f"No stock layer takes the sparse ids of {layer.table.name}; make them ragged."
-        )
-    dtype = "string" if layer.table.has_texts else "int64"
-    shape = (None, None) if like is None else like.shape
-    given = keras.Input(
-        batch_shape=shape,
-        dtype=getattr(like, "dtype", dtype),
-        ragged=getattr(like, "ragged", False),
-    )
+    if like is None:
+        dtype = "string" if layer.table.has_texts else "int64"
+        given = keras.Input(batch_shape=(None, None), dtype=dtype)
+    elif like.sparse:
+        raise ValueError(f"No stock layer takes the sparse ids of {layer.table.name}; use ragged.")
+    else:
+        given = keras.Input(batch_shape=like.shape, dtype=like.dtype, ragged=like.ragged)
     ids = given if lookup is None else lookup(given)
-    outputs = embedding(ids)
-    if layer.combiner is not None:
-        outputs = _combined(layer, ids, outputs)
+    outputs = embedding(ids) if layer.combiner is None else _combined(layer, ids, embedding(ids))
     return keras.Model(given, outputs, name=layer.name)
 
 
 def _combined(layer: ShardedEmbedding, ids: Any, rows: Any) -> Any:
     ops = keras.ops
-    counted = ops.expand_dims(
-        ops.cast(ops.not_equal(ids, 0 if layer.mask_zero else -1), rows.dtype), -1
-    )
+    is_not_padding = ops.not_equal(ids, 0 if layer.mask_zero else -1)
+    counted = ops.expand_dims(ops.cast(is_not_padding, rows.dtype), -1)
     sums, counts = ops.sum(rows * counted, -2), ops.maximum(ops.sum(counted, -2), 1)
-    return (
-        sums
-        if layer.combiner == "sum"
-        else sums / (counts if layer.combiner == "mean" else ops.sqrt(counts))
-    )
+    if layer.combiner == "sum":
+        return sums
+    return sums / (counts if layer.combiner == "mean" else ops.sqrt(counts))
 
 
 def _all_rows(layer: ShardedEmbedding) -> np.ndarray:
-    """First values need no round, since every worker can make any."""
+    """Returns the whole table. Only written rows travel: any worker can compute initial values."""
     table, height = layer.table, layer.num_rows()
     rows = np.empty([height, layer.output_dim], layer.variable_dtype)
-    for first in range(0, height, _ROWS_A_READ):
-        ids = tf.range(first, min(height, first + _ROWS_A_READ), dtype=tf.int64)
-        rows[first : first + _ROWS_A_READ] = table.values(ids)
+    for first in range(0, height, _ROWS_PER_READ):
+        ids = tf.range(first, min(height, first + _ROWS_PER_READ), dtype=tf.int64)
+        rows[first : first + _ROWS_PER_READ] = table.shard.read(VALUES, ids)
     for piece in archive.pieces(table, [VALUES])[1]:
         rows[piece["ids"].numpy()] = piece["0"]
     return rows
 
 
-def _by_id(layer: ShardedEmbedding) -> tuple[Any, np.ndarray]:
-    """A layer that numbers the known ids, and the rows by those numbers."""
+def _lookup_and_rows(layer: ShardedEmbedding) -> tuple[Any, np.ndarray]:
+    """Returns a layer that numbers the known ids, and the rows in the order of those numbers."""
     pieces, like = list(archive.pieces(layer.table, [VALUES])[1]), compat.first_input_of(layer)
     by_text = any("letters" in x for x in pieces) or getattr(like, "dtype", None) == "string"
-    keys = [
-        exchange.joined_texts(x["lengths"], x["letters"]).numpy() if by_text else x["ids"].numpy()
-        for x in pieces
-    ]
-    known = dict(
-        zip(
-            itertools.chain(*(x.tolist() for x in keys)),
-            itertools.chain(*(x["0"].numpy() for x in pieces)),
-            strict=True,
-        )
-    )
-    padding, unused = (
-        (b"", (b"[UNK%d]" % i for i in itertools.count()))
-        if by_text
-        else (0, itertools.count(-1, -1))
-    )
+    known: dict[Any, np.ndarray] = {}
+    for x in pieces:
+        keys = exchange.decode_texts(x["lengths"], x["letters"]) if by_text else x["ids"]
+        known.update(zip(keys.numpy().tolist(), x["0"].numpy(), strict=True))
+    padding = b"" if by_text else 0
+    candidates = (b"[UNK%d]" % i if by_text else -1 - i for i in itertools.count())
+    unknown, spare = itertools.islice((x for x in candidates if x not in known), 2)
     first = [layer.get_rows([padding])[0]] if layer.mask_zero else []
-    vocabulary = sorted(known.keys() - ({padding} if layer.mask_zero else set()))
     # Keras takes no empty vocabulary.
-    unknown, spare = itertools.islice((x for x in unused if x not in known), 2)
+    vocabulary = sorted(known.keys() - ({padding} if layer.mask_zero else set())) or [spare]
     zeros = np.zeros(layer.output_dim, layer.variable_dtype)
-    rows = np.array([*first, zeros, *(known.get(key, zeros) for key in vocabulary or [spare])])
+    rows = np.array([*first, zeros, *(known.get(key, zeros) for key in vocabulary)])
     as_key: Any = bytes.decode if by_text else int
     kind = keras.layers.StringLookup if by_text else keras.layers.IntegerLookup
     lookup = kind(
-        vocabulary=list(map(as_key, vocabulary or [spare])),
+        vocabulary=list(map(as_key, vocabulary)),
         mask_token=as_key(padding) if layer.mask_zero else None,
         oov_token=as_key(unknown),
         name=f"{layer.name}_ids",
