@@ -6,7 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_crossdev._util.tensors import encoding, matmul, packing, sparse
+from tf_crossdev._util.tensors import checksums, encoding, matmul, packing, sparse
 from tf_crossdev.comm import quantization
 
 
@@ -93,11 +93,32 @@ def test_two_bit_codes_and_their_residual_add_up_to_the_values(eighths):
     st.sampled_from(["bool", "int8", "float16", "float32", "int64", "complex128"]),
     st.integers(0, 9),
 )
-def test_words_carry_any_dtype(dtype, count):
+def test_any_dtype_survives_encoding_as_int32(dtype, count):
     array = (np.arange(3 * count) % 5).astype(dtype).reshape(count, 3)
     words = encoding.to_words(tf.constant(array))
     restored = encoding.from_words(words, tf.as_dtype(dtype), tf.constant(array.shape, tf.int64))
     np.testing.assert_array_equal(restored.numpy(), array, strict=True)
+
+
+BATCHES = {
+    "numbers": lambda: (tf.constant([[1.0, 2], [3, 4]]), tf.constant([True, False]), None),
+    "a scalar": lambda: tf.constant(7),
+    "no rows": lambda: tf.zeros([0, 3]),
+    "rows of no strings": lambda: (tf.zeros([2, 0], tf.string), tf.constant(["a", ""])),
+    "ragged and sparse": lambda: (tf.ragged.constant([["a"], []]), tf.sparse.eye(2)),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_has_the_same_checksum_in_a_graph_as_eagerly(name):
+    eager = checksums.of_contents(BATCHES[name]())
+    assert tf.function(checksums.of_contents, autograph=False)(BATCHES[name]()) == eager
+    assert -(2**47) <= eager < 2**47
+
+
+def test_a_checksum_tells_every_order_of_the_same_rows_apart():
+    orders = set(itertools.permutations([0, 0, 1, 1, 2]))
+    assert len({checksums.of_contents(tf.constant(order)) for order in orders}) == len(orders)
 
 
 @pytest.mark.parametrize("rows", [3, 300])

@@ -1,1 +1,1 @@
-"""Which rows a replica gets, and which worker reads and decodes them. It knows no Keras."""
+"""Divides the input among the workers: which rows each replica gets, and who reads them."""

@@ -1,52 +1,49 @@
-"""Compares the files that the workers' pipelines name."""
+"""Compares the files that the workers' pipelines read, and finds those that they would write."""
 
+import collections
 import contextlib
 import functools
 import os
-import socket
 import stat
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import google_crc32c
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev._util import files
 from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.data import failures
+from tf_crossdev.data import errors
 from tf_crossdev.data.stages import Stage
 
 _FILES_TO_IDENTIFY = 4096
 _FILES_TO_SAMPLE, _BYTES_TO_SAMPLE = 64, 256
-_FILES_A_ROUND = 64  # So that no worker gets far ahead, and then waits past its timeout.
-_BYTES_AT_A_TIME = 1 << 20
+_FILES_PER_COLLECTIVE = 64  # So that no worker gets far ahead, and then waits past its timeout.
 
 
-class Files:
-    """The strings in a pipeline's sources, which may be names of files. All methods are rounds."""
+class InputFiles:
+    """The strings in a pipeline's sources, which may name files. Its methods are collectives."""
 
     def __init__(self, top: Stage, comm: Communicator) -> None:
         self._comm = comm
-        self._tensors = [
-            tf.reshape(x, [-1]) for stage in top.walk() for x in stage.source_strings()
-        ]
-        names = sum(int(checksums.of_rows(x).sum()) for x in self._tensors)
-        own = _view(), names, sum(map(len, self._tensors))
-        everyones = zip(*any_tensor.share(comm, own, "the names of files"), strict=True)
-        self._is_one_view, self._has_same_names, self._has_as_many = (
-            len(set(values)) == 1 for values in everyones
+        self._strings = [tf.reshape(x, [-1]) for one in top.walk() for x in one.source_strings()]
+        view = files.machine_id("mnt") + os.getcwd()  # Where it is equal, a name means one file.
+        names = sum(int(checksums.of_rows(x).sum()) for x in self._strings)
+        own = view, names, sum(map(len, self._strings))
+        by_rank = any_tensor.share(comm, own, "comparing the names of input files")
+        self._has_same_view, self._has_same_names, self._has_same_count = (
+            len(set(values)) == 1 for values in zip(*by_rank, strict=True)
         )
 
     def require_same_sample(self) -> None:
         """Compares the sizes and a few bytes of some files. Raises `MismatchError`."""
         if self._may_be_copies:
-            self._compare(_some(self._names, _FILES_TO_SAMPLE), sample_of)
+            self._compare(_sample(self._names, _FILES_TO_SAMPLE), sample_of)
 
     def require_same(self, warn: Callable[[str], None]) -> None:
-        """Reads files whole that are not the very same on all workers."""
+        """Compares every byte, unless all workers see the very same files."""
         if not self._may_be_copies:
             return
         if len(self._names) > _FILES_TO_IDENTIFY or sum(map(_size, self._names)) > 1 << 30:
@@ -54,42 +51,60 @@ class Files:
                 "the workers have their own copies of the files, and read them once to compare "
                 "them. If you know that they are equal, divide_input=True saves that."
             )
-        for start in range(0, len(self._names), _FILES_A_ROUND):
-            self._compare(self._names[start : start + _FILES_A_ROUND], _checksum)
+        for start in range(0, len(self._names), _FILES_PER_COLLECTIVE):
+            names = self._names[start : start + _FILES_PER_COLLECTIVE]
+            self._compare(names, lambda name: _full_checksum(name, identity(name)))
 
     def can_be_compared(self) -> bool:
-        """False if the workers may see other files, and the sources name none."""
-        if self._is_one_view:
+        """Returns False if the workers may see different files, and the sources name none."""
+        if self._has_same_view:
             return True
-        some = _some(self._names, _FILES_TO_SAMPLE)
-        has_files = any(b"://" in name or _size(name) >= 0 for name in some)
-        return self._comm.count([has_files], "whether there are files")[0] > 0
+        some = _sample(self._names, _FILES_TO_SAMPLE)
+        has_files = any(b"://" in name or identity(name) for name in some)
+        return self._comm.count([has_files], "finding a dataset's input files")[0] > 0
 
     @functools.cached_property
     def _names(self) -> list[bytes]:
-        """In an order that pairs the workers' files, also if their folders differ."""
-        names = sorted(name for x in self._tensors for name in x.numpy())
+        """The names in an order that pairs the workers' files, also if their folders differ."""
+        names = sorted(name for x in self._strings for name in x.numpy())
         return names if self._has_same_names else sorted(names, key=os.path.basename)
 
     @functools.cached_property
     def _may_be_copies(self) -> bool:
-        if (self._is_one_view and self._has_same_names) or not self._has_as_many:
+        if (self._has_same_view and self._has_same_names) or not self._has_same_count:
             return False
-        found = [identity(name) for name in _some(self._names, _FILES_TO_IDENTIFY)]
+        found = [identity(name) for name in _sample(self._names, _FILES_TO_IDENTIFY)]
         if any(found) and len(self._names) > _FILES_TO_IDENTIFY:
             # The same folder holds the same files, and a file server is slow to answer for each.
             folders = dict.fromkeys(os.path.dirname(name) or b"." for name in self._names)
             found += [(_status(x) or os.stat("/")).st_ino for x in folders]
         own = checksums.of_bytes(repr(found).encode())
-        return len(set(any_tensor.share(self._comm, own, "which files these are"))) > 1
+        return len(set(any_tensor.share(self._comm, own, "finding shared input files"))) > 1
 
-    def _compare(self, names: list[bytes], digest: Callable[[bytes], int]) -> None:
-        own = tf.constant([[digest(name) for name in names]], tf.int64)
-        (table,) = any_tensor.gather(self._comm, [own], "the contents of files")
-        for place in np.flatnonzero(np.any(table.numpy() != table.numpy()[0], axis=0)):
-            raise failures.different_data(
-                [], f": {os.fsdecode(names[place])!r} is not the same on all"
-            )
+    def _compare(self, names: list[bytes], checksum: Callable[[bytes], int]) -> None:
+        own = tf.constant([[checksum(name) for name in names]], tf.int64)
+        table = any_tensor.gather(self._comm, [own], "comparing input files")[0].numpy()
+        for i in np.flatnonzero(np.any(table != table[0], axis=0)):
+            raise errors.different_data([], f": {os.fsdecode(names[i])!r} is not the same on all")
+
+
+def has_shared_writer(top: Stage, comm: Communicator) -> bool:
+    """Returns whether several workers would write a cache or a snapshot to one path."""
+    own = dict(found for stage in top.walk() for found in _written_paths(stage))
+    by_rank = any_tensor.share(comm, own, "comparing a dataset's cache files")
+    users = collections.Counter(path for paths in by_rank for path in paths)
+    return any(users[path] > 1 and not paths[path] for paths in by_rank for path in paths)
+
+
+def _written_paths(stage: Stage) -> Iterator[tuple[str, bool]]:
+    """Yields each path, and whether it is known to be complete already."""
+    if path := stage.writes_to:
+        is_complete = stage.kind == "cache" and tf.io.gfile.exists(f"{path}.index")
+        yield path if "://" in path else os.path.realpath(path), is_complete
+    for function in stage.functions:
+        for _, (_, name, *_) in function.constant_inputs(r"(Cache|Snapshot)Dataset(V\d)?"):
+            if name is None or tf.make_ndarray(name.attr["value"].tensor).item():
+                yield "a path that a function makes", False
 
 
 def identity(name: Any) -> Any:
@@ -100,7 +115,7 @@ def identity(name: Any) -> Any:
 
 
 def sample_of(name: bytes) -> int:
-    """Digests a file's size and a few of its bytes. It is 0 for what is no readable file."""
+    """Returns a checksum of a file's size and a few of its bytes; 0 if it cannot be read."""
     if (size := _size(name)) >= 0:
         with contextlib.suppress(OSError), open(name, "rb", buffering=0) as file:
             file.seek(size // 2)
@@ -108,30 +123,16 @@ def sample_of(name: bytes) -> int:
     return 0
 
 
-def _checksum(name: bytes) -> int:
-    return _checksum_of_version(name, version) if (version := identity(name)) else -1
-
-
 @functools.cache
-def _checksum_of_version(name: bytes, _: Any) -> int:
-    crc = 0
-    with contextlib.suppress(OSError), open(name, "rb", buffering=0) as file:
-        while data := file.read(_BYTES_AT_A_TIME):
-            crc = google_crc32c.extend(crc, data)
-    return crc
+def _full_checksum(name: bytes, version: Any) -> int:
+    try:
+        return files.crc32c(name) if version else -1
+    except OSError:
+        return 0
 
 
-def _view() -> str:
-    """Returns what is equal for workers to which a name means one file."""
-    parts = [socket.gethostname(), os.getcwd()]
-    with contextlib.suppress(OSError):
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-        parts.append(os.readlink("/proc/self/ns/mnt"))
-    return " ".join(parts)
-
-
-def _some(names: list[bytes], most: int) -> list[bytes]:
-    return names[:: -(-len(names) // most) or 1]
+def _sample(names: list[bytes], limit: int) -> list[bytes]:
+    return names[:: -(-len(names) // limit) or 1]
 
 
 def _size(name: bytes) -> int:

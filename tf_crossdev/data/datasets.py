@@ -1,6 +1,7 @@
-"""Distributed datasets and their iterators, for eager loops and inside `tf.function`."""
+"""Distributed datasets and their iterators, for users' loops, eager or in a `tf.function`."""
 
 import collections
+import functools
 import itertools
 import json
 import weakref
@@ -10,97 +11,91 @@ from typing import Any, ClassVar, NamedTuple
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors.rows import any_rows_spec
-from tf_crossdev.data import autotuning
+from tf_crossdev._util.tensors import rows
+from tf_crossdev.data import errors
 from tf_crossdev.data.aligning import Aligned
-from tf_crossdev.data.batches import GlobalReader, PerWorkerReader, Reader, Shares, after
-from tf_crossdev.data.feeds import Feeds, GlobalFeeds, PartFeeds, PerWorkerFeeds
-from tf_crossdev.data.parts import PartReader
-from tf_crossdev.data.read_ahead import ReadAhead
+from tf_crossdev.data.feed_iterator import FeedIterator, ReadAhead
+from tf_crossdev.data.feeds import Feed
 from tf_crossdev.data.setting import plain_variable
-from tf_crossdev.data.shuffles import Counts
-from tf_crossdev.data.stages import Stage, is_symbolic
+from tf_crossdev.data.sources import BatchSummary, Source, branch
+from tf_crossdev.data.stages import Dataset, Stage, is_symbolic
+from tf_crossdev.data.tf_data import autotuning
+
+_EMPTY_SHARE = (
+    "a replica of worker {} gets an empty share: a batch with no rows. TensorFlow's "
+    "convolutions, pooling and CTC loss fail on that, or end the process. If yours do, batch with "
+    "drop_remainder=True, and give every worker equally many batches."
+)
+_ROWS_ADVICE = ". Keep what has no row for each example outside of the dataset."
 
 
-class Stream(NamedTuple):
-    reader: Reader
-    head: tf.data.Dataset  # What every worker goes through.
-    aligned: Aligned | None = None
-    cores: int | None = None  # That the default length of an interleave's cycle goes by.
-    reads_ahead: bool = False  # Whether feeds do, in place of a `prefetch`.
+class PreparedInput(NamedTuple):
+    source: Source
+    head: Dataset  # The stages that every worker runs. They are all, unless the source is divided.
+    aligned: Aligned | None = None  # None for per-worker data, and for a dataset made in a graph.
 
 
 class DistributedDataset(tf.distribute.DistributedDataset):
     def __init__(
-        self, stream: Stream, cardinality: int, remake: Callable[[Any], Stream] | None = None
+        self,
+        prepare: Callable[[Any], PreparedInput],
+        cardinality: int = tf.data.UNKNOWN_CARDINALITY,
+        reads_ahead: bool = False,
     ) -> None:
-        """`remake` gives the stream in an earlier `order()`."""
-        self._stream, self._cardinality, self._remake = stream, cardinality, remake
-        self._counters: list[tf.Variable] = []  # Of its iterators' steps, in the order made.
-        self._from_start: tf.data.Dataset | None = None
+        """`prepare` takes a saved `order()`, or None. `reads_ahead` stands in for a `prefetch`."""
+        self._prepare, self._cardinality, self._reads_ahead = prepare, cardinality, reads_ahead
+        self._source, self._head, self.aligned = prepare(None)
+        self._step_counters: list[tf.Variable] = []  # One for each iterator, the oldest first.
+        self._from_start: Dataset | None = None
 
     @_tf.unconverted
     def __iter__(self) -> "DistributedIterator":
-        reader, aligned = self._stream.reader, self._stream.aligned
-        if not tf.executing_eagerly():
-            return DistributedIterator(iter(self._elements(0)), reader)
-        counts = aligned.shuffles.counts() if aligned else []
-        self._counters.append(plain_variable(tf.int64))
-        return _Resumable(iter(self._elements(0)), reader, self, counts)
+        if tf.executing_eagerly():
+            return _CheckpointableIterator(self)
+        return DistributedIterator(iter(self._elements(0)), self._source)
 
-    def _elements(self, skip: int) -> tf.data.Dataset:
-        reader, head = self._stream.reader, self._stream.head
-        if skip or is_symbolic(head):
-            return self._for_worker(reader.elements(head, skip))
+    def feeds(self, group: int, period: int | None, skip: int) -> FeedIterator:
+        """Returns one pass over the data, without its first `skip` steps."""
+        self._source.setting.require_usable()
+        elements = iter(self._elements(skip))
+        if self._reads_ahead:
+            elements = ReadAhead(elements, period, skip)
+        return FeedIterator(self._source, elements, group, period, skip)
+
+    def _elements(self, skip: int) -> Dataset:
+        if skip or is_symbolic(self._head):
+            return self._tuned(self._source.elements(self._head, skip))
         # One object for all passes: the shuffle in a `choose_from_datasets` counts them there.
         if self._from_start is None:
             with tf.init_scope():
-                self._from_start = self._for_worker(reader.elements(head, 0))
+                self._from_start = self._tuned(self._source.elements(self._head, 0))
         return self._from_start
 
-    def _for_worker(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        stream = self._stream
-        return (
-            dataset if stream.reads_ahead else autotuning.for_worker(dataset, stream.reader.setting)
-        )
-
-    def feeds(self, group: int, period: int | None, skip: int) -> Feeds:
-        """One pass but for `skip` steps, for a loop that looks after the replicas itself."""
-        reader = self._stream.reader
-        reader.setting.require_usable()
-        kind = GlobalFeeds if isinstance(reader, GlobalReader) else PerWorkerFeeds
-        chosen = PartFeeds if isinstance(reader, PartReader) else kind
-        elements = iter(self._elements(skip))
-        ahead = ReadAhead(elements, period, skip) if self._stream.reads_ahead else elements
-        return chosen(reader, ahead, group, period, skip)
-
-    @property
-    def aligned(self) -> Aligned | None:
-        """None for per-worker data, and for a pipeline that cannot be taken apart."""
-        return self._stream.aligned
+    def _tuned(self, dataset: Dataset) -> Dataset:
+        cpus = self._source.setting.cpus
+        return dataset if self._reads_ahead else autotuning.for_worker(dataset, cpus)
 
     def order(self) -> Any:
-        return self._stream.aligned and self._stream.aligned.order() | {"cores": self._stream.cores}
+        """Returns what decides the order of the examples, for a backup or a checkpoint."""
+        return self.aligned and self.aligned.order()
 
-    def follow(self, order: Any) -> None:
-        if order and self._remake:
-            self._stream, self._from_start = self._remake(order), None
+    def restore_order(self, order: Any) -> None:
+        if order:
+            self._source, self._head, self.aligned = self._prepare(order)
+            self._from_start = None
 
-    def pass_over(self, steps: int) -> None:
+    def replay_pass(self, steps: int) -> None:
         """Leaves the pipeline as a pass of so many steps would. A shuffle counts its passes."""
-        head, aligned = self._stream.head, self._stream.aligned
-        top = aligned.top if aligned else None if is_symbolic(head) else Stage(head)
-        remembers = top is None or top.remembers_passes()
-        reader = self._stream.reader
-        each = len(reader.devices) if isinstance(reader, PerWorkerReader) else 1
-        beyond = not self._stream.reads_ahead
-        count = steps * each + beyond if remembers and steps else min(steps, 1)
-        head = self._for_worker(head)
-        collections.deque(itertools.islice(iter(head), count), 0)
+        head = self._head
+        top = self.aligned.top if self.aligned else None if is_symbolic(head) else Stage(head)
+        count = min(steps, 1)
+        if steps and (top is None or top.remembers_passes()):
+            count = steps * self._source.elements_per_step + (not self._reads_ahead)
+        collections.deque(itertools.islice(iter(self._tuned(head)), count), 0)
 
     @property
     def element_spec(self) -> Any:
-        return _element_spec(self._stream.reader)
+        return _element_spec(self._source)
 
     @property
     def cardinality(self) -> int:
@@ -108,7 +103,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     @_tf.unconverted
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
-        """What AutoGraph makes of `for batch in dataset`."""
+        """AutoGraph turns `for batch in dataset` into a call of this."""
         iterator = iter(self)
 
         def body(optional: tf.experimental.Optional, state: Any) -> tuple[Any, Any]:
@@ -124,26 +119,18 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
 
 class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor):
-    """Each step is a round, so all workers reach the end together."""
+    """Each step is a collective, so all workers reach the end together."""
 
-    def __init__(self, iterator: tf.data.Iterator, reader: Reader, counter: Any = None) -> None:
+    def __init__(self, iterator: tf.data.Iterator, source: Source, counter: Any = None) -> None:
         """`counter` is the handle of a variable that counts the steps."""
-        self._iterator, self._reader, self._counter = iterator, reader, counter
-
-    def _read(self) -> Shares:
-        self._reader.setting.require_usable()
-        shares = self._reader.read(self._iterator)
-        if self._counter is not None:
-            step = tf.cast(shares.exists, tf.int64)
-            tf.raw_ops.AssignAddVariableOp(resource=self._counter, value=step)
-        return shares
+        self._iterator, self._source, self._counter = iterator, source, counter
 
     def __iter__(self) -> "DistributedIterator":
         return self
 
     @property
     def element_spec(self) -> Any:
-        return _element_spec(self._reader)
+        return _element_spec(self._source)
 
     @_tf.unconverted
     def __next__(self) -> Any:
@@ -154,51 +141,79 @@ class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor
 
     @_tf.unconverted
     def get_next(self) -> Any:
-        shares = self._read()
+        exists, feed = self._read()
         if tf.executing_eagerly():
-            if not shares.exists:
+            if not exists:
                 raise tf.errors.OutOfRangeError(None, None, "End of sequence")
-            return self._reader.per_replica(shares)
+            return self._per_replica(feed)
         # No other op can raise OutOfRangeError than an iterator that has nothing left.
-        checked = iter(tf.data.Dataset.range(tf.cast(shares.exists, tf.int64))).get_next()
-        return after([checked], self._reader.per_replica(shares))
+        with tf.control_dependencies([iter(Dataset.range(tf.cast(exists, tf.int64))).get_next()]):
+            return self._per_replica(feed)
 
     @_tf.unconverted
     def get_next_as_optional(self) -> tf.experimental.Optional:
-        shares = self._read()
-        optional = tf.cond(
-            shares.exists,
-            lambda: tf.experimental.Optional.from_value(self._reader.per_replica(shares)),
+        exists, feed = self._read()
+        optional = branch(
+            exists,
+            lambda: tf.experimental.Optional.from_value(self._per_replica(feed)),
             lambda: tf.experimental.Optional.empty(self.element_spec),
         )
         optional._element_spec = self.element_spec  # A loop variable must keep its type.
         return optional
 
+    def _read(self) -> tuple[Any, Feed]:
+        """Returns whether there is another step, and its input."""
+        source = self._source
+        source.setting.require_usable()
+        candidate = source.take(self._iterator)
+        if tf.executing_eagerly():
+            sums = BatchSummary(*source.comm.count(candidate.summary, source.label))
+        else:
+            own = tf.stack([tf.cast(number, tf.int64) for number in candidate.summary])
+            sums = BatchSummary(*tf.unstack(source.comm.all_reduce([own], label=source.label)[0]))
+        exists = sums.continues > 0
+        if self._counter is not None:
+            tf.raw_ops.AssignAddVariableOp(resource=self._counter, value=tf.cast(exists, tf.int64))
+        return exists, source.resolve(candidate, sums)
+
+    def _per_replica(self, feed: Feed) -> Any:
+        """Returns each local replica's rows, after reporting what would break the user's code."""
+        setting, batches, checks = self._source.setting, feed.batches, []
+        if setting.replicas > 1:
+            setting.latest.note(feed.total)
+        if setting.replicas > 1 and feed.is_global:
+            (batch,), count = batches, len(setting.devices)
+            checks.append(_require_equal_rows(batch))
+            own = setting.own_rows(feed.total)
+            local = branch(feed.is_sliced, lambda: batch, lambda: rows.slice_rows(batch, *own))
+            batches = [rows.share_of(local, i, count) for i in range(count)]
+        warn = functools.partial(self._source.warn_once, _EMPTY_SHARE.format(setting.comm.rank))
+        checks += [branch(rows.count_rows(x) == 0, warn, lambda: True) for x in batches]
+        batches = rows.after([check for check in checks if check is not True], batches)
+        if len(batches) == 1:
+            return batches[0]
+        return tf.nest.map_structure(lambda *parts: _tf.PerReplica(parts), *batches)
+
     @property
     def _type_spec(self) -> "_IteratorSpec":
-        _IteratorSpec.readers[id(self._reader)] = self._reader
+        _IteratorSpec.sources[id(self._source)] = self._source
         spec = tf.type_spec_from_value(self._iterator)
-        return _IteratorSpec(spec, id(self._reader), self._counter is not None)
+        return _IteratorSpec(spec, id(self._source), self._counter is not None)
 
 
-class _Resumable(DistributedIterator, _tf.Trackable):
-    """In a checkpoint it is its place in the data, which is the same on any number of workers."""
+class _CheckpointableIterator(DistributedIterator, _tf.Trackable):
+    """A checkpoint holds its position in the data, which is the same on any number of workers."""
 
-    def __init__(
-        self,
-        iterator: tf.data.Iterator,
-        reader: Reader,
-        dataset: DistributedDataset,
-        counts: Counts,
-    ) -> None:
-        """It is the dataset's latest. `counts` are those of its shuffles before it."""
-        self._dataset, self._counts = dataset, counts
-        self._index, self._steps = len(dataset._counters) - 1, dataset._counters[-1]
-        super().__init__(iterator, reader, self._steps.handle)
+    def __init__(self, dataset: DistributedDataset) -> None:
+        self._dataset, self._steps = dataset, plain_variable(tf.int64)
+        self._counts = dataset.aligned.shuffles.counts() if dataset.aligned else []  # Before it.
+        self._index = len(dataset._step_counters)
+        dataset._step_counters.append(self._steps)
+        super().__init__(iter(dataset._elements(0)), dataset._source, self._steps.handle)
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         with tf.init_scope():
-            earlier = [int(counter) for counter in self._dataset._counters[: self._index]]
+            earlier = [int(counter) for counter in self._dataset._step_counters[: self._index]]
             order = self._dataset.order()
         order = order and order | {"tokens": None, "counts": self._counts}
         history = {"format": 1, "passes": earlier, "order": order}
@@ -208,11 +223,11 @@ class _Resumable(DistributedIterator, _tf.Trackable):
         """All workers do it together. The iterator stays the one that functions have captured."""
         history = json.loads(restored_tensors["HISTORY"].numpy())
         dataset, steps = self._dataset, int(restored_tensors["STEPS"])
-        dataset.follow(history["order"])
-        dataset._counters = [*(tf.constant(count) for count in history["passes"]), self._steps]
+        dataset.restore_order(history["order"])
+        dataset._step_counters = [*map(tf.constant, history["passes"]), self._steps]
         self._index = len(history["passes"])
         for count in history["passes"]:
-            dataset.pass_over(count)
+            dataset.replay_pass(count)
         self._counts = (history["order"] or {}).get("counts", [])
         if dataset.aligned is not None:
             dataset.aligned.shuffles.set_counts(self._counts)
@@ -226,12 +241,12 @@ class _Resumable(DistributedIterator, _tf.Trackable):
 
 
 class _IteratorSpec(tf.TypeSpec):
-    # A spec may serialise only plain values, so it names its reader by a number.
-    readers: ClassVar[weakref.WeakValueDictionary[int, Reader]] = weakref.WeakValueDictionary()
+    # A spec may serialise only plain values, so it names its source by a number.
+    sources: ClassVar[weakref.WeakValueDictionary[int, Source]] = weakref.WeakValueDictionary()
 
-    def __init__(self, iterator_spec: tf.TypeSpec, reader_id: int, counts: bool) -> None:
-        self._iterator_spec, self._reader = iterator_spec, self.readers[reader_id]
-        self._counts = counts
+    def __init__(self, iterator_spec: tf.TypeSpec, source_id: int, has_counter: bool) -> None:
+        self._iterator_spec, self._source = iterator_spec, self.sources[source_id]
+        self._has_counter = has_counter
 
     @property
     def value_type(self) -> type:
@@ -239,20 +254,30 @@ class _IteratorSpec(tf.TypeSpec):
 
     @property
     def _component_specs(self) -> tuple[tf.TypeSpec, ...]:
-        return (self._iterator_spec, *[tf.TensorSpec([], tf.resource)] * self._counts)
+        return (self._iterator_spec, *[tf.TensorSpec([], tf.resource)] * self._has_counter)
 
     def _serialize(self) -> tuple[tf.TypeSpec, int, bool]:
-        return self._iterator_spec, id(self._reader), self._counts
+        return self._iterator_spec, id(self._source), self._has_counter
 
     def _to_components(self, value: DistributedIterator) -> tuple[Any, ...]:
-        return (value._iterator, *[value._counter] * self._counts)
+        return (value._iterator, *[value._counter] * self._has_counter)
 
     def _from_components(self, components: tuple[Any, ...]) -> DistributedIterator:
-        return DistributedIterator(components[0], self._reader, *components[1:])
+        return DistributedIterator(components[0], self._source, *components[1:])
 
 
-def _element_spec(reader: Reader) -> Any:
-    spec, count = any_rows_spec(reader.spec), len(reader.devices)
+def _require_equal_rows(batch: Any) -> Any:
+    """Returns the assertion in a graph, and True otherwise."""
+    if not tf.executing_eagerly():
+        message = errors.describe_unequal_rows(batch) + _ROWS_ADVICE
+        return tf.Assert(rows.rows_agree(batch), [message])
+    if not rows.rows_agree(batch):
+        raise ValueError(errors.describe_unequal_rows(batch).numpy().decode() + _ROWS_ADVICE)
+    return True
+
+
+def _element_spec(source: Source) -> Any:
+    spec, count = rows.any_rows_spec(source.spec), len(source.setting.devices)
     if count == 1:
         return spec
     return tf.nest.map_structure(lambda leaf: _tf.PerReplicaSpec(*[leaf] * count), spec)

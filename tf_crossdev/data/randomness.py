@@ -1,4 +1,4 @@
-"""Makes the workers' random numbers differ, or agree, where the input needs that."""
+"""Makes the random numbers in the workers' input agree, or differ, where that is needed."""
 
 import random
 import re
@@ -8,30 +8,31 @@ import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.data.functions import Function
+from tf_crossdev.data.tf_data.stage_functions import StageFunction
 
-_STRIDE = 1_000_003
+_SEED_OFFSET = 1_000_003
 _GENERATOR_STATE = re.compile("seed_generator_state|StateVar")  # Keras's, and TensorFlow's.
 
 
 def take_chiefs_python_state(comm: Communicator) -> None:
-    """Gives the `random` module the state that it has on the chief."""
-    version, numbers, rest = any_tensor.share(comm, random.getstate(), "Python's random state")[0]
+    """Gives the `random` module the state that it has on worker 0."""
+    version, numbers, rest = any_tensor.share(comm, random.getstate(), "shuffling the input")[0]
     random.setstate((version, tuple(numbers), rest))
 
 
-def give_own_seeds(function: Function, rank: int) -> None:
+def offset_seeds(function: StageFunction, rank: int) -> None:
     """Keeps workers that have set one seed from adding the same noise to different examples."""
-    if not (rank and function.draws):
+    if not (rank and function.is_random):
         return
+    offset = rank * _SEED_OFFSET
     for variable in function.trace.graph.variables:
         if variable.dtype.is_integer and _GENERATOR_STATE.search(variable.name):
-            variable.assign_add(tf.fill(variable.shape, tf.cast(rank * _STRIDE, variable.dtype)))
+            variable.assign_add(tf.fill(variable.shape, tf.cast(offset, variable.dtype)))
     seeded = [n.attr for n in function.nodes if "seed2" in n.attr and _is_seeded(n.attr)]
     for attributes in seeded:
-        attributes["seed2"].i += rank * _STRIDE
+        attributes["seed2"].i += offset
     if seeded:
-        function.use_changes(f"_of_worker_{rank}")
+        function.apply_edits(f"_of_worker_{rank}")
 
 
 def _is_seeded(attributes: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What all of a strategy's input has in common."""
+"""The settings and the clock that all input of one strategy shares."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,13 +13,13 @@ from tf_crossdev.errors import CrossDevError
 
 
 def plain_variable(dtype: tf.DType) -> Any:
-    """A zero that no strategy mirrors."""
+    """Returns a scalar variable that starts at 0, and that no strategy mirrors."""
     with tf.init_scope(), tf.device("/cpu:0"):
         return _tf.ResourceVariable(0, False, dtype=dtype)
 
 
 class Latest:
-    """The size of the global batch that a loop of the user's own has read last."""
+    """The size of the global batch that a user's loop has read last."""
 
     def __init__(self) -> None:
         self._rows: Any = None
@@ -34,7 +34,7 @@ class Latest:
             variable.assign(tf.cast(total, tf.int64), read_value=False)
 
     def rows(self) -> tf.Tensor | None:
-        """None where no variable can give a shape."""
+        """Returns None where a shape cannot come from a variable, as under XLA."""
         variable = None if _tf.is_compiling_or_exporting() else self._variable()
         return None if variable is None else variable.value()
 
@@ -45,26 +45,27 @@ class Clock:
     def __init__(self) -> None:
         self.eager_seconds = 0.0
         self._traced_seconds: Any = None
+        self.was_reported = False  # Whether the user has been told that the input is slow.
 
     @property
     def seconds(self) -> float:
         traced = 0 if self._traced_seconds is None else self._traced_seconds.numpy()
         return self.eager_seconds + float(traced)
 
-    def timed(self, read: Callable[[], Any]) -> Any:
+    def timed(self, read: Callable[..., Any], *args: Any) -> Any:
         if tf.executing_eagerly():
             start = time.perf_counter()
             try:
-                return read()
+                return read(*args)
             finally:
                 self.eager_seconds += time.perf_counter() - start
         if not _tf.executing_eagerly_outside_functions():
-            return read()
+            return read(*args)
         if self._traced_seconds is None:
             self._traced_seconds = plain_variable(tf.float64)
         begun = _now()
         with tf.control_dependencies([begun]):
-            result = read()
+            result = read(*args)
         with tf.control_dependencies(tf.nest.flatten(result, expand_composites=True)):
             self._traced_seconds.assign_add(_now() - begun, read_value=False)
         return result
@@ -81,15 +82,15 @@ class Setting(NamedTuple):
     devices: Sequence[str]
     clock: Clock
     latest: Latest
-    divide: bool | str
-    warn_once: Callable[[str], None]
-    cpus: int  # That this worker has to itself.
-    workers_now: Callable[[], int]  # `comm` is of the time when the input was made.
-    is_users: bool = True  # Else Keras has made the pipeline, and it has no work to divide.
+    divide: bool | str  # The strategy's `divide_input`.
+    warn_once: Callable[[str], None]  # For what all workers find alike.
+    cpus: int  # How many this worker has to itself.
+    workers_now: Callable[[], int]  # `comm` may be older, and from inside `alone()`.
+    is_users: bool = True  # False for a pipeline that Keras has made: it has no work to divide.
 
     @property
     def takes_chiefs(self) -> bool:
-        """Whether the user accepts the chief's batches in place of any others."""
+        """Whether the user accepts worker 0's batches in place of any others."""
         return self.divide is False
 
     @property
@@ -104,7 +105,7 @@ class Setting(NamedTuple):
             )
 
     def own_rows(self, total: Count) -> tuple[Count, Count]:
-        """Where the rows of this worker's replicas begin and end."""
+        """Returns where the rows of this worker's replicas begin and end in a global batch."""
         first = self.comm.rank * len(self.devices)
         last = first + len(self.devices)
         return even_bound(total, self.replicas, first), even_bound(total, self.replicas, last)

@@ -1,4 +1,4 @@
-"""Takes a `tf.data` pipeline apart, and puts its stages onto other inputs.
+"""Reads a `tf.data` pipeline as a graph of stages, and applies those to other inputs.
 
 All that we know of the inside of TensorFlow's dataset classes is here.
 """
@@ -15,41 +15,44 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev.data.functions import Function, on_elements
+from tf_crossdev.data.tf_data.stage_functions import HANDLE_DTYPES, StageFunction, on_elements
 
 Dataset: TypeAlias = tf.data.Dataset
 
-# Where the classes keep what decides which examples they hold.
+# These select and order elements without looking at them.
+CONTENT_BLIND_STAGES = {"shuffle", "repeat", "take", "skip", "shard", "options"}
+# The attributes that decide which examples a dataset holds.
 _SOURCES = ("_tensors", "_filenames", "_index", "_num_shards", "_count", "_start", "_stop", "_step")
-# The classes of these keep each argument of their constructor, under its name.
+# The classes of these stages keep each argument of their constructor, under its name.
 _KEEP_THEIR_ARGUMENTS = (
     *("dense_to_sparse_batch", "group_by_window", "parse_example", "rebatch", "restructured"),
     *("scan", "snapshot", "take_while", "unbatch", "unique", "window"),
 )
-_MOST_BYTES_TO_SERIALISE = 512 << 20
+_MAX_BYTES_TO_SERIALISE = 512 << 20
 
 
-class CannotMoveError(Exception):
-    """A stage that cannot be put onto another input."""
+class CannotRebuildError(Exception):
+    """A stage cannot be applied to another input."""
 
 
 class Stage:
     def __init__(self, dataset: Dataset, *, with_inputs: bool = True) -> None:
         self.dataset = node = _unwrapped(dataset)
         self.inputs: list[Stage] = []
-        self.functions = [Function(wrapper) for wrapper in node._functions()]
+        self.functions = [StageFunction(wrapper) for wrapper in node._functions()]
         name = re.sub(r"^_|Parallel|Dataset(V\d)?$", "", type(node).__name__)
         is_stock = type(node).__module__.startswith("tensorflow.python.data.")
         self.kind = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower() if is_stock else f"a {name}"
-        self.has_generator = any("GeneratorDataset" in f.kinds for f in self.functions)
+        self.has_generator = any("GeneratorDataset" in f.op_types for f in self.functions)
         if self.has_generator and type(node._inputs()[0]).__name__ == "_TensorDataset":
             self.kind = "from_generator"
+        # Marks: the changes that `rebuilding.py` is to make.
         self.seeds: tuple[int, int] | None = None  # In place of a shuffle's own.
-        self.between: Callable[[], None] | None = None  # Called after each of a repeat's rounds.
-        self.order: Any = None  # In which to take the rows of `from_tensor_slices`.
+        self.after_each_pass: Callable[[], None] | None = None  # For a repeat to call.
+        self.permutation: Any = None  # Of the rows of `from_tensor_slices`.
         self.cycle_length: int | None = None  # In place of an interleave's default.
-        self.cores: int | None = None  # For which it, or one in its functions, was given that.
-        self.tap: Any = None  # A function of its dataset that lets the elements through.
+        self.cores: int | None = None  # What that length, or a nested interleave's, is for.
+        self.probe: Any = None  # Wraps its dataset, to watch the elements.
         if with_inputs:
             self._find_inputs()
 
@@ -69,7 +72,7 @@ class Stage:
         return f"{self.kind}({self.functions[0].name})" if self.kind == "map" else self.kind
 
     def walk(self, *, stop_at: str = "") -> list["Stage"]:
-        """This stage and all before it, each once."""
+        """Returns this stage and all before it, each once."""
         found: dict[Stage, None] = {}
         pending = [self]
         while pending:
@@ -92,25 +95,26 @@ class Stage:
 
     @property
     def is_changed(self) -> bool:
-        return any(x is not None for x in (self.seeds, self.order, self.cores, self.between))
+        marks = self.seeds, self.permutation, self.cores, self.after_each_pass
+        return any(mark is not None for mark in marks)
 
     def remembers_passes(self) -> bool:
-        """Whether a pass up to here can depend on how far the earlier ones were read."""
+        """Returns whether a pass up to here can depend on how far the earlier ones were read."""
         stages = self.walk()
         if any(stage.has_generator or stage.kind == "cache" for stage in stages):
             return True
         repeated = (x for stage in stages if stage.kind == "repeat" for x in stage.walk())
         in_order = (f for stage in stages if not stage.parallel_calls for f in stage.functions)
-        counts = any(kind.startswith("Assign") for function in in_order for kind in function.kinds)
-        return counts or any(stage.kind == "shuffle" for stage in repeated)
+        assigns = any(op.startswith("Assign") for function in in_order for op in function.op_types)
+        return assigns or any(stage.kind == "shuffle" for stage in repeated)
 
     def source_tensors(self) -> Iterator[tf.Tensor]:
         for leaf in tf.nest.flatten([vars(self.dataset).get(name) for name in _SOURCES]):
-            if isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.variant, tf.resource):
+            if isinstance(leaf, tf.Tensor) and leaf.dtype not in HANDLE_DTYPES:
                 yield leaf
 
     def source_strings(self) -> Iterator[tf.Tensor]:
-        """Yields all that may name the files that it reads."""
+        """Yields all strings that may name the files that it reads."""
         yield from (tensor for tensor in self.source_tensors() if tensor.dtype == tf.string)
         if self.kind == "sql":
             yield self.dataset._data_source_name
@@ -143,7 +147,7 @@ class Stage:
 
     @property
     def is_opaque(self) -> bool:
-        """Whether nothing is known of what it does. `enumerate` hides its counter so too."""
+        """Whether nothing is known of what it does. The endless counter of `enumerate` is known."""
         if self.kind == "variant":
             return bool(self.dataset.cardinality() < 1 << 62)
         return self.kind.startswith("a ")
@@ -163,7 +167,7 @@ class Stage:
 
     @property
     def own_seeds(self) -> tuple[int, int]:
-        """Both are 0 for a shuffle without a seed."""
+        """The two seeds of the user's shuffle. Both are 0 if it has none."""
         return int(self.dataset._seed), int(self.dataset._seed2)
 
     @property
@@ -181,24 +185,21 @@ class Stage:
         calls = vars(self.dataset).get("_num_parallel_calls")
         return None if calls is None else int(calls)
 
-    def on(self, inputs: list[Dataset], function: Callable[[Any], Any] | None = None) -> Dataset:
-        """This stage on other inputs, and with another function. Raises `CannotMoveError`."""
+    def applied_to(self, inputs: list[Dataset], function: Any = None) -> Dataset:
+        """Returns this stage on other inputs, with its marks and perhaps another function."""
         node, (source, *others) = self.dataset, inputs or [None]
-        apply = (
-            self.functions
-            and source is not None
-            and on_elements(source.element_spec, function or self.functions[0])
-        )
+        has_function = self.functions and source is not None
+        apply = has_function and on_elements(source.element_spec, function or self.functions[0])
         match self.kind:
             case "tensor_slice":
-                tensors = [tf.gather(tensor, self.order) for tensor in node._tensors]
+                tensors = [tf.gather(tensor, self.permutation) for tensor in node._tensors]
                 shapes = node._flat_shapes
                 variant = tf.raw_ops.TensorSliceDataset(components=tensors, output_shapes=shapes)
                 return tf.data.experimental.from_variant(variant, node.element_spec)
             case "shuffle":
-                return self._shuffle(source)
-            case "repeat" if self.between is not None:
-                return _followed_by(self.between, source).repeat(node._count)
+                return self.shuffle_of(source)
+            case "repeat" if self.after_each_pass is not None:
+                return followed_by(source, self.after_each_pass).repeat(node._count)
             case "repeat" | "take" | "skip":
                 return getattr(source, self.kind)(node._count)
             case "shard":
@@ -240,25 +241,15 @@ class Stage:
                 return type(node)(source, next(iter(types), tf.int64))
             case kind if kind in _KEEP_THEIR_ARGUMENTS:
                 return type(node)(source, **self._arguments())
-        raise CannotMoveError(self.kind)
+        raise CannotRebuildError(self.kind)
 
     def _arguments(self) -> dict[str, Any]:
-        """Returns those that its class was called with, but for its input."""
+        """Returns the arguments of its constructor, other than its input."""
         node = self.dataset
-        functions = {id(f.wrapper): on_elements(f.takes, f) for f in self.functions}
+        functions = {id(f.wrapper): on_elements(f.input_spec, f) for f in self.functions}
         _, *names = inspect.signature(type(node)).parameters
         kept = {name: vars(node)[f"_{name}"] for name in names if f"_{name}" in vars(node)}
         return {name: functions.get(id(value), value) for name, value in kept.items()}
-
-    def cache_for(self, cores: int, source: Dataset) -> Dataset:
-        """Returns this cache on another input. Later loops get the same one, and find it full."""
-        return self.kept(f"cache_{cores}", source.cache)
-
-    def kept(self, name: str, make: Callable[[], Any]) -> Any:
-        """Returns a value that is made once, and lives as long as the user's dataset."""
-        if (key := f"_crossdev_{name}") not in vars(self.dataset):
-            vars(self.dataset)[key] = make()
-        return vars(self.dataset)[key]
 
     def batches_of(self, source: Dataset, size: Any, drop_remainder: Any) -> Dataset:
         node = self.dataset
@@ -277,40 +268,46 @@ class Stage:
 
     @property
     def token(self) -> str:
-        """Tells this very object from an equal one, in this process or another."""
-        return str(vars(self.dataset).setdefault("_crossdev_token", secrets.token_hex(8)))
+        """A random name that tells this dataset from an equal one, in any process."""
+        return str(cached_on(self.dataset, "token", lambda: secrets.token_hex(8)))
 
-    def reseed(self, seeds: tuple[int, int], *, goes_on: bool) -> None:
-        """With `goes_on`, the passes are counted on from an earlier loop with these seeds."""
-        kept = vars(self.dataset).setdefault("_crossdev_reseeded", {}) if goes_on else {}
-        if seeds not in kept:
-            kept[seeds] = self._shuffled(Dataset.range(1), seeds, tf.raw_ops.DummySeedGenerator())
-        self.seeds, self._counter = seeds, kept[seeds]
+    def reseed(self, seeds: tuple[int, int], *, continues: bool) -> None:
+        """With `continues`, it counts its passes on from an earlier loop with these seeds."""
+
+        def new_owner() -> Dataset:
+            return self._shuffled(Dataset.range(1), seeds, tf.raw_ops.DummySeedGenerator())
+
+        owner = cached_on(self.dataset, f"owner_{seeds}", new_owner) if continues else new_owner()
+        self.seeds, self._new_seed_owner = seeds, owner
 
     @property
     def seed_owner(self) -> Dataset:
         """The dataset that holds this shuffle's generator of seeds."""
-        return self.dataset if self.seeds is None else self._counter
+        return self.dataset if self.seeds is None else self._new_seed_owner
 
-    def probe(self) -> Dataset:
-        """Returns a shuffle of one element with this shuffle's generator."""
-        return self._shuffle(Dataset.range(1), 1)
-
-    def _shuffle(self, source: Dataset, size: int = 0) -> Dataset:
-        """A shuffle counts its passes in a generator. The new one shares that of the old."""
-        owner = self.seed_owner
-        if "_crossdev_generator" not in vars(owner):
-            sources = [] if self.seeds else [x for one in self.walk() for x in one.source_tensors()]
-            if (
-                sum(x.shape.num_elements() * x.dtype.size for x in sources)
-                > _MOST_BYTES_TO_SERIALISE
-            ):
-                raise CannotMoveError(self.kind)
-            owner._crossdev_generator = _generator_of(owner)
-        seeds = self.seeds or self.own_seeds
-        result = self._shuffled(source, seeds, owner._crossdev_generator, size)
-        result._owner = owner  # The generator goes with it.
+    def shuffle_of(self, source: Dataset, size: int = 0) -> Dataset:
+        """Returns a new shuffle that shares this one's generator, which counts the passes."""
+        generator = cached_on(self.seed_owner, "generator", self._find_generator)
+        result = self._shuffled(source, self.seeds or self.own_seeds, generator, size)
+        result._owner = self.seed_owner  # The generator dies with that.
         return result
+
+    def _find_generator(self) -> tf.Tensor:
+        """Returns the generator's handle, which shows only in the dataset's serialised form."""
+        sources = [] if self.seeds else [x for one in self.walk() for x in one.source_tensors()]
+        if sum(x.shape.num_elements() * x.dtype.size for x in sources) > _MAX_BYTES_TO_SERIALISE:
+            raise CannotRebuildError(self.kind)
+        policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+        try:
+            text = self.seed_owner._as_serialized_graph(external_state_policy=policy).numpy()
+        except tf.errors.OpError:
+            raise CannotRebuildError(self.kind) from None
+        nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(text).node}
+        last = nodes[next(node for node in nodes.values() if node.op == "_Retval").input[0]]
+        if last.op != "ShuffleDatasetV3":
+            raise CannotRebuildError(self.kind)
+        handle = nodes[last.input[4]].attr["value"].tensor
+        return tf.io.parse_tensor(handle.SerializeToString(), tf.resource)
 
     def _shuffled(
         self, source: Dataset, seeds: tuple[int, int], generator: tf.Tensor, size: int = 0
@@ -330,11 +327,20 @@ class Stage:
 
 
 def is_symbolic(dataset: Dataset) -> bool:
-    """Whether it was made inside a graph, and so cannot be taken apart."""
+    """Returns whether it was made inside a graph, and so cannot be taken apart."""
     return bool(tf.is_symbolic_tensor(dataset._variant_tensor))
 
 
-def _followed_by(action: Callable[[], None], source: Dataset) -> Dataset:
+def cached_on(dataset: Dataset, name: str, make: Callable[[], Any]) -> Any:
+    """Returns a value that is made once, and lives as long as the dataset."""
+    if (key := f"_crossdev_{name}") not in vars(dataset):
+        vars(dataset)[key] = make()
+    return vars(dataset)[key]
+
+
+def followed_by(source: Dataset, action: Callable[[], None]) -> Dataset:
+    """Returns a dataset of the same elements, which calls `action` after the last."""
+
     def act() -> int:
         action()
         return 0
@@ -356,18 +362,3 @@ def _unwrapped(dataset: Dataset) -> Dataset:
         if isinstance(inner, tf.data.Dataset) and inner._variant_tensor is dataset._variant_tensor:
             return _unwrapped(inner)
     return dataset
-
-
-def _generator_of(shuffle: Dataset) -> tf.Tensor:
-    """Its handle shows only in the dataset's serialised form."""
-    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-    try:
-        text = shuffle._as_serialized_graph(external_state_policy=policy).numpy()
-    except tf.errors.OpError:
-        raise CannotMoveError("shuffle") from None
-    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(text).node}
-    last = nodes[next(node for node in nodes.values() if node.op == "_Retval").input[0]]
-    if last.op != "ShuffleDatasetV3":
-        raise CannotMoveError("shuffle")
-    handle = nodes[last.input[4]].attr["value"].tensor
-    return tf.io.parse_tensor(handle.SerializeToString(), tf.resource)

@@ -1,3 +1,7 @@
+"""The kinds of input that Keras's loops take, and batches that do not divide evenly."""
+
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -5,6 +9,14 @@ import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, assert_identical, data, network, trained
+from tests.marks import exhaustive
+from tf_crossdev.keras import compat
+
+
+@pytest.fixture(params=[(2, 1), *map(exhaustive, [(3, 1), (2, 2), (1, 4)])], ids=str)
+def layout(request):
+    """Workers, and devices a worker. The batches here are uneven for two workers too."""
+    return request.param
 
 
 class Batches(keras.utils.PyDataset):
@@ -21,7 +33,7 @@ class Batches(keras.utils.PyDataset):
 
 
 def every_kind_of_input(scope):
-    x, y = data(24)
+    x, y = data(22)
     with scope():
         model = network()
         model.compile("sgd", "mse", metrics=["mae"])
@@ -29,13 +41,13 @@ def every_kind_of_input(scope):
         output = keras.layers.Dense(1)(keras.layers.Concatenate()(list(named.values())))
         on_dicts = keras.Model(named, output)
         on_dicts.compile("sgd", "mse")
-    generator = ((x[i % 24 : i % 24 + 12], y[i % 24 : i % 24 + 12]) for i in range(0, 120, 12))
+    generator = ((x[i : i + 11], y[i : i + 11]) for i in [0, 11] * 5)
     return [
-        trained(model, x, y, batch_size=12),
-        trained(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(12)),
-        trained(model, Batches(x, y, 12)),
+        trained(model, x, y, batch_size=11),
+        trained(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(11)),
+        trained(model, Batches(x, y, 11)),
         trained(model, generator, steps_per_epoch=3),
-        trained(on_dicts, {"a": x[:, :2], "b": x[:, 2:]}, y, batch_size=12),
+        trained(on_dicts, {"a": x[:, :2], "b": x[:, 2:]}, y, batch_size=11),
     ]
 
 
@@ -62,6 +74,21 @@ def short_last_batches(scope):
 def test_replicas_with_few_rows_or_none_count_for_just_those(layout):
     result = assert_equals_one_process(short_last_batches, layout)
     assert len(result[3]) == len(result[6]) == 7
+
+
+def test_only_a_model_with_several_outputs_asks_how_keras_traces_a_step():
+    def script(scope):
+        x, y = data(7)
+        with scope():
+            single = network()
+            double = keras.Model(single.inputs, [single.outputs[0], 2 * single.outputs[0]])
+            single.compile("sgd", "mse")
+            double.compile("sgd", ["mse", "mae"])
+        with mock.patch.object(compat, "traces_for_first_batch", side_effect=AssertionError):
+            single.evaluate(x, y, batch_size=4, verbose=0)
+        return [double.evaluate(x[:n], [y[:n]] * 2, batch_size=4, verbose=0) for n in (7, 4)]
+
+    assert_equals_one_process(script, (1, 1))
 
 
 def convolution_and_pooling():
@@ -231,7 +258,7 @@ def test_workers_with_unequal_numbers_of_batches_finish_together(layout):
     assert_identical(results)
 
 
-@pytest.mark.parametrize("shape", [(2, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize("shape", [exhaustive((2, 1)), (3, 1), (2, 2)])
 def test_workers_with_different_data_are_told_so(shape):
     def work(strategy):
         with strategy.scope():

@@ -1,4 +1,4 @@
-"""64-bit numbers that tell whether two workers hold the same data. All are computed at once."""
+"""Checksums that tell whether two workers hold the same data. Backups store some of them."""
 
 import functools
 import hashlib
@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+_BASE = np.int64(0x5851F42D4C957F2D)  # Of a polynomial hash modulo 2^64. It must be odd.
 
 
 def of_bytes(data: Any) -> int:
@@ -18,7 +20,7 @@ def of_array(array: Any) -> int:
 
 
 def of_tensor(tensor: tf.Tensor) -> int:
-    """Reads a large tensor where it lies, and several times faster than `of_array`."""
+    """For a large tensor this is several times faster than `of_array`, and makes no copy."""
     return int(of_rows(tf.reshape(tensor, [1, -1]))[0])
 
 
@@ -27,16 +29,40 @@ def of_rows(tensor: Any) -> np.ndarray:
 
 
 def of_batch(batch: Any) -> int:
-    parts = [x for x in tf.nest.flatten(batch, expand_composites=True) if x is not None]
-    return of_bytes(b"".join(_of_rows(x if x.ndim else x[None]).tobytes() for x in parts))
+    return of_bytes(_of_all_rows(batch))
+
+
+def of_contents(batch: Any) -> Any:
+    """Returns a batch's checksum as an int, or the same number as a tensor in a graph.
+
+    It has 48 bits, so that the sum over all workers fits into an int64.
+    """
+    if tf.executing_eagerly():
+        by_row = np.frombuffer(_of_all_rows(batch), np.int64)
+        return int(by_row @ np.full(len(by_row), _BASE).cumprod()) >> 16
+    by_row = tf.concat([_of_rows_in_graph(x) for x in _dense_tensors(batch)], 0)
+    return tf.reduce_sum(by_row * tf.math.cumprod(tf.fill(tf.shape(by_row), _BASE))) // 2**16
 
 
 def of_table(keys: tf.Tensor, values: tf.Tensor) -> int:
-    """Whatever the order of the entries."""
+    """Returns a checksum that does not depend on the order of the entries."""
     if not len(keys):
         return 0
     entries = _of_rows(np.concatenate([_of_rows(keys), _of_rows(values)], 1))
     return int(entries.view(np.int64).sum())
+
+
+def _dense_tensors(batch: Any) -> list[Any]:
+    return [x for x in tf.nest.flatten(batch, expand_composites=True) if x is not None]
+
+
+def _of_all_rows(batch: Any) -> bytes:
+    return b"".join(_of_rows(x if x.ndim else x[None]).tobytes() for x in _dense_tensors(batch))
+
+
+def _of_rows_in_graph(tensor: tf.Tensor) -> tf.Tensor:
+    by_row = tf.bitcast(tf.fingerprint(tf.expand_dims(tensor, -1)), tf.int64)  # Also of a scalar.
+    return by_row * tf.sign(tf.size(tensor, tf.int64))  # Zeros where `_of_rows` has them.
 
 
 def _of_rows(tensor: Any) -> np.ndarray:
@@ -47,6 +73,6 @@ def _of_rows(tensor: Any) -> np.ndarray:
 
 @functools.cache
 def _method() -> tf.Tensor:
-    """As a string it would cost 100 µs a call, which is a tenth of a small step."""
+    """Converting the string would cost 100 µs a call, which is a tenth of a small step."""
     with tf.init_scope(), tf.device(None):
         return tf.constant("farmhash64")

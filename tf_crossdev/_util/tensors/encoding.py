@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether an engine can move the tensor as it is."""
+    """Returns whether an engine can move the tensor as it is."""
     return isinstance(tensor, tf.Tensor) and tensor.dtype != tf.string
 
 
@@ -43,13 +43,13 @@ def decode(vectors: Iterator[tf.Tensor], like: Any) -> Any:
 
 
 def to_string(codes: tf.Tensor) -> tf.Tensor:
-    """One string from a vector of byte values. TensorFlow has no op for it."""
+    """Returns the string with these byte values. TensorFlow has no op for it."""
     letters = tf.constant([bytes([byte]) for byte in range(256)])
     return tf.strings.reduce_join(tf.gather(letters, tf.cast(codes, tf.int32)))
 
 
 def to_words(tensor: tf.Tensor) -> tf.Tensor:
-    """A plain tensor's bytes as a vector of int32, padded with zeros."""
+    """Returns a plain tensor's bytes as a vector of int32, padded with zeros."""
     flat = tf.reshape(tf.cast(tensor, tf.uint8) if tensor.dtype == tf.bool else tensor, [-1])
     if flat.dtype.size < 4:
         flat = tf.reshape(tf.bitcast(flat, tf.uint8), [-1])

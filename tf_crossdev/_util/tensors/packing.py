@@ -1,4 +1,4 @@
-"""Lays tensors end to end and takes them apart again. All offsets are 64-bit."""
+"""Concatenates tensors into flat buffers, and splits those again. All offsets are 64-bit."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def size_of(tensor: tf.Tensor) -> Count:
 
 
 def even_bound(total: Count, pieces: int, i: int) -> Count:
-    """Where piece `i` of `pieces` of nearly equal size starts. The first are the larger."""
+    """Returns where piece `i` of nearly equal `pieces` starts. The first are the larger."""
     least = min if isinstance(total, int) else tf.minimum
     return total // pieces * i + least(total % pieces, i)
 
@@ -25,7 +25,7 @@ def even_bounds(total: Count, pieces: int) -> list[Count]:
     return [even_bound(total, pieces, i) for i in range(pieces + 1)]
 
 
-def cut(flat: tf.Tensor, bounds: Sequence[Count]) -> list[tf.Tensor]:
+def _split_at(flat: tf.Tensor, bounds: Sequence[Count]) -> list[tf.Tensor]:
     if len(bounds) == 2:
         return [flat]
     if all(isinstance(bound, int) for bound in bounds) and bounds[-1] < 2**31:  # In one op.
@@ -37,7 +37,7 @@ def cut(flat: tf.Tensor, bounds: Sequence[Count]) -> list[tf.Tensor]:
 
 
 def split(flat: tf.Tensor, pieces: int) -> list[tf.Tensor]:
-    return cut(flat, even_bounds(size_of(flat), pieces))
+    return _split_at(flat, even_bounds(size_of(flat), pieces))
 
 
 def join(flats: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -49,7 +49,7 @@ def pack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def unpack(flat: tf.Tensor, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    pieces = cut(flat, list(itertools.accumulate(map(size_of, like), initial=0)))
+    pieces = _split_at(flat, list(itertools.accumulate(map(size_of, like), initial=0)))
     return [
         piece if tensor.shape.rank == 1 else tf.reshape(piece, tf.shape(tensor, tf.int64))
         for piece, tensor in zip(pieces, like, strict=True)
@@ -79,7 +79,7 @@ class Packing:
         require_count("agg_small_grads_max_group", self.agg_small_grads_max_group, 1)
 
     def plan(self, tensors: Sequence[Any]) -> list[list[int]]:
-        """Lists of positions in `tensors`. A pack has one dtype; unknown sizes stay alone."""
+        """Returns the indices in each pack. A pack has one dtype; unknown sizes stay alone."""
         packs = []
         sizes: dict[tf.DType, dict[int, int]] = {}
         for i, tensor in enumerate(tensors):

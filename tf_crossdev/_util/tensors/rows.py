@@ -1,4 +1,4 @@
-"""Functions on the rows of batches: nested dense, ragged and sparse tensors, and `None`."""
+"""Counts, slices and joins the rows of batches: nests of dense, ragged and sparse tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,37 +32,37 @@ def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def replace_tensors(batch: Any, tensors: Sequence[Any]) -> Any:
-    """The inverse of `tensors_of`."""
+    """Returns the batch with `tensors` in place of `tensors_of(batch)`."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), batch)
 
 
+def after(ops: Sequence[Any], batch: Any) -> Any:
+    """Returns the batch, which a graph then makes available only after `ops` have run."""
+    if tf.executing_eagerly():
+        return batch
+    with tf.control_dependencies(ops):
+        return map_tensors(tf.identity, batch)
+
+
 def count_rows(batch: Any) -> Count:
-    """The rows of a batch's first tensor that is no scalar. Scalars alone count as one row."""
+    """Returns the rows of the first tensor that is not a scalar, or 1 if all are scalars."""
     first = next(filter(has_rows, tensors_of(batch)), None)
     if first is None:
         return 1
     if first.shape.rank and first.shape[0] is not None:
         return first.shape[0]
-    if isinstance(first, tf.RaggedTensor):
-        return first.nrows(tf.int64)
-    return tf.shape(first, tf.int64)[0]
+    is_ragged = isinstance(first, tf.RaggedTensor)
+    count = first.nrows(tf.int64) if is_ragged else tf.shape(first, tf.int64)[0]
+    return int(count) if tf.executing_eagerly() else count
 
 
 def rows_agree(batch: Any) -> Any:
-    """Whether all its tensors have equally many rows."""
+    """Returns whether all its tensors have equally many rows."""
     counts = [count_rows(x) for x in tensors_of(batch) if has_rows(x)]
     if all(isinstance(count, int) for count in counts):
         return len(set(counts)) <= 1
     return tf.reduce_all(tf.stack([tf.cast(x, tf.int64) for x in counts]) == counts[0])
-
-
-def rows_by_name(batch: Any) -> dict[str, Count]:
-    return {
-        "batch" + "".join(f"[{key!r}]" for key in path): count_rows(leaf)
-        for path, leaf in _tf.flatten_with_tuple_paths(batch)
-        if has_rows(leaf)
-    }
 
 
 def slice_rows(batch: Any, begin: Count, end: Count) -> Any:
@@ -73,13 +73,16 @@ def slice_rows(batch: Any, begin: Count, end: Count) -> Any:
             part = tf.sparse.slice(tensor, first_axis * begin, size)
             part.set_shape(any_rows(tensor.shape))
             return part
+        if isinstance(tensor, tf.Tensor) and tf.executing_eagerly() and tensor.ndim:
+            first, last = [int(begin)], [int(end)]  # The slice notation costs far more than the op.
+            return tf.raw_ops.StridedSlice(input=tensor, begin=first, end=last, strides=[1])
         return tensor[begin:end] if has_rows(tensor) else tensor
 
     return map_tensors(one, batch)
 
 
 def share_of(batch: Any, replica: int, replicas: int) -> Any:
-    """The first replicas get the spare rows."""
+    """Returns one replica's rows of a batch. The first replicas get the spare rows."""
     if replicas == 1:
         return batch
     total = count_rows(batch)
@@ -88,14 +91,14 @@ def share_of(batch: Any, replica: int, replicas: int) -> Any:
 
 
 def first_rows(batch: Any, most: int, fewest: int) -> Any:
-    """Of an eager batch. If it has too few, they are repeated."""
-    copies = -(-fewest // int(count_rows(batch)))
+    """Returns up to `most` rows of an eager batch, which is repeated if it has under `fewest`."""
+    copies = -(-fewest // count_rows(batch))
     longer = map_tensors(lambda x: concat_rows([x] * copies) if has_rows(x) else x, batch)
-    return slice_rows(longer, 0, min(int(count_rows(longer)), most if copies == 1 else fewest))
+    return slice_rows(longer, 0, min(count_rows(longer), most if copies == 1 else fewest))
 
 
 def concat_rows(parts: Sequence[Any]) -> Any:
-    """Joins tensors of one kind."""
+    """Concatenates tensors that are all dense, all ragged or all sparse."""
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], tf.SparseTensor):
@@ -108,7 +111,7 @@ def any_rows(shape: tf.TensorShape) -> tf.TensorShape:
 
 
 def any_rows_spec(spec: Any) -> Any:
-    """The spec of a batch like `spec` with any number of rows."""
+    """Returns the spec of a batch like `spec` with any number of rows."""
 
     def one(leaf: Any) -> Any:
         if not isinstance(leaf, SPECS) or not leaf.shape.rank:
@@ -131,7 +134,7 @@ def paths_of(structure: Any) -> tuple[Any, ...]:
 
 
 def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
-    """Their types and shapes: hashable, and cheap enough for every step."""
+    """Returns their types and shapes as a hashable value, cheaply enough for every step."""
 
     def of_leaf(leaf: Any) -> Any:
         if isinstance(leaf, tf.Tensor):
@@ -142,7 +145,7 @@ def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def no_rows(spec: Any) -> Any:
-    """A batch of `spec` that is empty. Unknown dimensions are 0, and scalars are zeros."""
+    """Returns an empty batch of `spec`. Unknown dimensions are 0, and scalars are zeros."""
 
     def one(leaf: Any) -> Any:
         if not isinstance(leaf, SPECS):
@@ -158,19 +161,6 @@ def no_rows(spec: Any) -> Any:
         return tf.zeros(dims, leaf.dtype)
 
     return tf.nest.map_structure(one, spec)
-
-
-def digest(batch: Any) -> tf.Tensor:
-    """An int64 vector that differs when the contents of two batches of one structure differ."""
-    parts = tf.nest.flatten(tensors_of(batch), expand_composites=True)
-    prints = [tf.fingerprint(_as_one_row(part)) for part in parts]
-    return tf.bitcast(tf.concat(prints, 0), tf.int64)
-
-
-def _as_one_row(tensor: tf.Tensor) -> tf.Tensor:
-    row = tf.reshape(tensor, [1, -1])
-    # The fingerprint of a row of no strings is whatever the memory held.
-    return tf.concat([row, [[""]]], 1) if tensor.dtype == tf.string else row
 
 
 def rows_first(tensor: tf.Tensor, axis: int) -> tf.Tensor:

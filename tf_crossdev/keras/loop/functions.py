@@ -10,8 +10,9 @@ import keras
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import rows
-from tf_crossdev.data.batches import GlobalReader
-from tf_crossdev.data.feeds import Feed, Feeds, GlobalFeeds
+from tf_crossdev.data.feed_iterator import FeedIterator
+from tf_crossdev.data.feeds import Feed
+from tf_crossdev.data.sources import GlobalSource
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop.backups import Place
@@ -27,9 +28,9 @@ class _Function:
         self._model, self._method = model, method
         self._extended = model.distribute_strategy.extended
         self._runners: dict[Any, Runner] = {}  # Inside `alone()` the step has other rounds.
-        self._readers: dict[Any, GlobalReader] = {}
+        self._sources: dict[Any, GlobalSource] = {}
         self._calls: dict[Any, int] = {}  # Of `_on_batch` methods.
-        self.source: Callable[[], Feeds | None] = lambda: None  # Of the latest feed.
+        self.source: Callable[[], FeedIterator | None] = lambda: None  # Of the latest feed.
 
     def _run(self, given: list[Any]) -> Any:
         """On feeds of one of the loops, or on the batch of an `_on_batch` method."""
@@ -37,13 +38,14 @@ class _Function:
         if comm not in self._runners:
             self._runners[comm] = Runner(self._model, self._method)
         if isinstance(given[0], Feed):
-            self.source = given[0].source
+            self.source = given[0].iterator
             return self._runners[comm](given)
-        if comm not in self._readers:  # No callback does these two things for it.
-            self._readers[comm] = GlobalReader(None, self._extended.input)
+        if comm not in self._sources:  # No callback does these two things for it.
+            self._sources[comm] = GlobalSource(None, self._extended.input)
             variables.copy_from_chief(self._model, optimizers.held_by(self._model))
         batch = keras.tree.map_structure(_as_tensor, given[0])
-        results = self._runners[comm]([next(GlobalFeeds(self._readers[comm], iter([batch]), 1, 1))])
+        feed = next(FeedIterator(self._sources[comm], iter([batch]), 1, 1))
+        results = self._runners[comm]([feed])
         calls = self._calls[comm] = self._calls.get(comm, 0) + 1
         if calls == 1 or (self._method == "train_step" and calls % self._calls_a_check == 0):
             check = self.check()
@@ -84,7 +86,7 @@ class StepFunction(_Function):
             return self._skip(self.resumed, given)
         logs = self._run(given)
         if self._method == "train_step" and isinstance(given[0], Feed):
-            self._pace.note_step(given[0].source)
+            self._pace.note_step(given[0].iterator)
         return logs
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Gives Keras's loops their batches, from whatever the user has passed to them."""
+"""Chooses the source of batches for whatever the user has passed to one of Keras's loops."""
 
 import time
 from typing import Any
@@ -7,94 +7,91 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev._util import log
 from tf_crossdev._util.patching import Original
 from tf_crossdev.data import distributing, randomness
-from tf_crossdev.data.arrays import Column, DividedArrays
+from tf_crossdev.data.arrays import DividedArrays
 from tf_crossdev.data.datasets import DistributedDataset
-from tf_crossdev.data.round_robin import Turns
+from tf_crossdev.data.round_robin import DividedSequence
 from tf_crossdev.data.setting import Setting
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.loop.passes import Passes
 from tf_crossdev.strategy.extended import Extended
 
-_BY_INDEX = (
+_MAY_KEEP_STATE = (
     "a PyDataset may keep state. If each of its batches depends on its index alone, pass "
     "divide_input=True."
 )
-_TOO_OLD = "this Keras cannot load a part of a PyDataset's batches. The newest can."
+_KERAS_TOO_OLD = "this Keras cannot load a part of a PyDataset's batches. The newest can."
 _SLOW = (
-    "this worker spends over a third of each step waiting for its input. Add prefetch and "
-    "num_parallel_calls to the pipeline, see to it that it is divided, or store the examples in a "
+    "worker {} spends over a third of each step waiting for its input. Add prefetch and "
+    "num_parallel_calls to the pipeline, make sure that it is divided, or store the examples in a "
     "form that is quicker to read."
 )
-_STEPS_TO_JUDGE, _SECONDS_TO_JUDGE = 4, 0.2
+_MIN_STEPS, _MIN_SECONDS = 4, 0.2  # Before the input is called slow.
 
 
 def is_dataset(original: Original, x: Any) -> bool:
-    """Keras knows distributed datasets only by the names of TensorFlow's own."""
+    """Keras knows distributed datasets only by the names of TensorFlow's own classes."""
     return isinstance(x, DistributedDataset) or original(x)
 
 
 def init_epochs(
     original: Original, epochs: Any, distribute_strategy: Any = None, *args: Any, **kwargs: Any
 ) -> None:
+    """Replaces the constructor of Keras's iterator over an epoch's batches."""
     if not isinstance(extended := getattr(distribute_strategy, "extended", None), Extended):
         original(epochs, distribute_strategy, *args, **kwargs)
         return
     compat.start_epochs(epochs, distribute_strategy, *args, **kwargs)
     setting, adapter = extended.input, epochs.data_adapter
-    source: Any = _arrays(adapter, setting) if setting.divide else None
-    if compat.arrays_of(adapter) is not None:  # Keras's pipeline for other arrays has no work.
-        setting = setting._replace(is_users=False)
-    if hasattr(adapter, "py_dataset") and setting.comm.size > 1 and setting.divide:
+    is_arrays, is_sequence = compat.arrays_of(adapter) is not None, hasattr(adapter, "py_dataset")
+    data: Any = _divided_arrays(adapter, setting) if setting.divide else None
+    if is_sequence and setting.comm.size > 1 and setting.divide:
         if setting.divide is True and compat.can_shard(adapter):
-            epochs.data_adapter = _ByTurns(adapter, setting)
-            source = epochs.data_adapter.turns
+            epochs.data_adapter = _RoundRobinAdapter(adapter, setting)
+            data = epochs.data_adapter.source
         else:
-            distributing.not_divided(setting, _BY_INDEX if compat.can_shard(adapter) else _TOO_OLD)
-            setting = setting._replace(is_users=False)
-    if hasattr(adapter, "py_dataset") and adapter.shuffle and not compat.can_shard(adapter):
+            why = _MAY_KEEP_STATE if compat.can_shard(adapter) else _KERAS_TOO_OLD
+            distributing.report_undivided(setting, why)
+    if is_sequence and adapter.shuffle and not compat.can_shard(adapter):
         randomness.take_chiefs_python_state(setting.comm)  # An older Keras shuffles with that.
-    if source is None:
-        source = adapter.get_tf_dataset()
-        if hasattr(adapter, "py_dataset") or hasattr(adapter, "generator"):
-            source = distributing.from_python(source, setting)
-        elif not isinstance(source, tf.distribute.DistributedDataset):
-            source = distributing.from_global(source, setting)
-        compat.count_batches_of(epochs, source)
-    is_by_index = hasattr(adapter, "py_dataset") or compat.arrays_of(adapter) is not None
-    compat.read_from(epochs, Passes(epochs, source, is_by_index))
+    if data is None:
+        data = adapter.get_tf_dataset()
+        if is_arrays or is_sequence:  # Keras's own pipeline has no work to divide.
+            setting = setting._replace(is_users=False)
+        if is_sequence or hasattr(adapter, "generator"):
+            data = distributing.from_python(data, setting)
+        elif not isinstance(data, tf.distribute.DistributedDataset):
+            data = distributing.from_global(data, setting)
+        compat.count_batches_of(epochs, data)
+    compat.read_from(epochs, Passes(epochs, adapter, data, is_by_index=is_arrays or is_sequence))
 
 
-def _arrays(adapter: Any, setting: Setting) -> DividedArrays | None:
-    """If the input is nothing but NumPy's arrays of numbers."""
+def _divided_arrays(adapter: Any, setting: Setting) -> DividedArrays | None:
+    """Returns None unless the input is nothing but NumPy arrays of numbers, with some rows."""
     given = keras.tree.lists_to_tuples(compat.arrays_of(adapter))
-    leaves = tf.nest.flatten(given)
-    arrays = [leaf for leaf in leaves if leaf is not None]
-    if not arrays or not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in arrays):
+    arrays = [leaf for leaf in tf.nest.flatten(given) if leaf is not None]
+    are_numbers = all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in arrays)
+    if not (arrays and are_numbers and len(arrays[0])):
         return None
-    if not len(arrays[0]):
-        return None
-    columns = [
-        None if x is None else Column(x, keras.config.floatx() if x.dtype.kind == "f" else x.dtype)
-        for x in leaves
-    ]
-    return DividedArrays(given, columns, compat.row_numbers(adapter, len(arrays[0])), setting)
+    order = compat.row_numbers(adapter, len(arrays[0]))
+    return DividedArrays(given, keras.config.floatx(), order, setting)
 
 
-class _ByTurns:
-    """Stands in for Keras's adapter of a `PyDataset`, which now loads every Nth batch."""
+class _RoundRobinAdapter:
+    """Wraps Keras's adapter of a `PyDataset`, and has that load only every Nth batch."""
 
     def __init__(self, adapter: Any, setting: Setting) -> None:
-        self.adapter, self.on_epoch_end = adapter, adapter.on_epoch_end
+        self.adapter = adapter
         if self.num_batches == 0:
             raise ValueError("The PyDataset has length 0")
         first = compat.first_batch(adapter)
         compat.shard(adapter, setting.comm.rank, setting.comm.size, first)
         own = distributing.without_optionals(adapter.get_tf_dataset())
-        self.turns = Turns(own, lambda: adapter.py_dataset.num_batches, setting)
-        self.turns.require_same_order(adapter.py_dataset)
-        self.turns.require_same_first(lambda: compat.first_batch(adapter), first)
+        self.source = DividedSequence(adapter.py_dataset, own, setting)
+        self.source.require_same_order()
+        self.source.require_same_first(first, lambda: compat.first_batch(adapter))
 
     @property
     def num_batches(self) -> Any:
@@ -102,26 +99,30 @@ class _ByTurns:
 
     def on_epoch_begin(self) -> None:
         self.adapter.on_epoch_begin()
-        self.turns.require_same_order(self.adapter.py_dataset)
+        self.source.require_same_order()
+
+    def on_epoch_end(self) -> None:
+        self.adapter.on_epoch_end()
 
 
 class Pace:
-    """Says so once if the steps of `fit` wait long for their input."""
+    """Warns, once for each worker, if the steps of `fit` wait long for their input."""
 
     def __init__(self, extended: Extended) -> None:
-        self._extended = extended
+        self._clock, self._rank = extended.input_clock, extended.group_of_workers.rank
         self._last: tuple[Any, float, float] = None, 0.0, 0.0
         self._steps, self._seconds, self._waited = 0, 0.0, 0.0
 
-    def note_step(self, source: Any) -> None:
+    def note_step(self, iterator: Any) -> None:
         """The first step of a pass does not count: it traces, and fills buffers."""
-        its_source, ended, waited = self._last
-        self._last = source, time.perf_counter(), self._extended.input_clock.eager_seconds
-        if its_source != source:
+        last_iterator, ended, waited = self._last
+        self._last = iterator, time.perf_counter(), self._clock.eager_seconds
+        if last_iterator != iterator or self._clock.was_reported:
             return
         self._steps += 1
         self._seconds += self._last[1] - ended
         self._waited += self._last[2] - waited
-        is_known = self._steps >= _STEPS_TO_JUDGE and self._seconds >= _SECONDS_TO_JUDGE
+        is_known = self._steps >= _MIN_STEPS and self._seconds >= _MIN_SECONDS
         if is_known and self._waited > self._seconds / 3:
-            self._extended.warn_once(_SLOW)
+            self._clock.was_reported = True
+            log.warning(_SLOW.format(self._rank))

@@ -1,4 +1,4 @@
-"""Lets a `PyDataset` that draws random numbers go on from a backup, without reading old epochs."""
+"""Lets a `PyDataset` that draws random numbers resume from a backup, without reading old epochs."""
 
 import contextlib
 import functools
@@ -10,42 +10,40 @@ import numpy as np
 
 from tf_crossdev._util.tensors import checksums
 
-States = dict[str, Any]  # By a generator's name.
+RandomStates = dict[str, Any]  # By a random generator's name.
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 _GLOBAL = {"random.": random, "numpy.random.": np.random}
 
 
 class EpochHooks:
-    """Records the states of the global generators, and of the dataset's own, at each hook.
+    """Records the states of the global random generators, and the dataset's own, at each hook.
 
     Nothing is being read at those times. A resumed run calls the hooks again in the same states.
     """
 
     def __init__(self, adapter: Any, dataset: Any) -> None:
         self._adapter, self._dataset = adapter, dataset
-        self._calls: list[tuple[str, States | None]] = []  # None if they have not changed.
-        self._recorded: list[tuple[str, States | None]] = []
-        self._start = _digest(self._states())
-        self._latest: States = {}  # After the latest hook.
+        self._calls: list[tuple[str, RandomStates | None]] = []  # None if they have not changed.
+        self._recorded: list[tuple[str, RandomStates | None]] = []
+        self._start = _checksum(self._states())
+        self._latest: RandomStates = {}  # After the latest hook.
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        own = vars(self._adapter)
-        before = {name: own[name] for name in _HOOKS if name in own}
         for name in _HOOKS:
-            own[name] = functools.partial(self._call, name, getattr(self._adapter, name))
+            hook = getattr(self._adapter, name)
+            setattr(self._adapter, name, functools.partial(self._call, name, hook))
         try:
             yield
         finally:
             for name in _HOOKS:
-                del own[name]
-            own.update(before)
+                delattr(self._adapter, name)
 
     def record(self) -> dict[str, Any]:
         return {"start": self._start, "calls": list(self._calls), "now": self._states()}
 
     def follow(self, record: dict[str, Any]) -> bool:
-        """Returns whether this worker is seeded as the recorded one was. If not, it is left so."""
+        """Has the hooks use the recorded states, if the seeds are as then. Returns whether so."""
         self._recorded = record["calls"] if record["start"] == self._start else []
         return bool(self._recorded)
 
@@ -61,10 +59,10 @@ class EpochHooks:
         self.set_states(record["now"] | ({} if sets_global else kept))
 
     def undo_draws(self) -> None:
-        """Takes back those since the latest hook, which a run that is followed did not make."""
+        """Undoes the random draws since the latest hook, which the recorded run did not make."""
         self.set_states(self._latest)
 
-    def set_states(self, states: States) -> None:
+    def set_states(self, states: RandomStates) -> None:
         for name, generator in self._generators().items():
             if (state := states.get(name)) is None:
                 continue
@@ -79,7 +77,7 @@ class EpochHooks:
         for _, states in self._recorded[len(self._calls) :][:1]:
             self.set_states(states or {})
         states = self._states()
-        self._calls.append((name, None if _digest(states) == _digest(self._latest) else states))
+        self._calls.append((name, None if _checksum(states) == _checksum(self._latest) else states))
         hook()
         self._latest = self._states()
 
@@ -91,7 +89,7 @@ class EpochHooks:
             if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
         }
 
-    def _states(self) -> States:
+    def _states(self) -> RandomStates:
         return {name: _state_of(generator) for name, generator in self._generators().items()}
 
 
@@ -104,6 +102,6 @@ def _state_of(generator: Any) -> Any:
     return version, np.array(words, np.uint32), gaussian
 
 
-def _digest(states: States) -> int:
+def _checksum(states: RandomStates) -> int:
     with np.printoptions(threshold=10_000):
         return checksums.of_bytes(repr(states).encode())

@@ -11,7 +11,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.compiler.graphs import effects
-from tf_crossdev.data.batches import describe_rows
+from tf_crossdev.data.errors import describe_unequal_rows
 from tf_crossdev.data.feeds import Feed, joined, lend_rows, uncut
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
@@ -72,13 +72,14 @@ class Runner:
 
     def _call_for(self, feed: Feed) -> _Call:
         leaves = tf.nest.flatten(feed.batches)
-        likeness = feed.source, feed.total, feed.all_have_rows, feed.is_cut, rows.signature(leaves)
+        likeness = feed[1:], rows.signature(leaves)
         if self._latest is None or self._latest[0] != likeness:
             cast, given, sizes = self._prepare(feed, eager=False)
             leaves = tf.nest.flatten(given)
             key = id(cast.plan), cast.idle, cast.is_cut, rows.paths_of(given)
             if (key, shapes := rows.signature(leaves)) not in self._traces:
                 self._traces[key, shapes] = self._trace(key, cast, given, sizes)
+                sizes = self._sizes_for(feed, eager=False)  # The trace may have built the losses.
             is_as_it_came = given is feed.batches
             self._latest = likeness if is_as_it_came else None, self._traces[key, shapes], sizes
         _, trace, sizes = self._latest
@@ -94,10 +95,10 @@ class Runner:
             given = [loan if is_idle else own for is_idle, own in zip(idle, given, strict=True)]
         if plan.whole_batch and not (feed.is_global or self._lone):
             given, idle = [joined(self._comm, given, idle)], (False,) * self._devices
-        if plan.whole_batch and feed.is_cut:
+        if plan.whole_batch and feed.is_sliced:
             given = [uncut(self._comm, feed)]
         return (
-            _Cast(plan, idle, feed.is_cut and not plan.whole_batch),
+            _Cast(plan, idle, feed.is_sliced and not plan.whole_batch),
             given,
             self._sizes_for(feed, eager),
         )
@@ -109,7 +110,7 @@ class Runner:
             return self._undivided
         is_divided = kind not in self._plans or not self._plans[kind].whole_batch
         if is_divided and feed.is_global and not rows.rows_agree(feed.batches[0]):
-            why = describe_rows(feed.batches[0]).numpy().decode()
+            why = describe_unequal_rows(feed.batches[0]).numpy().decode()
             self._plans[kind] = survey.undivided(self._model, self._method, why)
         if not (feed.all_have_rows or (feed.total and not feed.is_global)):
             return self._undivided  # No replica runs the user's code on no rows.
@@ -120,10 +121,11 @@ class Runner:
     def _sizes_for(self, feed: Feed, eager: bool) -> tf.Tensor:
         """Keras weighs an output's loss by the batch's size only where its trace knows that."""
         self._first_total = self._first_total or feed.total
-        is_known, source = feed.total == self._first_total, feed.source()
-        is_by_spec = self._model.steps_per_execution > 1 or not compat.traces_for_first_batch()
-        if is_by_spec and source and source.reader.spec is not None:
-            is_known = rows.has_fixed_rows(source.reader.spec)
+        is_known, iterator = feed.total == self._first_total, feed.iterator()
+        spec = iterator and iterator.source.spec
+        if spec is not None and compat.output_loss_trackers(self._model):  # Of several outputs.
+            is_by_spec = self._model.steps_per_execution > 1 or not compat.traces_for_first_batch()
+            is_known = rows.has_fixed_rows(spec) if is_by_spec else is_known
         key = feed.total, feed.total if eager or is_known else 1
         if key not in self._sizes:
             self._sizes[key] = tf.constant(key, tf.float64)

@@ -12,13 +12,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev.cluster.cores import usable
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.data.functions import Function
 from tf_crossdev.data.stages import Stage
+from tf_crossdev.data.tf_data.stage_functions import StageFunction
 
 _THREADS_FOR_EACH_INPUT = 3  # By TensorFlow's estimate, if it is to tune the parallel calls.
-_MOST_CPUS = 8192
+_MAX_CPUS = 8192
 
 
 def default_cycle_length(cores: int, parallel_calls: int | None) -> int:
@@ -27,50 +28,46 @@ def default_cycle_length(cores: int, parallel_calls: int | None) -> int:
     return min(cores, parallel_calls or cores)
 
 
-def own_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def unpinned_cores() -> int:
-    """Counts those of the host, or of the container. A thread asks for all, and then ends."""
+    """Returns the cores of the host or container. A short-lived thread asks for all of them."""
 
     def count() -> int:
         if sys.platform == "linux":
-            os.sched_setaffinity(0, range(_MOST_CPUS))
-        return own_cores()
+            os.sched_setaffinity(0, range(_MAX_CPUS))
+        return len(usable())
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(count).result()
 
 
-def set_cycle_lengths(top: Stage, comm: Communicator, earlier: Any) -> int:
-    """Returns the number of cores that they stand for. `earlier` is a recorded `order()`."""
-    everyones = any_tensor.share(comm, (own_cores(), unpinned_cores()), "the number of cores")
-    pinned, cores = everyones[0]
-    if earlier:  # A run that has recorded none went by the cores of a worker.
-        cores = earlier.get("cores", pinned)
+def set_cycle_lengths(top: Stage, comm: Communicator, saved: Any) -> int:
+    """Marks the stages, and returns the number of cores used. `saved` is an earlier `order()`."""
+    by_rank = any_tensor.share(comm, (len(usable()), unpinned_cores()), "a dataset's cycle lengths")
+    pinned, cores = by_rank[0]
+    if saved:  # A run that did not save the number used the cores of a worker.
+        cores = saved.get("cores", pinned)
 
     def is_wrong(calls: int | None) -> bool:
         wanted = default_cycle_length(cores, calls)
-        return any(default_cycle_length(own, calls) != wanted for own, _ in everyones)
+        return any(default_cycle_length(own, calls) != wanted for own, _ in by_rank)
 
     for stage in top.walk():
         if stage.lacks_cycle_length and is_wrong(stage.parallel_calls):
             stage.cores = cores
             stage.cycle_length = default_cycle_length(cores, stage.parallel_calls)
         for function in stage.functions:
-            nested = list(_lacking_in(function))
+            nested = list(_default_interleaves(function))
             if any(is_wrong(_value(calls)) for _, calls in nested):
                 stage.cores = cores
                 for length, calls in nested:
                     _assign(length, default_cycle_length(cores, _value(calls)))
                     if (_value(calls) or 0) > cores:
                         _assign(calls, cores)
-                function.use_changes(f"_on_{cores}_cores")
+                function.apply_edits(f"_on_{cores}_cores")
     return int(cores)
 
 
-def _lacking_in(function: Function) -> Iterator[tuple[Any, Any]]:
+def _default_interleaves(function: StageFunction) -> Iterator[tuple[Any, Any]]:
     """Yields the constants for the length and the parallel calls of each such interleave."""
     for node, inputs in function.constant_inputs("InterleaveDataset|ParallelInterleaveDatasetV4"):
         is_parallel = node.op.startswith("Parallel")

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tests import workers
 from tests.data import files
-from tests.data.test_pipelines import passes, put_together
-from tf_crossdev.data import records
+from tests.data.divided.test_pipelines import passes, put_together
+from tf_crossdev.data.tf_data import tfrecords
 
 RECORD = 16 + 40  # Bytes in the file.
 
@@ -33,7 +33,7 @@ def flipped(contents, place):
 
 def test_a_file_that_is_cut_or_changed_anywhere_is_read_as_tensorflow_reads_it(tmp_path):
     contents = write_six(path := tmp_path / "records")
-    ours = records.places_in(tf.constant(str(path))).map(records.fetch)
+    ours = tfrecords.locations_in(tf.constant(str(path))).map(tfrecords.fetch)
 
     @hypothesis.settings(max_examples=30)
     @hypothesis.given(st.integers(0, len(contents) - 1), st.booleans())

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_crossdev.data.rowwise import treats_rows_apart
 from tf_crossdev.data.stages import Stage
+from tf_crossdev.data.tf_data.rowwise import is_rowwise
 
 X = np.random.default_rng(0).normal(size=(4, 4, 4)).astype("float32")
-APART = {
+ROWWISE = {
     "arithmetic": lambda x: tf.tanh(x / 255 - [[1.0, 2, 3, 4]]),
     "a row's mean": lambda x: x - tf.reduce_mean(x, [1, -1], keepdims=True),
     "slices": lambda x: (x[:, 1:], x[..., 0], x[:, None]),
@@ -14,7 +14,7 @@ APART = {
     "joined": lambda x: tf.concat([x, tf.stack([x[:, 0]] * 2, 1)], 1),
     "classes": lambda x: tf.gather([1.0, 2, 3, 4], tf.argmax(tf.squeeze(x[:, :1], 1), -1)),
 }
-TOGETHER = {
+MIXING = {
     "the batch's mean": lambda x: x - tf.reduce_mean(x, -3),
     "a constant for each row": lambda x: x + np.arange(4, dtype="float32")[:, None, None],
     "rows against columns": lambda x: x[:, 0] + x[:, 0, 0],
@@ -31,17 +31,17 @@ TOGETHER = {
 
 def is_proved(function):
     dataset = tf.data.Dataset.from_tensor_slices(X).batch(4).map(function)
-    return treats_rows_apart(Stage(dataset).functions[0])
+    return is_rowwise(Stage(dataset).functions[0])
 
 
-@pytest.mark.parametrize("name", APART)
-def test_common_functions_of_rows_are_proved(name):
-    whole, part = (tf.nest.flatten(APART[name](tf.constant(x))) for x in (X, X[1:3]))
+@pytest.mark.parametrize("name", ROWWISE)
+def test_common_rowwise_functions_are_proved_rowwise(name):
+    whole, part = (tf.nest.flatten(ROWWISE[name](tf.constant(x))) for x in (X, X[1:3]))
     for everything, some in zip(whole, part, strict=True):
         np.testing.assert_allclose(everything[1:3], some, 1e-6)
-    assert is_proved(APART[name])
+    assert is_proved(ROWWISE[name])
 
 
-@pytest.mark.parametrize("name", TOGETHER)
-def test_functions_that_mix_rows_are_not(name):
-    assert not is_proved(TOGETHER[name])
+@pytest.mark.parametrize("name", MIXING)
+def test_functions_that_mix_rows_are_not_proved_rowwise(name):
+    assert not is_proved(MIXING[name])

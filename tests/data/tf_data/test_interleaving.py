@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from tests import workers
 from tests.data import files
-from tests.data.test_pipelines import passes, put_together
+from tests.data.divided.test_pipelines import passes, put_together
 from tests.marks import exhaustive
-from tf_crossdev.data import interleaving
+from tf_crossdev.cluster.cores import usable
+from tf_crossdev.data.tf_data import interleaving
 
 Dataset, AUTOTUNE = tf.data.Dataset, tf.data.AUTOTUNE
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not 1 < interleaving.own_cores() == interleaving.unpinned_cores(),
+    sys.platform != "linux" or not 1 < len(usable()) == interleaving.unpinned_cores(),
     reason="needs several cores, and not to be pinned itself",
 )
 
@@ -42,13 +43,13 @@ def pinned(rank):
         allow(cores)
 
 
-def on_pinned_workers(function, count=2):
+def on_pinned_workers(function):
     def work(strategy):
         with pinned(strategy.rank):
             tf.random.set_seed(1)
             return function(strategy)
 
-    return workers.run_strategy(work, count)
+    return workers.run_strategy(work, 2)
 
 
 @pytest.mark.parametrize("calls", [None, AUTOTUNE, 2])
@@ -56,7 +57,7 @@ def test_the_default_length_of_a_cycle_is_tensorflows(calls):
     numbers = Dataset.range(9999).interleave(
         lambda x: Dataset.from_tensors(x).repeat(), num_parallel_calls=calls
     )
-    cores = interleaving.own_cores()
+    cores = len(usable())
     length = [int(x) for x in numbers.take(cores + 1)].index(0, 1)
     assert interleaving.default_cycle_length(cores, calls) == length
 
@@ -95,7 +96,7 @@ def test_pinning_does_not_change_the_batches(name, tmp_path_factory):
     assert put_together(on_pinned_workers(work)) == expected
 
 
-def test_a_record_restores_the_order_of_the_host_that_it_was_made_on(tmp_path):
+def test_a_saved_order_restores_the_cycle_length_of_the_host_that_saved_it(tmp_path):
     names = [str(tmp_path / str(i)) for i in range(5)]
     for i, name in enumerate(names):
         files.write_records(name, [b"%d %d" % (i, k) for k in range(3)])
@@ -108,17 +109,17 @@ def test_a_record_restores_the_order_of_the_host_that_it_was_made_on(tmp_path):
         order, found = dataset.order(), []
         without_cores = {key: order[key] for key in ("seeds", "tokens", "listing")}
         for record in (order | {"cores": 8}, without_cores):
-            dataset.follow(record)
+            dataset.restore_order(record)
             found.append(passes(dataset, 1))
         return order["cores"], *found
 
-    cores, on_eight, as_pinned = zip(*on_pinned_workers(work, 3), strict=True)
-    assert cores == (interleaving.own_cores(),) * 3
+    cores, on_eight, as_pinned = zip(*on_pinned_workers(work), strict=True)
+    assert cores == (len(usable()),) * 2
     assert put_together(on_eight) == passes(make(3), 1)
     assert put_together(as_pinned) == passes(make(1), 1)
 
 
-def test_what_cannot_be_given_a_length_is_refused():
+def test_a_pipeline_that_cannot_be_given_a_cycle_length_is_refused():
     def work(strategy):
         fused = tf.data.experimental.map_and_batch(tf.negative, 4)
         return workers.error_of(strategy.experimental_distribute_dataset, mixed().apply(fused))

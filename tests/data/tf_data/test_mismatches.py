@@ -1,4 +1,4 @@
-"""Workers whose data is the same, differs by chance, or really differs."""
+"""Workers whose data is the same, differs through a random stage, or really differs."""
 
 import contextlib
 import itertools
@@ -11,13 +11,13 @@ import pytest
 import tensorflow as tf
 
 from tests import workers
-from tests.data.test_pipelines import passes, put_together
+from tests.data.divided.test_pipelines import passes, put_together
 from tests.keras.loop.test_input import Batches
 from tests.keras.parity import assert_equals_one_process, assert_identical, data, network, trained
 from tf_crossdev.data import arrays
 
 Dataset = tf.data.Dataset
-WAYS_OUT = "seed", "distribute_datasets_from_function", "divide_input=False"
+REMEDIES = "seed", "distribute_datasets_from_function", "divide_input=False"
 
 
 def compiled(scope):
@@ -41,8 +41,8 @@ def read(strategy, dataset, count=1, traced=False):
     return passes(strategy.experimental_distribute_dataset(dataset), count, traced)
 
 
-def names_the_ways_out(error):
-    return error[0] == "MismatchError" and all(way in error[1] for way in WAYS_OUT)
+def names_the_remedies(error):
+    return error[0] == "MismatchError" and all(way in error[1] for way in REMEDIES)
 
 
 def test_the_same_data_is_used_once_with_autosharding_off():
@@ -69,7 +69,7 @@ def test_with_autosharding_off_only_sources_that_hold_other_examples_are_a_worke
         assert batches == [[[b"%d" % rank]]] * 2 and kinds == ["MismatchError"] * 3
 
 
-def test_python_data_that_differs_by_worker_is_refused_unless_the_chiefs_is_asked_for():
+def test_python_data_that_differs_by_worker_is_refused_unless_divide_input_is_false():
     def fits(strategy):
         x, y = data(8, seed=strategy.rank)
         keras.utils.set_random_seed(1)
@@ -79,7 +79,7 @@ def test_python_data_that_differs_by_worker_is_refused_unless_the_chiefs_is_aske
         yield lambda: model.train_on_batch(x, y)
 
     for errors in workers.run_strategy(lambda s: [*map(workers.error_of, fits(s))], 2):
-        assert all(map(names_the_ways_out, errors)), errors
+        assert all(map(names_the_remedies, errors)), errors
 
     def script(scope):
         with scope():
@@ -105,7 +105,7 @@ def test_a_shuffle_does_not_hide_data_that_differs_by_worker(tmp_path):
         return [workers.error_of(read, strategy, x.shuffle(4).batch(2)) for x in sources]
 
     for errors in workers.run_strategy(work, 2):
-        assert all(map(names_the_ways_out, errors)), errors
+        assert all(map(names_the_remedies, errors)), errors
 
 
 def test_what_has_no_rows_to_divide_is_refused():
@@ -116,10 +116,10 @@ def test_what_has_no_rows_to_divide_is_refused():
         assert kind == "TypeError" and "cannot be divided" in message
 
 
-def test_a_graph_names_the_ways_out_too():
+def test_a_graph_names_the_remedies_too():
     def work(strategy):
         dataset = generated(range(strategy.rank, 8, 2)).shuffle(4).batch(2)
-        with pytest.raises(Exception, match=".*".join(WAYS_OUT)):
+        with pytest.raises(Exception, match=".*".join(REMEDIES)):
             read(strategy, dataset, traced=True)
         return type(strategy.extended.comm.failure()).__name__
 
@@ -239,7 +239,7 @@ def overwritten_after_an_epoch(scope):
 def test_a_change_to_an_array_during_a_loop_is_not_seen_or_for_a_large_one_is_an_error():
     def work(strategy):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(arrays, "_MOST_BYTES_TO_COPY", 0)
+            patch.setattr(arrays, "_MAX_BYTES_TO_COPY", 0)
             return workers.error_of(overwritten_after_an_epoch, strategy.scope)
 
     assert_equals_one_process(overwritten_after_an_epoch, (2, 1))

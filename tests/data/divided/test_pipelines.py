@@ -15,7 +15,7 @@ from tests import workers
 from tests.data import files
 from tests.keras.parity import assert_identical
 from tests.marks import exhaustive
-from tf_crossdev.data.pipelines import PipelineReader
+from tf_crossdev.data.sources import DividedSource
 
 Dataset = tf.data.Dataset
 
@@ -46,8 +46,8 @@ def put_together(shares):
     ]
 
 
-def distributed(make, traced=False, seed=lambda rank: 1, count=2, **options):
-    """The global batches, how they were made, and the log."""
+def distributed(make, traced=False, seed=lambda rank: 1, count=2, size=2, **options):
+    """Returns the global batches of `count` passes on `size` workers, how, and worker 0's log."""
 
     def work(strategy):
         keras.utils.set_random_seed(seed(strategy.rank) or 0)
@@ -55,11 +55,12 @@ def distributed(make, traced=False, seed=lambda rank: 1, count=2, **options):
         with workers.logged() as lines:
             dataset = strategy.experimental_distribute_dataset(make(strategy.rank))
             batches = passes(dataset, count, traced)
-        reader = dataset._stream.reader
-        way = ["rows", "turns"][reader.by_turns] if isinstance(reader, PipelineReader) else "whole"
+        source, way = dataset._source, "whole"
+        if isinstance(source, DividedSource):
+            way = "turns" if source.is_round_robin else "rows"
         return batches, way, [line for line in lines if "empty share" not in line]
 
-    shares, ways, logs = zip(*workers.run_strategy(work, 3, **options), strict=True)
+    shares, ways, logs = zip(*workers.run_strategy(work, size, **options), strict=True)
     assert_identical(ways)
     return put_together(shares), ways[0], logs[0]
 
@@ -71,7 +72,8 @@ def assert_same_batches(make, **options):
     return way, lines
 
 
-def parsed(count=14):
+def parsed(count=13):
+    """In batches of 3 or 4, the last has too few rows for two workers."""
     return Dataset.from_tensor_slices([str(i) for i in range(count)]).map(number)
 
 
@@ -100,7 +102,7 @@ def sparse(x):
 
 def split_once():
     shuffled = parsed().shuffle(14, reshuffle_each_iteration=False)
-    return shuffled.skip(3).batch(4)
+    return shuffled.skip(3).batch(3)
 
 
 def ragged_source():
@@ -111,70 +113,70 @@ def ragged_source():
 
 
 PIPELINES = {
-    "a lookup table": (lambda: looked_up(parsed()).batch(4), "rows", None),
+    "a lookup table": (lambda: looked_up(parsed()).batch(3), "rows", None),
     "a fixed shuffle": (split_once, "rows", None),
     "a ragged source": (ragged_source, "rows", None),
     "ragged rows": (
-        lambda: parsed().map(lambda x: tf.ragged.range([x % 3, x % 2])).batch(4),
+        lambda: parsed().map(lambda x: tf.ragged.range([x % 3, x % 2])).batch(3),
         "rows",
         None,
     ),
     "a zip of batches": (
-        lambda: Dataset.zip(parsed().batch(4), Dataset.range(99).batch(4).take(3)),
+        lambda: Dataset.zip(parsed().batch(3), Dataset.range(99).batch(3).take(3)),
         "rows",
         None,
     ),
     "a map of batches by rows": (
-        lambda: parsed().batch(4).map(lambda x: tf.one_hot(x, 3)[:, 1:] * 2),
+        lambda: parsed().batch(3).map(lambda x: tf.one_hot(x, 3)[:, 1:] * 2),
         "rows",
         None,
     ),
     "a map after a filter": (
-        lambda: Dataset.range(20).filter(lambda x: x % 3 > 0).map(lambda x: -x).batch(4, True),
+        lambda: Dataset.range(20).filter(lambda x: x % 3 > 0).map(lambda x: -x).batch(3, True),
         "rows",
         None,
     ),
-    "a filter": (lambda: parsed().filter(lambda x: x % 3 > 0).batch(4), "whole", "filter needs"),
-    "a counter": (lambda: counting(parsed()).batch(4), "whole", "map(<lambda>) uses a variable"),
-    "a cache": (lambda: parsed().cache().shuffle(5).batch(4), "whole", "cache needs"),
+    "a filter": (lambda: parsed().filter(lambda x: x % 3 > 0).batch(3), "whole", "filter needs"),
+    "a counter": (lambda: counting(parsed()).batch(3), "whole", "map(<lambda>) uses a variable"),
+    "a cache": (lambda: parsed().cache().shuffle(5).batch(3), "whole", "cache needs"),
     "a map after a cache": (
-        lambda: parsed().cache().map(lambda x: -x).batch(4),
+        lambda: parsed().cache().map(lambda x: -x).batch(3),
         "rows",
         "cache needs",
     ),
     "ignored errors": (
-        lambda: parsed().map(checked).ignore_errors().batch(4),
+        lambda: parsed().map(checked).ignore_errors().batch(3),
         "whole",
         "ignore_errors needs",
     ),
     "noise": (
-        lambda: parsed().map(lambda x: tf.random.normal([2])).batch(4),
+        lambda: parsed().map(lambda x: tf.random.normal([2])).batch(3),
         "whole",
         "draws random",
     ),
     "Python": (
         lambda: (
-            parsed().map(lambda x: tf.numpy_function(np.negative, [x], tf.int64, False)).batch(4)
+            parsed().map(lambda x: tf.numpy_function(np.negative, [x], tf.int64, False)).batch(3)
         ),
         "whole",
         "calls Python",
     ),
     "a map of the whole batch": (
-        lambda: parsed().batch(4, True).map(lambda x: x - tf.reduce_min(x)),
+        lambda: parsed().batch(3, True).map(lambda x: x - tf.reduce_min(x)),
         "turns",
         "map(<lambda>) needs the whole batch",
     ),
     "a cheap map of the whole batch": (
-        lambda: Dataset.range(9).batch(4).map(tf.cumsum),
+        lambda: Dataset.range(9).batch(3).map(tf.cumsum),
         "whole",
         "map(cumsum) needs the whole batch",
     ),
     "padding": (
-        lambda: parsed().map(lambda x: tf.range(x % 5)).padded_batch(4),
+        lambda: parsed().map(lambda x: tf.range(x % 5)).padded_batch(3),
         "turns",
         "padded_batch needs",
     ),
-    "sparse rows": (lambda: parsed().map(sparse).batch(4), "turns", "batch needs"),
+    "sparse rows": (lambda: parsed().map(sparse).batch(3), "turns", "batch needs"),
     "a map that makes batches": (
         lambda: parsed(4).map(lambda x: tf.range(x + 2)),
         "turns",
@@ -191,6 +193,7 @@ PIPELINES = {
         "map(<lambda>)",
     ),
 }
+ON_THREE_WORKERS = ("a lookup table", "a map of the whole batch")
 ALSO_TRACED = ("a fixed shuffle", "padding", "ragged rows", "sparse rows", "a filter")
 
 
@@ -203,9 +206,9 @@ ALSO_TRACED = ("a fixed shuffle", "padding", "ragged rows", "sparse rows", "a fi
         *(exhaustive(x, True) for x in ALSO_TRACED[2:]),
     ],
 )
-def test_batches_are_those_of_one_process_and_one_line_names_what_stands_in_the_way(name, traced):
+def test_batches_are_those_of_one_process_and_one_warning_names_any_obstacle(name, traced):
     make, expected, text = PIPELINES[name]
-    way, lines = assert_same_batches(make, traced=traced)
+    way, lines = assert_same_batches(make, traced=traced, size=2 + (name in ON_THREE_WORKERS))
     assert way == expected
     assert [text in line for line in lines] == [True] * bool(text), lines
 
@@ -271,7 +274,7 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reader", [exhaustive(x) if x == "in parallel" else x for x in READERS])
 def test_records_of_uneven_files_come_in_the_order_of_one_process(reader, tmp_path):
     names = []
     for i, count in enumerate([5, 0, 1100, 2, 7]):
@@ -288,7 +291,7 @@ def test_records_of_uneven_files_come_in_the_order_of_one_process(reader, tmp_pa
 
 def test_an_unseeded_shuffle_needs_no_sending_and_changes_with_every_pass():
     for make in (
-        lambda _: parsed().shuffle(14).batch(14),
+        lambda _: parsed(14).shuffle(14).batch(14),
         lambda _: Dataset.range(14).shuffle(14).batch(14),
     ):
         ([first], [second]), _, lines = distributed(make, seed=lambda _: None)
@@ -331,8 +334,8 @@ def test_a_map_that_differs_between_workers_is_not_divided():
     assert "has other constants" in lines[0]
 
 
-def test_copies_in_other_folders_are_divided_only_on_the_users_word(root, tmp_path):
-    for rank in range(3):
+def test_copies_in_other_folders_are_divided_only_with_divide_input_true(root, tmp_path):
+    for rank in range(2):
         shutil.copytree(root / "images", tmp_path / str(rank) / "images")
 
     def make(rank):
@@ -346,8 +349,8 @@ def test_copies_in_other_folders_are_divided_only_on_the_users_word(root, tmp_pa
     def work(strategy):
         return workers.error_of(strategy.experimental_distribute_dataset, make(strategy.rank))
 
-    shutil.copy(root / "a.tfrecord", files.images_in(tmp_path / "2")[3])
-    for kind, message in workers.run_strategy(work, 3, divide_input=True):
+    shutil.copy(root / "a.tfrecord", files.images_in(tmp_path / "1")[3])
+    for kind, message in workers.run_strategy(work, 2, divide_input=True):
         assert kind == "MismatchError" and "3.png' is not the same on all" in message
 
 
@@ -362,19 +365,19 @@ def test_workers_with_other_files_or_labels_are_told_so(root):
         assert all(kind == "MismatchError" and "different data" in text for kind, text in errors)
 
 
-def test_on_the_users_word_python_is_called_once_for_each_example():
+def test_with_divide_input_true_python_is_called_once_for_each_example():
     def work(strategy):
         calls = []
         noted = lambda x: tf.py_function(lambda y: (calls.append(int(y)), y)[1], [x], tf.int64)  # noqa: E731
         dataset = Dataset.range(12).map(noted).shuffle(12, seed=1).batch(6)
         return passes(strategy.experimental_distribute_dataset(dataset), 1), calls
 
-    shares, calls = zip(*workers.run_strategy(work, 3, divide_input=True), strict=True)
+    shares, calls = zip(*workers.run_strategy(work, 2, divide_input=True), strict=True)
     for batches in (put_together(shares), [[own] for own in calls]):
         assert sorted(np.ravel(batches)) == list(range(12))
 
 
-def test_on_the_users_word_workers_with_one_seed_draw_different_numbers():
+def test_with_divide_input_true_workers_with_one_seed_draw_different_numbers():
     def make(_):
         layer = keras.layers.GaussianNoise(1.0)
 
@@ -384,11 +387,11 @@ def test_on_the_users_word_workers_with_one_seed_draw_different_numbers():
 
         return Dataset.range(9).map(noise).batch(9)
 
-    batches, way, _ = distributed(make, count=1, divide_input=True)
+    batches, way, _ = distributed(make, count=1, size=3, divide_input=True)
     assert way == "rows" and len(np.unique(batches)) == 27
 
 
-def test_what_cannot_be_divided_on_the_users_word_is_an_error():
+def test_what_cannot_be_divided_with_divide_input_true_is_an_error():
     def work(strategy):
         generator = Dataset.from_generator(lambda: [[1, 2]], output_signature=tf.TensorSpec([2]))
         impossible = [PIPELINES["a filter"][0](), PIPELINES["a map after a cache"][0](), generator]

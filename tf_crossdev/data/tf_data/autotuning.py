@@ -10,13 +10,12 @@ stay as they are, or their checkpoints would not fit; `cores.schedule_as_batch` 
 
 import tensorflow as tf
 
-from tf_crossdev.data.setting import Setting
 from tf_crossdev.data.stages import ends_with_prefetch
 
 
-def for_worker(dataset: tf.data.Dataset, setting: Setting) -> tf.data.Dataset:
+def for_worker(dataset: tf.data.Dataset, cpus: int) -> tf.data.Dataset:
     """Returns the dataset to iterate over. It prefetches as it would with an autotuner."""
-    if setting.cpus > 1:
+    if cpus > 1:
         return dataset
     options = tf.data.Options()
     options.autotune.enabled = False

@@ -1,6 +1,7 @@
 """Keras's loops on input that is divided."""
 
 import contextlib
+import logging
 import os
 import re
 import time
@@ -21,6 +22,7 @@ from tests.keras.parity import (
     trained,
 )
 from tests.marks import exhaustive
+from tf_crossdev._util import log
 
 Dataset, LABELS = tf.data.Dataset, np.arange(files.COUNT) % 2
 
@@ -116,7 +118,6 @@ def test_a_worker_reads_under_half_and_training_equals_one_process(make, root):
 
 
 @pytest.mark.parametrize("shape", [(2, 2), exhaustive((2, 1)), exhaustive((3, 1))])
-@pytest.mark.exhaustive
 def test_every_loop_takes_divided_input(shape, root):
     def script(scope):
         model = classifier(scope)
@@ -189,7 +190,6 @@ def test_a_bad_example_stops_all_with_its_error_its_name_and_the_rank(make, tmp_
             assert f"worker 1 could not read its input, at {corrupt!r}:" in damaged[1]
 
 
-@pytest.mark.exhaustive
 def test_a_bad_example_beyond_the_last_step_does_no_harm(root):
     def script(scope):
         names = [*files.images_in(root)[:12], *["missing"] * 6]
@@ -200,7 +200,7 @@ def test_a_bad_example_beyond_the_last_step_does_no_harm(root):
         )
         return trained(model, dataset, callbacks=[stop])
 
-    assert_equals_one_process(script, (3, 1))
+    assert_equals_one_process(script, (2, 1))
 
 
 def resident_bytes(path):
@@ -222,7 +222,7 @@ def test_a_memory_mapped_array_is_not_read_whole(tmp_path):
         assert scope is contextlib.nullcontext or resident_bytes(path) < x.nbytes / 8
         return result
 
-    assert_equals_one_process(script, (3, 1))
+    assert_equals_one_process(script, (2, 1))
 
 
 def test_arrays_of_any_layout_and_type_equal_one_process():
@@ -238,14 +238,14 @@ def test_arrays_of_any_layout_and_type_equal_one_process():
         given = {"x": np.asfortranarray(x, np.float64)[::-1], "flag": x[:, :1] > 0}
         labels, weights = [y.astype(np.float16), (y > 0).astype(np.uint8)], np.abs(x[:, 0])
         return [
-            trained(model, given, labels, sample_weight=weights, batch_size=8, shuffle=shuffle)
+            trained(model, given, labels, sample_weight=weights, batch_size=7, shuffle=shuffle)
             for shuffle in (True, "batch")
         ]
 
-    assert_equals_one_process(script, (3, 1))
+    assert_equals_one_process(script, (2, 1))
 
 
-def test_slow_input_is_counted_and_mentioned_once():
+def test_slow_input_is_counted_and_each_slow_worker_warns_once():
     def slowly():
         for _ in range(8):
             time.sleep(0.05)
@@ -259,6 +259,7 @@ def test_slow_input_is_counted_and_mentioned_once():
             slowly, output_signature=Dataset.from_tensors(data(4)).element_spec
         )
         with workers.logged() as lines:
+            log.logger.setLevel(logging.WARNING)  # Only what the user sees.
             trained(model, dataset)
         waited = strategy.stats()["seconds_in_input"]
         take = tf.function(lambda: next(batches))
@@ -266,6 +267,7 @@ def test_slow_input_is_counted_and_mentioned_once():
         take()
         return lines, waited, strategy.stats()["seconds_in_input"] - waited
 
-    for lines, in_fit, in_a_graph in workers.run_strategy(work, 2):
-        assert sum("waiting for its input" in line for line in lines) == 1
+    for rank, (lines, in_fit, in_a_graph) in enumerate(workers.run_strategy(work, 2)):
+        (warning,) = [line for line in lines if "waiting for its input" in line]
+        assert warning.startswith(f"worker {rank} ")
         assert in_fit > 0.1 and in_a_graph >= 0.05

@@ -1,4 +1,4 @@
-"""Goes through TFRecord files by their records' places, so that only one worker reads each record.
+"""Lists where the records of TFRecord files lie, so that only one worker reads each record.
 
 TensorFlow's reader cannot skip a record. In a file, each is a length of 8 bytes, its checksum of 4,
 the data, and the data's checksum of 4.
@@ -14,74 +14,65 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util import _tf, files
-from tf_crossdev.data.stages import Dataset, Stage
+from tf_crossdev.data.stages import CONTENT_BLIND_STAGES, Dataset, Stage
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
-_PLACES_AT_A_TIME = 1024
-_OF_A_PLAIN_READER = {
+_RECORDS_AT_A_TIME = 1024
+_OPS_OF_A_PLAIN_READER = {
     *("Const", "Identity", "NoOp", "Placeholder", "Reshape"),
     *("FlatMapDataset", "TensorSliceDataset", "TFRecordDataset"),
 }
-_PASS_NAMES_ON = {
-    "tensor_slice",
-    "shuffle",
-    "repeat",
-    "take",
-    "skip",
-    "shard",
-    "prefetch",
-    "options",
-}
+_STAGES_THAT_KEEP_NAMES = {"tensor_slice", "prefetch", *CONTENT_BLIND_STAGES}
 
 
-class Record(NamedTuple):
+class RecordLocation(NamedTuple):
     file: Any
-    place: Any  # The data's offset, length and checksum.
+    span: Any  # The data's offset, length and checksum.
 
 
 def can_seek(stage: Stage) -> bool:
-    """Whether the stage does nothing but read local, uncompressed TFRecord files."""
+    """Returns whether the stage does nothing but read local, uncompressed TFRecord files."""
     if stage.kind not in ("flat_map", "interleave"):
         return False
     (function,), before = stage.functions, stage.inputs[0].walk()
-    if not ("TFRecordDataset" in function.kinds and function.kinds <= _OF_A_PLAIN_READER):
+    if not ("TFRecordDataset" in function.op_types and function.op_types <= _OPS_OF_A_PLAIN_READER):
         return False
-    constants = [tf.make_ndarray(n.attr["value"].tensor) for n in function.nodes if n.op == "Const"]
+    constants = map(tf.make_ndarray, function.constants)
     names = [x for one in before for x in one.source_tensors() if x.dtype == tf.string]
     return (
-        function.takes == tf.TensorSpec([], tf.string)
+        function.input_spec == tf.TensorSpec([], tf.string)
         and not function.trace.captured_inputs
         and all(x.size == 1 and (x.dtype != object or not x.item()) for x in constants)
-        and all(one.kind in _PASS_NAMES_ON for one in before)
+        and all(one.kind in _STAGES_THAT_KEEP_NAMES for one in before)
         and not any(tf.reduce_any(tf.strings.regex_full_match(x, r"\w+://.*")) for x in names)
     )
 
 
-def places_in(file: tf.Tensor) -> Dataset:
+def locations_in(file: tf.Tensor) -> Dataset:
     def step(offset: tf.Tensor, _: Any) -> tuple[tf.Tensor, tf.Tensor]:
         found = tf.numpy_function(_find, [file, offset], [tf.int64, tf.int64, tf.string])
-        following, places, error = map(tf.ensure_shape, found, [[], [None, 3], []])
-        is_stuck = (tf.size(places) == 0) & ((following >= 0) | (error != ""))
-        with tf.control_dependencies([_report(is_stuck, file, error)]):
-            return following, tf.identity(places)
+        following, spans, error = map(tf.ensure_shape, found, [[], [None, 3], []])
+        is_stuck = (tf.size(spans) == 0) & ((following >= 0) | (error != ""))
+        with tf.control_dependencies([_raise_if(is_stuck, file, error)]):
+            return following, tf.identity(spans)
 
     runs = Dataset.from_tensors(0).repeat().scan(tf.constant(0, tf.int64), _tf.unconverted(step))
-    runs = runs.take_while(_tf.unconverted(lambda places: tf.size(places) > 0))
-    return runs.unbatch().map(_tf.unconverted(lambda place: Record(file, place)))
+    runs = runs.take_while(_tf.unconverted(lambda spans: tf.size(spans) > 0))
+    return runs.unbatch().map(_tf.unconverted(lambda span: RecordLocation(file, span)))
 
 
-def fetch(records: Record) -> tf.Tensor:
-    names, places = tf.reshape(records.file, [-1]), tf.reshape(records.place, [-1, 3])
-    data, *failure = tf.numpy_function(_read, [names, places], [tf.string] * 3)
+def fetch(records: RecordLocation) -> tf.Tensor:
+    names, spans = tf.reshape(records.file, [-1]), tf.reshape(records.span, [-1, 3])
+    data, *failure = tf.numpy_function(_read, [names, spans], [tf.string] * 3)
     file, error = (tf.ensure_shape(x, []) for x in failure)
-    with tf.control_dependencies([_report(error != "", file, error)]):
+    with tf.control_dependencies([_raise_if(error != "", file, error)]):
         return tf.ensure_shape(tf.reshape(data, tf.shape(records.file)), records.file.shape)
 
 
-def _report(is_bad: tf.Tensor, file: tf.Tensor, error: tf.Tensor) -> tf.Tensor:
-    """Leaves a bad file to TensorFlow's reader, to fail as in one process; else raises `error`.
+def _raise_if(is_bad: tf.Tensor, file: tf.Tensor, error: tf.Tensor) -> tf.Tensor:
+    """Has TensorFlow read a bad file, to fail as in one process. If it does not, raises `error`.
 
-    To that reader, a file that is cut inside a header simply ends.
+    To TensorFlow, a file that is cut inside a header simply ends.
     """
 
     def read() -> tf.Tensor:
@@ -95,35 +86,35 @@ def _report(is_bad: tf.Tensor, file: tf.Tensor, error: tf.Tensor) -> tf.Tensor:
 
 
 def _find(file: bytes, start: np.int64) -> tuple[np.int64, np.ndarray, str]:
-    """Returns where to go on, or -1 at the end; the places of some whole records; and any error."""
+    """Returns the next offset, or -1 at the end; the locations of some records; and any error."""
     offset, error = int(start), ""
-    places: list[tuple[int, ...]] = []
+    spans: list[tuple[int, ...]] = []
     try:
         if offset >= 0:
             with files.opened(file) as descriptor:
-                offset = _add_places(descriptor, offset, places)
+                offset = _scan_headers(descriptor, offset, spans)
     except OSError as failure:
-        places, error = [], str(failure)
-    return np.int64(offset), np.array(places, np.int64).reshape(-1, 3), error
+        spans, error = [], str(failure)
+    return np.int64(offset), np.array(spans, np.int64).reshape(-1, 3), error
 
 
-def _add_places(descriptor: int, offset: int, places: list[tuple[int, ...]]) -> int:
+def _scan_headers(descriptor: int, offset: int, spans: list[tuple[int, ...]]) -> int:
     size = os.fstat(descriptor).st_size
     header = os.pread(descriptor, _HEADER.size, offset)
-    while len(header) == _HEADER.size and len(places) < _PLACES_AT_A_TIME:
+    while len(header) == _HEADER.size and len(spans) < _RECORDS_AT_A_TIME:
         length, checksum = _HEADER.unpack(header)
         end = offset + _HEADER.size + length
         if checksum != _checksum(header[:8]) or end + _FOOTER.size > size:
             break
         around = os.pread(descriptor, _FOOTER.size + _HEADER.size, end)
-        places.append((offset + _HEADER.size, length, *_FOOTER.unpack_from(around)))
+        spans.append((offset + _HEADER.size, length, *_FOOTER.unpack_from(around)))
         offset, header = end + _FOOTER.size, around[_FOOTER.size :]
     return offset if header else -1
 
 
-def _read(names: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, bytes, str]:
+def _read(names: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, bytes, str]:
     """Returns the records; and a bad file with its error. It has one file open at a time."""
-    data, rows = np.full(len(names), b"", object), places.tolist()
+    data, rows = np.full(len(names), b"", object), spans.tolist()
     by_file = sorted(range(len(names)), key=names.__getitem__)
     for file, indices in itertools.groupby(by_file, names.__getitem__):
         try:
@@ -139,6 +130,6 @@ def _read(names: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, bytes, str
 
 
 def _checksum(data: bytes) -> int:
-    """CRC-32C, masked as the format has it."""
+    """Returns the CRC-32C, masked as the format requires."""
     crc = google_crc32c.value(data)
     return int(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -10,30 +10,30 @@ import tensorflow as tf
 from google.protobuf.wrappers_pb2 import BytesValue
 from tensorflow.core.framework.tensor_pb2 import TensorProto, VariantTensorDataProto
 
-_KEY, _SAMPLES_A_DRAW = b"epoch_num_random_samples", 2
+_KEY, _SAMPLES_PER_DRAW = b"epoch_num_random_samples", 2
 
 
 class SeedCounter:
-    def __init__(self, probe: tf.data.Dataset) -> None:
-        """`probe` is a shuffle of one element that takes its seeds from the generator."""
+    def __init__(self, shuffle: tf.data.Dataset) -> None:
+        """`shuffle` has one element, and takes its seeds from the generator."""
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
-        self._iterator = iter(probe.with_options(options))
-        self.count -= 1  # That iterator's draw.
-        # Where the draws of another loop, such as a validation, began and ended.
+        self._iterator = iter(shuffle.with_options(options))
+        self.count -= 1  # Takes back that iterator's draw.
+        # The counts at which the draws of another loop, such as a validation, began and ended.
         self.gaps: dict[int, int] = {}
 
     @property
     def count(self) -> int:
         _, _, entry = self._state()
-        return int(_values_of(entry)[_keys_of(entry).index(_KEY)]) // _SAMPLES_A_DRAW
+        return int(_values_of(entry)[_keys_of(entry).index(_KEY)]) // _SAMPLES_PER_DRAW
 
     @count.setter
     def count(self, count: int) -> None:
         entries, i, entry = self._state()
         values = _values_of(entry)
-        values[_keys_of(entry).index(_KEY)] = tf.constant(count * _SAMPLES_A_DRAW, tf.int64)
+        values[_keys_of(entry).index(_KEY)] = tf.constant(count * _SAMPLES_PER_DRAW, tf.int64)
         packed = tf.raw_ops.CompressElement(components=values)
         entry.tensors[0].ParseFromString(tf.io.serialize_tensor(packed).numpy())
         scalar = TensorProto(dtype=tf.variant.as_datatype_enum, variant_val=[entry])
@@ -47,7 +47,7 @@ class SeedCounter:
         return count
 
     def skip_gaps(self) -> None:
-        """Passes over the draws that another loop made before a restart."""
+        """Skips the draws that another loop made before a restart."""
         if self.gaps and (wanted := self.after_gaps(count := self.count)) != count:
             self.count = wanted
 

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev.data.functions import Function
+from tf_crossdev.data.tf_data.stage_functions import StageFunction
 
-_BY_ELEMENT = """Abs AddV2 AsString Cast Ceil ClipByValue Cos DivNoNan EnsureShape Equal Exp Floor
+_ELEMENTWISE = """Abs AddV2 AsString Cast Ceil ClipByValue Cos DivNoNan EnsureShape Equal Exp Floor
     FloorDiv FloorMod Greater GreaterEqual Identity IsNan Less LessEqual Log Log1p LogicalAnd
     LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual Pow RealDiv Relu Round Rsqrt SelectV2
     Sigmoid Sign Sin Sqrt Square SquaredDifference StaticRegexReplace StopGradient StringJoin
@@ -18,9 +18,9 @@ _ON_SECOND_INPUT = "LookupTableFindV2"
 _ALONG_AXES = "All Any ArgMax ArgMin ExpandDims Max Mean Min Prod ReverseV2 Sum"
 
 
-def treats_rows_apart(function: Function) -> bool:
-    """False means only that there is no proof."""
-    specs = tf.nest.flatten((function.takes, function.gives))
+def is_rowwise(function: StageFunction) -> bool:
+    """Returns True if it can prove that, and False otherwise."""
+    specs = tf.nest.flatten((function.input_spec, function.output_spec))
     if not all(isinstance(spec, tf.TensorSpec | _tf.NoneTensorSpec) for spec in specs):
         return False
     graph = function.trace.graph
@@ -32,15 +32,15 @@ def treats_rows_apart(function: Function) -> bool:
     for op in graph.get_operations():
         has_rows = [x.ref() in with_rows for x in op.inputs]
         if any(has_rows):
-            if any(x.shape.rank is None for x in op.inputs) or not _keeps_rows(op, has_rows):
+            if any(x.shape.rank is None for x in op.inputs) or not _is_rowwise_op(op, has_rows):
                 return False
             with_rows.update(x.ref() for x in op.outputs)
     return all(x.ref() in with_rows for x in graph.outputs)
 
 
-def _keeps_rows(op: tf.Operation, has_rows: list[bool]) -> bool:
+def _is_rowwise_op(op: tf.Operation, has_rows: list[bool]) -> bool:
     inputs, only = list(op.inputs), has_rows.index(True) if sum(has_rows) == 1 else None
-    if op.type in _BY_ELEMENT.split():
+    if op.type in _ELEMENTWISE.split():
         rank = op.outputs[0].shape.rank
         return all(
             x.shape.rank == rank if has else x.shape.rank < rank or x.shape[0] == 1
@@ -52,7 +52,7 @@ def _keeps_rows(op: tf.Operation, has_rows: list[bool]) -> bool:
         return only == 1
     if op.type in _ALONG_AXES.split():
         rank = inputs[0].shape.rank + (op.type == "ExpandDims")
-        return only == 0 and _spares_rows(tf.get_static_value(inputs[1]), rank)
+        return only == 0 and _avoids_first_axis(tf.get_static_value(inputs[1]), rank)
     rank = op.outputs[0].shape.rank if op.outputs else None
     match op.type:
         case "ParseExampleV2":  # It pads a feature of no fixed length to the batch's longest.
@@ -60,14 +60,14 @@ def _keeps_rows(op: tf.Operation, has_rows: list[bool]) -> bool:
             is_fixed = all(x.shape[1:].is_fully_defined() for x in op.outputs)
             return only == 0 and is_dense and is_fixed
         case "OneHot":
-            return only == 0 and _spares_rows(op.get_attr("axis"), rank)
+            return only == 0 and _avoids_first_axis(op.get_attr("axis"), rank)
         case "Squeeze":
             axes = op.get_attr("squeeze_dims")
-            return bool(axes) and _spares_rows(axes, inputs[0].shape.rank)
+            return bool(axes) and _avoids_first_axis(axes, inputs[0].shape.rank)
         case "Pack":
-            return all(has_rows) and _spares_rows(op.get_attr("axis"), rank)
+            return all(has_rows) and _avoids_first_axis(op.get_attr("axis"), rank)
         case "ConcatV2":
-            return all(has_rows[:-1]) and _spares_rows(tf.get_static_value(inputs[-1]), rank)
+            return all(has_rows[:-1]) and _avoids_first_axis(tf.get_static_value(inputs[-1]), rank)
         case "GatherV2":
             is_first_axis = tf.get_static_value(inputs[2]) == 0
             return only == 1 and bool(is_first_axis) and not op.get_attr("batch_dims")
@@ -80,12 +80,12 @@ def _keeps_rows(op: tf.Operation, has_rows: list[bool]) -> bool:
     return False
 
 
-def _spares_rows(axes: Any, rank: int | None) -> bool:
+def _avoids_first_axis(axes: Any, rank: int | None) -> bool:
     return bool(axes is not None and rank and np.all(np.mod(axes, rank)))
 
 
 def _takes_all_rows(op: tf.Operation) -> bool:
-    """As `x[:, 1:]` and `x[..., 0]` do."""
+    """Returns whether a slice leaves the first axis alone, as `x[:, 1:]` and `x[..., 0]` do."""
     names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
     begin, end, ellipsis, new, shrinks = (op.get_attr(f"{name}_mask") & 1 for name in names)
     if (strides := tf.get_static_value(op.inputs[3])) is None:

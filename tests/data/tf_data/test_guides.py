@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests import workers
-from tests.data import guides
+from tests.data.tf_data import guides
 from tests.marks import exhaustive
 from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm.engines.local import LocalCommunicator
@@ -85,7 +85,7 @@ def test_the_batches_are_those_of_one_process_with_the_chiefs_seed(name, root, t
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", guides.PIPELINES)
-def test_so_they_are_in_the_other_kinds_of_loop(name, root, tmp_path):
+def test_the_other_kinds_of_loop_get_the_batches_of_one_process_too(name, root, tmp_path):
     check(name, root, tmp_path, [(as_keras_does, 0), (in_a_function, 0), (in_a_function, 1)])
 
 
