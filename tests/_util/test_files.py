@@ -135,3 +135,8 @@ def test_what_is_no_regular_file_is_not_replaced(tmp_path):
         with pytest.raises(OSError, match=message), files.replacing(tmp_path / name) as staged:
             staged.write_text("new")
     assert (tmp_path / "pipe").is_fifo() and sorted(os.listdir(tmp_path)) == ["folder", "pipe"]
+
+
+def test_the_crc_of_a_file_or_of_its_start_is_the_standard_check_value(tmp_path):
+    write(tmp_path, {"whole": "123456789", "longer": "123456789 and more"})
+    assert files.crc32c(tmp_path / "whole") == files.crc32c(tmp_path / "longer", 9) == 0xE3069283

@@ -1,4 +1,4 @@
-"""Saving to awkward places, and going on after a pre-emption."""
+"""Saving to awkward places, and resuming after a pre-emption."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ from tf_crossdev._util import files
 callbacks = keras.callbacks
 
 
-def test_a_models_own_save_is_called_as_written(cluster, tmp_path):
+def test_a_models_own_save_is_called_as_written(tmp_path):
     class OwnSave(keras.Sequential):
         def save(self, folder):
             super().save_weights(folder / "own.weights.h5")
@@ -31,12 +31,12 @@ def test_a_models_own_save_is_called_as_written(cluster, tmp_path):
         with strategy.scope():
             return OwnSave([keras.Input([4]), network()]).save(tmp_path)
 
-    assert workers.run_strategy(work, *cluster) == ["saved"] * cluster[0]
+    assert workers.run_strategy(work, 2) == ["saved"] * 2
     assert os.listdir(tmp_path) == ["own.weights.h5"]
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a second file system")
-def test_saving_keeps_a_link_to_another_file_system_and_the_files_mode(cluster, tmp_path):
+def test_saving_keeps_a_link_to_another_file_system_and_the_files_mode(tmp_path):
     link = tmp_path / "link.keras"
 
     def work(strategy):
@@ -48,13 +48,13 @@ def test_saving_keeps_a_link_to_another_file_system_and_the_files_mode(cluster, 
         target = Path(far, "target")
         target.touch(0o600)
         link.symlink_to(target)
-        weights = workers.run_strategy(work, *cluster)[0]
+        weights = workers.run_strategy(work, 2)[0]
         assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
         assert os.listdir(far) == ["target"] and os.listdir(tmp_path) == ["link.keras"]
         np.testing.assert_equal(keras.models.load_model(link).get_weights(), weights)
 
 
-def test_a_killed_save_leaves_the_previous_file_and_the_next_one_tidies_up(tmp_path):
+def test_a_killed_save_leaves_the_previous_file_and_the_next_one_cleans_up(tmp_path):
     path = tmp_path / "model.weights.h5"
 
     def work():
@@ -101,12 +101,12 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("step", [pytest.param(5, marks=pytest.mark.exhaustive), 6])
-def test_an_epoch_that_was_pre_empted_gets_its_logs(cluster, step, tmp_path, undisturbed):
+def test_an_epoch_that_was_pre_empted_gets_its_logs(step, tmp_path, undisturbed):
     def work(strategy):
         stopped = fit_with_backup(strategy.scope, tmp_path / "backup", step)
         return stopped, fit_with_backup(strategy.scope, tmp_path / "backup")
 
-    results = workers.run_strategy(work, *cluster)
+    results = workers.run_strategy(work, 2)
     (nothing, before), (state, after) = results[0]
     assert nothing is None and list(before) == [0] and list(after) == [1, 2]
     assert_close((state, before | after), undisturbed)

@@ -4,12 +4,13 @@ import tensorflow as tf
 
 import tf_crossdev
 from tests import workers
+from tests.marks import exhaustive
 
 Aggregation = tf.VariableAggregation
 ON_READ = tf.VariableSynchronization.ON_READ
 
 
-@pytest.fixture(params=[(1, 1), (2, 1), (3, 1), (2, 2)], ids=str)
+@pytest.fixture(params=[(1, 1), exhaustive((2, 1)), (3, 1), (2, 2)], ids=str)
 def layout(request):
     return request.param
 
@@ -52,7 +53,7 @@ def reduces_and_gathers(strategy):
     assert local(strategy, copies) == [mean * n] * here
 
 
-def replicas_meet(strategy):
+def replicas_run_collectives(strategy):
     n = strategy.num_replicas_in_sync
     total = n * (n + 1) / 2
 
@@ -177,7 +178,7 @@ def datasets_are_divided(strategy):
 def test_the_strategy_interface(layout):
     checks = [
         reduces_and_gathers,
-        replicas_meet,
+        replicas_run_collectives,
         gradients_flow_through_reductions,
         variables_aggregate,
         variables_can_be_made_while_tracing,
@@ -197,7 +198,7 @@ def test_the_strategy_interface(layout):
     ]
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, exhaustive(3)])
 def test_reductions_keep_their_order_in_nested_functions_and_conds(count):
     def work(strategy):
         with strategy.scope():

@@ -1,12 +1,61 @@
-"""A job with all that a backup must hold. The soak kills it too."""
+"""Jobs to interrupt and resume. benchmarks/resuming.py kills one of them too."""
+
+import contextlib
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tests.keras.parity import data, network
+from tests.keras.parity import data, network, trained
 
 callbacks = keras.callbacks
+STORED = Path(__file__).parents[2] / "stored"
+
+
+def stopping_after(steps):
+    def hook(model):
+        if int(model.optimizer.iterations) == steps:
+            raise InterruptedError
+
+    return hook
+
+
+def interruption(model, steps):
+    """Returns a callback that raises when the model has taken so many steps in all."""
+    hook = stopping_after(steps)
+    return callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: hook(model))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def pipeline(count=8, seed=0, batch=4, factor=2):
+    examples = tf.data.Dataset.from_tensor_slices(data(count, seed=seed))
+    return examples.map(lambda x, y: (factor * x, y)).shuffle(count).batch(batch)
+
+
+class Restartable:
+    """Fits one model again and again from its initial state, which spares tracing it anew."""
+
+    def __init__(self, scope):
+        keras.utils.set_random_seed(0)
+        with scope():
+            self._model = model = network()
+            model.compile("adam", "mse", metrics=["mae"])
+            model.optimizer.build(model.trainable_variables)
+        self._initial = [(x, x.numpy()) for x in (*model.weights, *model.optimizer.variables)]
+
+    def fit(self, folder, make_inputs, stop=None, save_freq=1, more=(), scale=1, **options):
+        """Returns what `trained` does, or None after `stop` steps. `scale` varies the start."""
+        for variable, value in self._initial:
+            variable.assign(value * scale if value.ndim else value)
+        keras.utils.set_random_seed(0)
+        backup = callbacks.BackupAndRestore(str(folder), save_freq)
+        hooks = [*more, backup, interruption(self._model, stop)]
+        with contextlib.suppress(InterruptedError):
+            return trained(self._model, **make_inputs(), callbacks=hooks, **options)
 
 
 class Reshuffling(keras.utils.PyDataset):
@@ -36,7 +85,7 @@ class Augmenting(Reshuffling):
 
 
 class Noise(keras.Layer):
-    """From Keras's global generator."""
+    """Draws from Keras's global generator."""
 
     def call(self, x):
         return x + keras.random.normal(keras.ops.shape(x), stddev=0.1)
@@ -60,7 +109,10 @@ INPUTS = {
 
 
 def job(scope, folder, kind="shuffled", hook=None, epochs=6, save_freq=1, **compiling):
-    """Its epochs have 4 steps. Returns the final state, and the logs of the epochs that it ran."""
+    """Runs a fit with all that a backup must hold, in epochs of 4 steps.
+
+    Returns the final state, and the logs of the epochs that it ran.
+    """
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
     with scope():

@@ -3,37 +3,31 @@
 import contextlib
 import csv
 import shutil
-from pathlib import Path
 
 import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import workers
+from tests.keras.loop.resuming import STORED, Restartable, contents, pipeline
 from tests.keras.loop.test_models_and_callbacks import compiled_network
-from tests.keras.loop.test_resuming import contents, stopping_after
 from tests.keras.parity import assert_close, data, trained
-from tf_crossdev.keras.loop import fingerprints
+from tf_crossdev.keras.loop import backup_files, fingerprints
 from tf_crossdev.keras.loop.backup import csv_logs
 
 callbacks = keras.callbacks
-STORED = Path(__file__).parents[2] / "stored"
 
 
-def fit(scope, folder, *inputs, stop=None, optimizer="adam", more=(), seed=0, **options):
-    """Returns the weights and the number of epochs that it ran."""
-    keras.utils.set_random_seed(seed)
-    model = compiled_network(scope, optimizer)
-    stopping = callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_, **__: stopping_after(stop)(model)
-    )
-    hooks = [*more, callbacks.BackupAndRestore(str(folder)), stopping]
-    result = trained(model, *inputs, **{"epochs": 3, "callbacks": hooks, **options})
-    return result["weights"], len(result["history"]["loss"])
+def fit(scope, folder, *inputs, more=(), **options):
+    hooks = [*more, callbacks.BackupAndRestore(str(folder))]
+    return trained(compiled_network(scope), *inputs, callbacks=hooks, **options)
+
+
+def two_batches():
+    return dict(zip("xy", data(8), strict=True), batch_size=4)
 
 
 def logged_epochs(path):
@@ -42,38 +36,29 @@ def logged_epochs(path):
 
 
 def test_each_of_two_equal_fits_finds_its_own_backup_and_logs_each_epoch_once(tmp_path):
-    def script(scope, folder, stops=(None, None)):
+    def script(model, folder, stops=(None, None)):
         fingerprints._finished.clear()  # As in a new process.
-        with contextlib.suppress(InterruptedError), scope():
-            return [
-                fit(
-                    scope,
-                    folder / "backup",
-                    *data(8),
-                    batch_size=4,
-                    seed=i,
-                    stop=stop,
-                    more=[
-                        callbacks.CSVLogger(folder / "both.csv", append=True),
-                        callbacks.CSVLogger(folder / f"{i}.csv"),
-                    ],
-                )
-                for i, stop in enumerate(stops)
-            ]
+        results = []
+        for i, stop in enumerate(stops):
+            both, own = folder / "both.csv", folder / f"{i}.csv"
+            loggers = [callbacks.CSVLogger(both, append=True), callbacks.CSVLogger(own)]
+            x = model.fit(folder / "backup", two_batches, stop, "epoch", loggers, i + 1, epochs=3)
+            results.append(x and (x["weights"], len(x["history"]["loss"])))
+        return results
+
+    def work(strategy):
+        model = Restartable(strategy.scope)
+        with strategy.scope():
+            script(model, tmp_path, (None, 5))
+            return script(model, tmp_path)
 
     (plain := tmp_path / "plain").mkdir()
-    workers.run_strategy(lambda s: script(s.scope, tmp_path, (None, 5)), 2)
-    resumed = workers.run_strategy(lambda s: script(s.scope, tmp_path), 2)[0]
-    expected = script(contextlib.nullcontext, plain)
+    resumed = workers.run_strategy(work, 2)[0]
+    expected = script(Restartable(contextlib.nullcontext), plain)
     assert_close(resumed, [expected[0], (expected[1][0], 1)])
     assert not (tmp_path / "backup").exists()
     for name in ("both.csv", "0.csv", "1.csv"):
         assert logged_epochs(tmp_path / name) == logged_epochs(plain / name)
-
-
-def pipeline(count=8, seed=0, batch=4, factor=2):
-    examples = tf.data.Dataset.from_tensor_slices(data(count, seed=seed))
-    return examples.map(lambda x, y: (factor * x, y)).shuffle(count).batch(batch)
 
 
 class Batches(keras.utils.PyDataset):
@@ -89,7 +74,7 @@ class Batches(keras.utils.PyDataset):
 
 
 def test_a_backup_of_another_fit_is_neither_loaded_nor_destroyed(tmp_path):
-    """The fits run no epoch, which shows as well whether they have loaded."""
+    """The fits run no epoch. The optimizer's step count shows whether they have loaded."""
 
     def work(strategy):
         def loads(folder, *inputs, **options):
@@ -130,19 +115,50 @@ def test_a_backup_of_another_fit_is_neither_loaded_nor_destroyed(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("name", ["backup_format_2", "backup_format_3"])
-def test_a_stored_backup_goes_on_exactly(name, tmp_path):
+def test_stored_backups_resume_exactly(tmp_path):
     """Each was written after step 6 of this job."""
+    names = ["backup_format_2", "backup_format_3"]
 
-    def job(scope, folder):
-        keras.utils.set_random_seed(0)
-        model, hooks = compiled_network(scope), [callbacks.BackupAndRestore(str(folder), 1)]
-        result = trained(model, pipeline(16), epochs=3, callbacks=hooks)
-        return result["weights"], len(result["history"]["loss"])
+    def script(scope, folders):
+        model = Restartable(scope)
+        results = [model.fit(x, lambda: {"x": pipeline(16)}, None, 4, epochs=3) for x in folders]
+        return [(x["weights"], len(x["history"]["loss"])) for x in results]
 
-    shutil.copytree(STORED / name, tmp_path / "a")
-    resumed = workers.run_strategy(lambda s: job(s.scope, tmp_path / "a"), 2)[0]
-    assert_close(resumed, (job(contextlib.nullcontext, tmp_path / "b")[0], 2))
+    copies = [shutil.copytree(STORED / name, tmp_path / name) for name in names]
+    resumed = workers.run_strategy(lambda s: script(s.scope, copies), 2)[0]
+    ((weights, _),) = script(contextlib.nullcontext, [tmp_path / "plain"])
+    assert_close(resumed, [(weights, 2)] * 2)
+
+
+def test_a_backup_of_format_3_needs_its_checksum_also_once_there_is_a_later_format(tmp_path):
+    weights = shutil.copytree(STORED / "backup_format_3", tmp_path / "backup") / "latest.weights.h5"
+    weights.write_bytes(weights.read_bytes().rpartition(b"tf_crossdev crc32c")[0])
+
+    def work(strategy):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(backup_files, "FORMAT", 4)
+            return workers.error_of(fit, strategy.scope, weights.parent, pipeline(16), epochs=0)
+
+    ((kind, message),) = workers.run_strategy(work, 1)
+    assert kind == "BackupError" and "its checksum is missing" in message
+
+
+def test_any_error_of_the_chief_while_it_opens_the_backup_is_raised_on_all(tmp_path):
+    (tmp_path / "file").touch()
+
+    def fail(*_):
+        raise KeyError("no fingerprint")
+
+    def work(strategy):
+        more = [callbacks.CSVLogger(tmp_path / "log.csv", append=True)]  # It claims at once.
+        claiming = workers.error_of(fit, strategy.scope, tmp_path / "file/a", *data(4), more=more)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(fingerprints, "of_fit", fail)
+            return claiming, workers.error_of(fit, strategy.scope, tmp_path / "a", *data(4))
+
+    for (kind, message), fingerprinting in workers.run_strategy(work, 2):
+        assert kind == "NotADirectoryError" and str(tmp_path / "file/a") in message
+        assert fingerprinting[0] == "KeyError" and "no fingerprint" in fingerprinting[1]
 
 
 def test_a_block_of_zeros_in_a_backup_is_found_and_the_log_stays(tmp_path):
@@ -169,10 +185,10 @@ def test_a_log_has_each_epoch_once_after_a_death_before_the_first_backup(tmp_pat
         def die(epoch, logs):
             raise InterruptedError
 
+        model = Restartable(strategy.scope)
         for more in ([callbacks.LambdaCallback(on_epoch_end=die)], []):
-            with contextlib.suppress(InterruptedError):
-                loggers = [callbacks.CSVLogger(log, append=True), *more]
-                fit(strategy.scope, tmp_path / "backup", *data(4), more=loggers)
+            loggers = [callbacks.CSVLogger(log, append=True), *more]
+            model.fit(tmp_path / "backup", two_batches, None, "epoch", loggers, epochs=3)
 
     workers.run_strategy(work, 2)
     assert logged_epochs(log) == [7, 0, 1, 2]

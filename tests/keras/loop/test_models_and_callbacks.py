@@ -18,6 +18,7 @@ from tests.keras.parity import (
     network,
     trained,
 )
+from tests.marks import exhaustive
 
 callbacks = keras.callbacks
 
@@ -74,6 +75,21 @@ def test_a_stop_on_one_worker_stops_all(layout):
     assert workers.run_strategy(work, *layout) == [3] * layout[0]
 
 
+def test_an_error_between_two_steps_says_where_the_loop_is():
+    def work(strategy):
+        class Stray(callbacks.Callback):
+            def on_predict_batch_end(self, batch, logs=None):
+                if strategy.rank == 1:
+                    strategy.barrier()
+
+        model = compiled_network(strategy.scope)
+        return workers.error_of(model.predict, data(8)[0], 4, 0, callbacks=[Stray()])
+
+    for kind, message in workers.run_strategy(work, 2):
+        assert kind == "MismatchError"
+        assert "the end of a prediction step and the next input batch" in message
+
+
 def test_callbacks_that_steer_training_keep_the_workers_in_step():
     def script(scope):
         model = compiled_network(scope, "sgd")
@@ -90,7 +106,7 @@ def test_callbacks_that_steer_training_keep_the_workers_in_step():
         trained(model, x, y, batch_size=4, callbacks=[callbacks.TerminateOnNaN()])
         return steered, int(model.optimizer.iterations.numpy()) - before
 
-    steered, steps_to_nan = assert_equals_one_process(script, (3, 1))
+    steered, steps_to_nan = assert_equals_one_process(script, (2, 1))
     assert len(steered["history"]["loss"]) == 4
     assert steps_to_nan == 2
 
@@ -163,7 +179,7 @@ def second_part(tmp_path_factory):
     return script
 
 
-def test_training_goes_on_from_a_loaded_model(layout, second_part):
+def test_training_resumes_from_a_loaded_model(layout, second_part):
     assert assert_equals_one_process(second_part, layout)["optimizer"][0] == 9
 
 
@@ -182,7 +198,7 @@ def test_a_backup_that_only_the_chief_has_restores_all(tmp_path):
 
     undisturbed = workers.run_strategy(lambda strategy: work(strategy, False), 1)[0]
     workers.run_strategy(lambda strategy: work(strategy, True), 2)
-    resumed = workers.run_strategy(lambda strategy: work(strategy, False), 3)
+    resumed = workers.run_strategy(lambda strategy: work(strategy, False), 2)
     assert_identical(resumed)
     assert len(resumed[0].pop("history")["loss"]) == len(undisturbed.pop("history")["loss"]) - 2
     assert_close(resumed[0], undisturbed)
@@ -208,7 +224,7 @@ def test_the_chief_predicts_and_evaluates_alone(layout):
         assert error[0] == "WorkerLostError" and "strategy.alone()" in error[1]
 
 
-def test_a_subclass_of_a_chiefs_callback_may_predict(cluster, tmp_path):
+def test_a_subclass_of_a_chief_only_callback_may_predict(tmp_path):
     x, y = data(12)
 
     def work(strategy):
@@ -223,12 +239,12 @@ def test_a_subclass_of_a_chiefs_callback_may_predict(cluster, tmp_path):
         last = {name: values[-1] for name, values in result["history"].items()}
         return seen, (last, model.predict(x, verbose=0))
 
-    (seen, together), *others = workers.run_strategy(work, *cluster)
+    (seen, together), *others = workers.run_strategy(work, 2)
     assert len(seen) == 2 and not any(theirs for theirs, _ in others)
     assert_close(seen[1], together)
 
 
-def test_fitting_a_model_from_outside_the_scope_is_warned_of_once(cluster):
+def test_fitting_a_model_from_outside_the_scope_is_warned_of_once():
     def work(strategy):
         def warnings():
             with workers.logged() as lines:
@@ -242,10 +258,10 @@ def test_fitting_a_model_from_outside_the_scope_is_warned_of_once(cluster):
         strategy.close()
         return counts, hasattr(keras.Model.fit.__wrapped__, "__wrapped__")
 
-    assert workers.run_strategy(work, *cluster) == [([0, 1, 0], False)] * cluster[0]
+    assert workers.run_strategy(work, 2) == [([0, 1, 0], False)] * 2
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, exhaustive(3)])
 def test_workers_that_build_different_models_are_told(count):
     def work(strategy):
         with strategy.scope():

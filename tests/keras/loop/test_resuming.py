@@ -1,4 +1,4 @@
-"""A job that is stopped and started again, against one that is left alone."""
+"""A job that is interrupted and resumed must end as an undisturbed one does."""
 
 import contextlib
 import errno
@@ -16,21 +16,24 @@ import tensorflow as tf
 
 from tests import workers
 from tests.data import files
-from tests.keras.loop.resuming import INPUTS, Augmenting, Noise, job
+from tests.keras.loop.resuming import (
+    INPUTS,
+    STORED,
+    Augmenting,
+    Noise,
+    Restartable,
+    contents,
+    interruption,
+    job,
+    pipeline,
+    stopping_after,
+)
 from tests.keras.loop.test_models_and_callbacks import compiled_network
 from tests.keras.parity import assert_close, data, network, trained
 from tests.marks import exhaustive
 from tf_crossdev.keras import compat
 
 callbacks = keras.callbacks
-
-
-def stopping_after(steps):
-    def hook(model):
-        if int(model.optimizer.iterations) == steps:
-            raise InterruptedError
-
-    return hook
 
 
 def run(count, folder, stop=None, options=(), **settings):
@@ -46,27 +49,55 @@ def assert_same_end(resumed, undisturbed, first_epoch):
     assert_close(resumed, (undisturbed[0], {e: undisturbed[1][e] for e in resumed[1]}))
 
 
-QUICK = ("repeated",)
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """A backup from within the second of four epochs, and the end of an undisturbed job."""
+    folder = tmp_path_factory.mktemp("stopped")
+    run(2, folder / "backup", 6, epochs=4)
+    return folder / "backup", job(contextlib.nullcontext, folder / "plain", epochs=4)
 
 
-@pytest.mark.parametrize("kind", [x if x in QUICK else exhaustive(x) for x in INPUTS])
-def test_a_job_goes_on_exactly_on_any_number_of_workers(kind, tmp_path):
+def test_a_job_resumes_exactly_from_any_step_on_another_number_of_workers(stopped, tmp_path):
+    folder = shutil.copytree(stopped[0], tmp_path / "backup")
+    run(1, folder, 8, epochs=4)  # After an epoch's last step, and before its end.
+    run(1, folder, 14, epochs=4, save_freq="epoch")
+    assert_same_end(run(2, folder, epochs=4, save_freq="epoch"), stopped[1], 3)
+
+
+def test_each_other_kind_of_input_resumes_within_an_epoch(tmp_path):
+    def script(scope, root, stops):
+        model, results = Restartable(scope), {}
+        for kind in [x for x in INPUTS if x != "shuffled"]:
+            inputs = functools.partial(INPUTS[kind], *data(6 if kind == "a generator" else 24))
+            for stop in stops:
+                result = model.fit(root / kind, inputs, stop, 6, epochs=3)
+            results[kind] = result["weights"], result["optimizer"], result["history"]["loss"]
+        return results
+
+    resumed = workers.run_strategy(lambda s: script(s.scope, tmp_path / "a", [6, None]), 2)[0]
+    plain = script(contextlib.nullcontext, tmp_path / "b", [None])
+    assert_close(resumed, {kind: (*x[:2], x[2][1:]) for kind, x in plain.items()})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", INPUTS)
+def test_a_job_resumes_exactly_with_each_input_on_any_number_of_workers(kind, tmp_path):
     run(2, tmp_path / "backup", 6, kind=kind)  # Within an epoch.
     run(1, tmp_path / "backup", 12, kind=kind)  # After its last step, and before its end.
     resumed = run(3, tmp_path / "backup", kind=kind)
     assert_same_end(resumed, job(contextlib.nullcontext, tmp_path / "plain", kind), 2)
 
 
-@pytest.mark.parametrize("kind", [x if x == "shuffled" else exhaustive(x) for x in INPUTS])
 @pytest.mark.exhaustive
-def test_a_job_goes_on_from_the_end_of_an_epoch(kind, tmp_path):
+@pytest.mark.parametrize("kind", INPUTS)
+def test_a_job_resumes_with_each_input_from_the_end_of_an_epoch(kind, tmp_path):
     run(2, tmp_path / "backup", 14, kind=kind, save_freq="epoch")
     resumed = run(2, tmp_path / "backup", kind=kind, save_freq="epoch")
     assert_same_end(resumed, job(contextlib.nullcontext, tmp_path / "plain", kind), 3)
 
 
 @pytest.mark.exhaustive
-def test_several_steps_a_call_and_the_residuals_of_compression_go_on_too(tmp_path):
+def test_several_steps_per_call_and_the_residuals_of_compression_resume_too(tmp_path):
     settings = {"steps_per_execution": 2, "options": {"compression": "2bit"}, "epochs": 3}
     run(2, tmp_path / "backup", 6, **settings)
     resumed = run(2, tmp_path / "backup", **settings)
@@ -98,12 +129,7 @@ def test_without_seeds_a_resumed_epoch_still_uses_each_example_once(tmp_path):
                 [keras.Input([2, 2, 3]), keras.layers.Flatten(), keras.layers.Dense(1)]
             )
             model.compile(keras.optimizers.SGD(0.0), "mse", metrics=[Noting()])
-        hooks = [
-            callbacks.BackupAndRestore(tmp_path / "backup", 1),
-            callbacks.LambdaCallback(
-                on_train_batch_begin=lambda *_, **__: stopping_after(stop)(model)
-            ),
-        ]
+        hooks = [callbacks.BackupAndRestore(tmp_path / "backup", 1), interruption(model, stop)]
         with contextlib.suppress(InterruptedError):
             return trained(model, found.shuffle(40).batch(8), callbacks=hooks)["history"]["noting"]
 
@@ -114,7 +140,7 @@ def test_without_seeds_a_resumed_epoch_still_uses_each_example_once(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_same_dataset_object_goes_on_and_an_early_stop_holds(tmp_path):
+def test_the_same_dataset_object_resumes_and_an_early_stop_holds(tmp_path):
     def script(scope, folder, stops):
         keras.utils.set_random_seed(0)
         dataset = tf.data.Dataset.from_tensor_slices(data(12)).shuffle(12).batch(4)
@@ -141,24 +167,11 @@ def test_the_same_dataset_object_goes_on_and_an_early_stop_holds(tmp_path):
     assert_close(resumed, script(contextlib.nullcontext, tmp_path / "b", []))
 
 
-@pytest.fixture(scope="module")
-def stopped(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stopped")
-    run(2, folder / "backup", 6, epochs=2)
-    return folder / "backup", job(contextlib.nullcontext, folder / "plain", epochs=2)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def test_after_a_damaged_backup_the_one_before_is_used_or_the_file_is_named(stopped, tmp_path):
     folder = Path(shutil.copytree(stopped[0], tmp_path / "backup"))
     os.truncate(folder / "latest.weights.h5", 5000)
     only = Path(shutil.copytree(folder, tmp_path / "only", ignore=shutil.ignore_patterns("*.bkp")))
-    old = Path(
-        shutil.copytree(Path(__file__).parents[2] / "stored/backup_format_1", tmp_path / "old")
-    )
+    old = shutil.copytree(STORED / "backup_format_1", tmp_path / "old")
     (old / "training_metadata.json").write_text("")
     before = contents(only), contents(old)
 
@@ -169,7 +182,7 @@ def test_after_a_damaged_backup_the_one_before_is_used_or_the_file_is_named(stop
             workers.error_of(trained, model, *data(8), callbacks=hooks),
         ]
         with workers.logged() as lines, contextlib.suppress(InterruptedError):
-            job(strategy.scope, folder, hook=stopping_after(7), epochs=2)
+            job(strategy.scope, folder, hook=stopping_after(5))
         return errors, lines
 
     results = workers.run_strategy(work, 2)
@@ -179,7 +192,7 @@ def test_after_a_damaged_backup_the_one_before_is_used_or_the_file_is_named(stop
     assert (contents(only), contents(old)) == before
     assert sum("Using the one before" in line for line in results[0][1]) == 1
     assert contents(folder)["latest.weights.h5.damaged-1"] == before[0]["latest.weights.h5"]
-    assert_same_end(run(2, folder, epochs=2), stopped[1], 1)
+    assert_same_end(run(2, folder, epochs=4), stopped[1], 1)
 
 
 def test_plain_keras_loads_the_weights_of_a_backup(stopped):
@@ -190,8 +203,8 @@ def test_plain_keras_loads_the_weights_of_a_backup(stopped):
     assert model.optimizer.iterations == 6
 
 
-def test_training_goes_on_during_a_write_and_a_failed_one_stops_all(stopped, tmp_path):
-    folder = Path(shutil.copytree(stopped[0], tmp_path / "backup"))
+def test_training_continues_during_a_write_and_a_failed_one_stops_all(tmp_path):
+    folder = shutil.copytree(STORED / "backup_format_3", tmp_path / "backup")  # Of step 6.
     before = contents(folder)
 
     def work(strategy):
@@ -202,16 +215,17 @@ def test_training_goes_on_during_a_write_and_a_failed_one_stops_all(stopped, tmp
             assert has_stepped.wait(60)
             raise OSError(errno.ENOSPC, "No space left on device")
 
-        def hook(model):
+        def note_step(*_, **__):
             steps.append(int(model.optimizer.iterations))
             if steps[-1] == 10:  # The write began after step 8.
                 has_stepped.set()
 
+        model = compiled_network(strategy.scope)
+        noting = callbacks.LambdaCallback(on_train_batch_begin=note_step)
+        hooks = [callbacks.BackupAndRestore(folder), noting]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(compat, "write_groups", full_disk)
-            return workers.error_of(
-                job, strategy.scope, folder, hook=hook, save_freq="epoch"
-            ), steps
+            return workers.error_of(trained, model, pipeline(16), epochs=6, callbacks=hooks), steps
 
     for (kind, message), steps in workers.run_strategy(work, 2):
         assert kind == "BackupError" and "No space left" in message and 10 <= steps[-1] <= 12
@@ -219,27 +233,20 @@ def test_training_goes_on_during_a_write_and_a_failed_one_stops_all(stopped, tmp
 
 
 @pytest.mark.parametrize("more", [{}, exhaustive({"steps_per_epoch": 3, "shuffle": True})], ids=str)
-def test_a_sequence_that_draws_random_numbers_goes_on_exactly(more, tmp_path):
+def test_a_sequence_that_draws_random_numbers_resumes_exactly(more, tmp_path):
     """One process is no oracle: how far it reads ahead, and so draws, depends on timing."""
 
-    def work(strategy, folder, stop):
-        keras.utils.set_random_seed(0)
-        model = compiled_network(strategy.scope)
-        hooks = [
-            callbacks.BackupAndRestore(tmp_path / folder, 1),
-            callbacks.LambdaCallback(
-                on_train_batch_begin=lambda *_, **__: stopping_after(stop)(model)
-            ),
-        ]
+    def inputs():
         validation = {"validation_data": Augmenting(*data(18)), "validation_steps": 2}
-        with contextlib.suppress(InterruptedError):
-            training = Augmenting(*data(54 if more else 18))
-            result = trained(model, training, epochs=3, callbacks=hooks, **validation, **more)
-            return result["weights"], result["history"]["val_loss"][-1]
+        return {"x": Augmenting(*data(54 if more else 18)), **validation, **more}
 
-    runs = [("a", 7), ("a", None), ("b", None)]
-    _, resumed, undisturbed = workers.run_strategy(lambda s: [work(s, *x) for x in runs], 2)[0]
-    assert_close(resumed, undisturbed)
+    def work(strategy):
+        model, runs = Restartable(strategy.scope), [("a", 7), ("a", None), ("b", None)]
+        results = [model.fit(tmp_path / folder, inputs, stop, epochs=3) for folder, stop in runs]
+        return [(x["weights"], x["history"]["val_loss"]) for x in results[1:]]
+
+    resumed, (weights, losses) = workers.run_strategy(work, 2)[0]
+    assert_close(resumed, (weights, losses[2:]))
 
 
 def test_no_batch_is_still_being_read_when_a_fit_has_stopped():

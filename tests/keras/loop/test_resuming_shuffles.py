@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import workers
+from tests.keras.loop.resuming import Restartable, interruption
 from tests.keras.loop.test_models_and_callbacks import compiled_network
-from tests.keras.loop.test_resuming import stopping_after
 from tests.keras.parity import assert_close, data, trained
-from tests.marks import exhaustive
 from tf_crossdev.data.shuffles import counter_of
 from tf_crossdev.data.stages import Stage
 
@@ -48,32 +47,41 @@ INPUTS = {
 }
 
 
+def test_validation_resumes_with_the_rows_of_an_undisturbed_run(tmp_path):
+    def script(scope, root, stops):
+        model, results = Restartable(scope), {}
+        for kind in ("repeated validation", "take and skip"):
+            for stop in stops:
+                result = model.fit(root / kind, INPUTS[kind], stop, 9, epochs=5)
+            results[kind] = result["weights"], result["history"]["val_loss"]
+        return results
+
+    resumed = workers.run_strategy(lambda s: script(s.scope, tmp_path / "a", [9, None]), 2)[0]
+    plain = script(contextlib.nullcontext, tmp_path / "b", [None])
+    assert_close(resumed, {kind: (x[0], x[1][2:]) for kind, x in plain.items()})
+
+
 def job(scope, folder, kind, stop=None, inputs=None):
     """Its epochs have 4 steps."""
     keras.utils.set_random_seed(0)
     model = compiled_network(scope)
-    stopping = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_, **__: stopping_after(stop)(model)
-    )
-    hooks = [keras.callbacks.BackupAndRestore(str(folder), 1), stopping]
+    hooks = [keras.callbacks.BackupAndRestore(str(folder), 1), interruption(model, stop)]
     with contextlib.suppress(InterruptedError):
         result = trained(model, **inputs or INPUTS[kind](), epochs=7, callbacks=hooks)
         return result["weights"], result["history"]["val_loss"][-4:]
 
 
-@pytest.mark.parametrize("kind", [x if i < 2 else exhaustive(x) for i, x in enumerate(INPUTS)])
-def test_validation_goes_on_with_the_rows_of_an_undisturbed_run(kind, tmp_path):
-    def stopped(strategy):
-        job(strategy.scope, tmp_path / "a", kind, 13)
-
-    workers.run_strategy(stopped, 2)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", INPUTS)
+def test_each_kind_of_validation_resumes_in_a_new_model(kind, tmp_path):
+    workers.run_strategy(lambda s: job(s.scope, tmp_path / "a", kind, 13), 2)
     resumed = workers.run_strategy(lambda s: job(s.scope, tmp_path / "a", kind), 2)[0]
     assert_close(resumed, job(contextlib.nullcontext, tmp_path / "b", kind))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", INPUTS)
-def test_so_it_does_on_the_same_datasets_after_several_stops(kind, tmp_path):
+def test_validation_resumes_on_the_same_dataset_objects_after_several_stops(kind, tmp_path):
     def work(strategy):
         keras.utils.set_random_seed(0)
         inputs = INPUTS[kind]()

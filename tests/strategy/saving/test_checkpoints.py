@@ -1,4 +1,4 @@
-"""A loop of the user's own that saves its variables and its place in the data."""
+"""A custom training loop that saves its variables and its position in the data."""
 
 import os
 
@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tests import workers
+from tests.marks import exhaustive
 
 
 def loop(strategy, folder, stop, seed=0):
@@ -40,10 +41,10 @@ def loop(strategy, folder, stop, seed=0):
     return seen, float(total.result())
 
 
-@pytest.mark.parametrize("seed", [0, None])
-def test_it_goes_on_from_one_folder_on_any_number_of_workers(seed, tmp_path):
+@pytest.mark.parametrize("seed, last", [(0, 2), (None, 2), exhaustive(0, 3)])
+def test_a_custom_loop_resumes_on_any_number_of_workers(seed, last, tmp_path):
     seen = []
-    for count, stop in [(2, 2), (1, 7), (3, 12)]:
+    for count, stop in [(2, 2), (1, 9), (last, 12)]:
         own, total = workers.run_strategy(lambda s, n=stop: loop(s, tmp_path, n, seed), count)[0]
         seen += own
     squares = [i * i for i in range(22)]
@@ -74,7 +75,7 @@ def test_restoring_takes_an_iterator_back_and_the_chief_may_save_alone(tmp_path)
         assert first == again
 
 
-def test_an_iterator_goes_on_although_the_script_has_looked_at_its_dataset(tmp_path):
+def test_an_iterator_resumes_although_the_script_has_looked_at_its_dataset(tmp_path):
     def peeked():
         tf.random.set_seed(0)
         dataset = tf.data.Dataset.range(12).shuffle(12, seed=1).batch(4)

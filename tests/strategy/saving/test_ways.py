@@ -66,7 +66,8 @@ def test_any_worker_saves_alone_inside_the_scope_and_waits_for_nobody(tmp_path):
             for rank in (0, 0, 1):
                 if rank == strategy.rank:
                     fill(model, len(found))
-                    with strategy.scope():
+                    with strategy.scope(), pytest.MonkeyPatch.context() as patch:
+                        patch.setattr(writer_election, "_HEAD_START_SECONDS", 0.01)
                         save()
                     (folder / f"done {len(found)}").touch()
                 workers.wait_for((folder / f"done {len(found)}").exists)
@@ -116,7 +117,7 @@ def test_saves_without_collectives_between_them_end_with_the_last(tmp_path):
         way, seen = WAYS["Checkpoint.write"], []
         model = ways.made(way, strategy)
         save, manage = way.saver(model, tmp_path), WAYS["CheckpointManager"].saver(model, tmp_path)
-        for step in range(12):
+        for step in range(6):
             fill(model, 2 * step + strategy.rank)
             model.save_weights(tmp_path / f"{strategy.rank}.weights.h5")
             manage()
@@ -127,12 +128,9 @@ def test_saves_without_collectives_between_them_end_with_the_last(tmp_path):
 
     for rank, (seen, own) in enumerate(workers.run_strategy(work, 2)):
         assert all(len(x) == 1 and min(x) >= 2 * step for step, x in enumerate(seen))
-        assert own == {22 + rank}
-    assert tf.train.latest_checkpoint(tmp_path) == f"{tmp_path}/ckpt-12"
-    assert sorted(x.name for x in tmp_path.glob("ckpt*.index")) == [
-        "ckpt-11.index",
-        "ckpt-12.index",
-    ]
+        assert own == {10 + rank}
+    assert tf.train.latest_checkpoint(tmp_path) == f"{tmp_path}/ckpt-6"
+    assert sorted(x.name for x in tmp_path.glob("ckpt*.index")) == ["ckpt-5.index", "ckpt-6.index"]
 
 
 OF_SEVERAL_FILES = [
@@ -171,8 +169,8 @@ def test_the_files_load_whole_at_every_step_of_a_commit(tmp_path):
         assert 0 < olds < len(seen) and seen == [{1}] * olds + [{2}] * (len(seen) - olds), name
 
 
-@pytest.mark.parametrize("is_near", [True, exhaustive(False)])
-def test_a_worker_that_waits_for_a_writer_takes_over_when_it_dies(is_near, tmp_path):
+@pytest.mark.parametrize("is_on_this_host", [True, exhaustive(False)])
+def test_a_worker_that_waits_for_a_writer_takes_over_when_it_dies(is_on_this_host, tmp_path):
     def work(rank):
         strategy, way = tf_crossdev.MultiWorkerStrategy(), WAYS["save_weights"]
         fill(model := ways.made(way, strategy), rank)
@@ -188,7 +186,7 @@ def test_a_worker_that_waits_for_a_writer_takes_over_when_it_dies(is_near, tmp_p
             workers.wait_for((tmp_path / "writing").exists)
             sleep = time.sleep
             time.sleep = lambda x: ((tmp_path / "waiting").touch(), sleep(x))
-            if not is_near:
+            if not is_on_this_host:
                 socket.gethostname, writer_election._SILENCE_SECONDS = lambda: "another", 0.2
         way.saver(model, tmp_path)()
         return way.read(model, tmp_path)

@@ -12,7 +12,7 @@ from tf_crossdev.strategy.saving import writer_election
 
 
 def saved_by_all(strategy, chosen, root):
-    """Each worker has other values, and in turn one comes only when the others have saved."""
+    """Saves values that differ by worker: first all at once, then with one worker late."""
     found = {}
     for i, (name, way) in enumerate(chosen.items()):
         thing, folder = ways.made(way, strategy), f"{root}/{i}"

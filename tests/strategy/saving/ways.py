@@ -17,7 +17,7 @@ SHARD_GIGABYTES = 1.5 * 4 * WIDTH**2 / 2**30  # One kernel in each file.
 
 
 class Preset(keras.Sequential):
-    """Stands in for a model of KerasHub, and saves as those do: several files, one by one."""
+    """A fake model of KerasHub, which saves as those do: several files, one by one."""
 
     def save_to_preset(self, preset_dir, max_shard_size=10):
         os.makedirs(Path(preset_dir, "assets"), exist_ok=True)
