@@ -120,14 +120,14 @@ def test_workers_share_one_collective_sparse_inits_and_compression_and_notice_ot
         )
         before = store.stats()["rounds"]
         store.push(["a", "b"], [[tf.ones(3)] * (rank + 1), tf.ones(3)])
-        rounds = store.stats()["rounds"] - before
+        collectives = store.stats()["rounds"] - before
         sums = [store.pull("a").numpy().tolist(), store.pull("table").indices.numpy().tolist()]
         store.set_gradient_compression({"type": "2bit", "threshold": 0.5})
         push = tf.function(
             lambda: store.pushpull("a", [tf.constant([0.3, -1.0, 0.0])] * (rank + 1))
         )
         sums += [push().numpy().tolist() for _ in range(2)]
-        return rounds, sums, workers.error_of(store.push, "ab"[rank], tf.ones(3))[0]
+        return collectives, sums, workers.error_of(store.push, "ab"[rank], tf.ones(3))[0]
 
     expected = [[3, 3, 3], [0], [0.5, -1, 0], [1, -1, 0]]  # A worker sums its devices first.
     assert on_workers(work, 2) == [(1, expected, "MismatchError")] * 2
