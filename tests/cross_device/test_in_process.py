@@ -28,13 +28,13 @@ CLASSES = {
 ALGORITHMS = ["auto", "ring", "halving_doubling", "sharded"]
 
 
-@pytest.mark.parametrize("counts", [[1, 3], exhaustive([2, 4, 5, 6])], ids=str)
+@pytest.mark.parametrize("counts", [[1, 3, 4], exhaustive([2, 5, 6])], ids=str)
 @pytest.mark.parametrize("name", CLASSES)
 def test_the_contract_on_1_to_6_devices(name, counts):
     def check():
         for count in counts:
             layout = contract.Layout(CLASSES[name](), cpus(count), OTHERS)
-            if count not in (3, 4):  # Tracing takes most of the time, and is alike for any count.
+            if count != 4:  # Tracing takes most of the time, and is alike for any count.
                 layout.modes = lambda: [lambda function: function]
             contract.check_all(layout)
 
