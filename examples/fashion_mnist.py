@@ -1,4 +1,4 @@
-"""Trains a convolutional network on Fashion-MNIST, and goes on from a backup after a restart.
+"""Trains a convolutional network on Fashion-MNIST, and resumes from a backup after a restart.
 
 tf-crossdev run -n 2 --max-restarts 3 examples/fashion_mnist.py --backup_dir=backup
 
@@ -25,7 +25,7 @@ DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 
 def load_data() -> Any:
-    """(images, labels) for training, and for testing."""
+    """Returns (images, labels) for training, and for testing."""
     if not DEBIAN_FOLDER.exists():
         return keras.datasets.fashion_mnist.load_data()
 

@@ -22,7 +22,7 @@ SHADES = 5
 
 
 def load_data() -> tuple[np.ndarray, np.ndarray]:
-    """Each image's feature numbers, and the labels."""
+    """Returns each image's feature numbers, and the labels."""
     images, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
     return (np.arange(64) * SHADES + images.astype("int64") // 4)[order], labels[order]

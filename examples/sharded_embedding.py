@@ -20,7 +20,7 @@ EXPORT = flags.DEFINE_string("export", None, "A .keras file for the model, in st
 
 
 def load_pairs() -> tuple[tf.data.Dataset, tf.data.Dataset]:
-    """For training and for testing: two words, and whether they are neighbours in the text."""
+    """Returns training and test batches of two words, labelled by whether they are neighbours."""
     text = np.array(re.findall("[a-z]+", " ".join(topics.values()).lower()))
     generator = np.random.default_rng(0)  # Seeded: every worker must hold the same data.
     order = generator.permutation(2 * (len(text) - 1))

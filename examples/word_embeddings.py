@@ -17,7 +17,7 @@ BATCH_SIZE = flags.DEFINE_integer("batch_size", 2048, "Pairs a step, in all.", l
 
 
 def load_pairs() -> tuple[list[str], np.ndarray, np.ndarray]:
-    """The vocabulary, pairs of word numbers, and whether each pair stands together in the text."""
+    """Returns the vocabulary, pairs of word ids, and whether each pair is close in the text."""
     words, text = np.unique(
         re.findall("[a-z]+", " ".join(topics.values()).lower()), return_inverse=True
     )
@@ -40,7 +40,7 @@ def build_model(vocabulary: int, width: int = 64) -> keras.Model:
 
 
 def main(_: list[str]) -> None:
-    # Summing a word's repeated rows before they travel is faster. It changes Adam's steps a little.
+    # Summing a word's repeated rows before sending them is faster. It changes Adam's steps a bit.
     strategy = tf_crossdev.MultiWorkerStrategy(merge_rows=True)
     words, pairs, labels = load_pairs()
     with strategy.scope():

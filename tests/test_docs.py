@@ -1,10 +1,8 @@
-"""Runs the Python in the README and the manual, but for what is marked as needing a cluster."""
+"""Runs the Python in the README and the manual, except what is marked as needing a cluster."""
 
 import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,15 +21,13 @@ SNIPPETS = [
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_a_snippet_runs(code, tmp_path):
     (script := tmp_path / "train.py").write_text(code)
-    if re.search(r"launch\(|run_workers\(", code):
-        subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=300)
-        return
 
     def run(_):
         os.chdir(tmp_path)
         return "tf_crossdev" in runpy.run_path(str(script), run_name="__main__")
 
-    assert workers.run(run, 2) == [True, True]
+    count = 1 if re.search(r"launch\(|run_workers\(", code) else 2  # Those start their own workers.
+    assert workers.run(run, count, timeout=300) == [True] * count
 
 
 def test_the_reference_lists_every_public_name():

@@ -8,7 +8,7 @@
 #SBATCH --time=4:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# SIGTERM two minutes before the time limit makes the workers save their place.
+# SIGTERM two minutes before the time limit makes the workers save a backup.
 #SBATCH --signal=TERM@120
 
 # The secret that keeps strangers out; srun hands it to every task. Where the nodes share your home

@@ -26,37 +26,24 @@ def test_the_doctor_finds_a_healthy_cluster_healthy():
 
 
 def test_the_doctor_names_a_missing_peer_and_a_bad_description(monkeypatch):
-    with workers.started(lambda _: command("doctor", "--timeout", "3"), 3, ranks=[0, 1]) as job:
+    with workers.started(lambda _: command("doctor", "--timeout", "0.5"), 2, ranks=[0]) as job:
         status, report = job[0].result()
-    assert status == 1 and "for worker 2 (" in report and "Start every worker" in report
+    assert status == 1 and "for worker 1 (" in report and "Start every worker" in report
     monkeypatch.setenv("TF_CONFIG", "{'cluster': {}}")
     status, report = command("doctor")
     assert status == 1 and "PROBLEM: TF_CONFIG" in report and "A correct form" in report
 
 
 def test_bench_reports_each_engine_dtype_and_size():
-    options = [
-        "--sizes",
-        "8, 1 KiB",
-        "--dtypes",
-        "Float16,int64",
-        "--engines",
-        "auto,gloo",
-        "--repeats",
-        "1",
-    ]
+    options = ["--sizes=8, 1 KiB", "--dtypes=Float16,int64", "--engines=auto,gloo", "--repeats=1"]
     (status, report), other = workers.run(lambda _: command("bench", *options, "--json"), 2)
     assert status == 0 and other == (0, "")
     rows = [(row["engine"], row["dtype"], row["bytes"]) for row in json.loads(report)]
     assert rows == [
         (e, d, n) for e in ("shm", "gloo") for d in ("float16", "int64") for n in (8, 1024)
     ]
-    assert command("bench", "--sizes", "4")[1].splitlines()[1].split()[:4] == [
-        "local",
-        "1",
-        "float32",
-        "4",
-    ]
+    first_row = command("bench", "--sizes", "4")[1].splitlines()[1]
+    assert first_row.split()[:4] == ["local", "1", "float32", "4"]
 
 
 def test_bench_refuses_a_size_it_cannot_read(capsys):

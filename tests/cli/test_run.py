@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import keras
 import numpy as np
 import pytest
 
+from tests import workers
 from tests.keras.parity import assert_close, data, network, trained
 from tests.workers import wait_for
+from tf_crossdev import cli
 from tf_crossdev.cluster import job_keys
-from tf_crossdev.launcher.output import LabelledStream, WholeLines
+from tf_crossdev.launcher.output import LineBuffer, PrefixedStream
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
 PRELUDE = """\
@@ -63,7 +66,7 @@ def is_running(pid):
         return False
 
 
-def test_each_worker_gets_its_place_its_cores_and_the_arguments_as_they_are(script):
+def test_each_worker_gets_its_rank_its_cores_and_the_arguments_as_they_are(script):
     name = script(
         "print(json.dumps([rank, cluster.size, sorted(os.sched_getaffinity(0)), sys.argv[1:]]))"
     )
@@ -90,22 +93,26 @@ def test_workers_do_not_inherit_the_rank_of_their_launcher(script, monkeypatch):
 
 def test_all_workers_order_a_set_of_strings_alike(script, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    out = finish(start("run", "-n", 3, script("print(*set('abcdefghijklmnop'))")))[1]
-    assert len(out.splitlines()) == 3 and len({line[3:] for line in out.splitlines()}) == 1
+    out = finish(start("run", "-n", 2, script("print(*set('abcdefghijklmnop'))")))[1]
+    assert len(out.splitlines()) == 2 and len({line[3:] for line in out.splitlines()}) == 1
 
 
-def test_a_failure_stops_the_rest_and_the_last_lines_name_its_cause(script):
+def test_a_failure_stops_the_rest_and_the_last_lines_name_its_cause(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     name = script(
         """
+        from tf_crossdev import CrossDevError
+        from tf_crossdev.cluster import blame
+
         if rank == 0:
             pathlib.Path("draft").write_text(str(os.getpid()))
-            os.rename("draft", "victim")
-            sys.exit("WorkerLostError: worker 1 has exited")
-        if rank == 1:  # It fails only when the launcher has seen its victim fail.
-            victim = pathlib.Path("victim")
-            while not victim.exists() or os.path.exists(f"/proc/{victim.read_text()}"):
+            os.rename("draft", "first")
+            raise CrossDevError("any words", ranks=[1])
+        if rank == 1:  # It fails only when the launcher has seen the secondary failure.
+            first = pathlib.Path("first")
+            while not first.exists() or os.path.exists(f"/proc/{first.read_text()}"):
                 time.sleep(0.01)
-            print("ValueError: the real cause", file=sys.stderr)
+            print("ValueError: the real cause, and no WorkerLostError", file=sys.stderr)
             sys.exit(7)
         time.sleep(100)
         """
@@ -113,8 +120,28 @@ def test_a_failure_stops_the_rest_and_the_last_lines_name_its_cause(script):
     status, _, err = finish(start("run", "-n", 3, name))
     assert status == 7
     assert err.endswith(
-        "tf-crossdev: worker 1 failed first, with status 7:\n  ValueError: the real cause\n"
+        "tf-crossdev: worker 1 failed first, with status 7:\n"
+        "  ValueError: the real cause, and no WorkerLostError\n"
     )
+    assert sorted(os.listdir()) == ["a script.py", "first"]
+
+
+def test_workers_restart_after_a_preemption_and_after_an_error_until_they_succeed(script):
+    name = script(
+        """
+        earlier = len(list(pathlib.Path().glob("start *")))
+        pathlib.Path(f"start {earlier}").touch()
+        sys.exit([143, 5, 0][earlier])
+        """
+    )
+    status, _, err = finish(start("run", "-n", 1, "--max-restarts", 9, name))
+    assert status == 0
+    assert [line.removeprefix("tf-crossdev: ") for line in err.splitlines()] == [
+        "the job was stopped by SIGTERM.",
+        "restart 1 of 9.",
+        "worker 0 exited with status 5.",
+        "restart 2 of 9.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -152,10 +179,11 @@ def test_a_signal_to_the_launcher_ends_every_worker(script, sent, status):
         (["-n", "2", "--node_rank", "1", "a script.py"], "below --nnodes"),
     ],
 )
-def test_bad_arguments_are_explained(script, arguments, words):
+def test_bad_arguments_are_explained(script, arguments, words, capsys):
     script("")
-    status, _, err = finish(start("run", *arguments))
-    assert status == 2 and words in err
+    with pytest.raises(SystemExit) as end:
+        cli.main(["run", *arguments])
+    assert end.value.code == 2 and words in capsys.readouterr().err
 
 
 def test_lines_that_workers_print_at_the_same_time_stay_whole(script):
@@ -175,17 +203,17 @@ def test_lines_that_workers_print_at_the_same_time_stay_whole(script):
 
 
 def test_an_unfinished_line_is_held_back_only_for_a_moment():
-    lines = WholeLines()
-    assert lines.take(b"one\nt", 10.0) == b"one\n"
-    assert lines.take(b"w", 10.1) == b""
-    assert lines.take(b"o\r1/9", 10.4) == b"two\r"
-    assert lines.take(b".", 10.8) == b""
-    assert lines.take(b"", 11.0) == b"1/9."
+    lines = LineBuffer()
+    assert lines.add(b"one\nt", 10.0) == b"one\n"
+    assert lines.add(b"w", 10.1) == b""
+    assert lines.add(b"o\r1/9", 10.4) == b"two\r"
+    assert lines.add(b".", 10.8) == b""
+    assert lines.add(b"", 11.0) == b"1/9."
 
 
-def test_labels_survive_progress_bars_and_interruptions():
+def test_rank_prefixes_survive_progress_bars_and_interruptions():
     stream = io.BytesIO()
-    labelled = LabelledStream(stream)
+    prefixed = PrefixedStream(stream)
     for rank, piece in [
         (0, b"1/2"),
         (0, b"\b\b\b\r2/"),
@@ -193,8 +221,8 @@ def test_labels_survive_progress_bars_and_interruptions():
         (1, b"a\n\nb\xff\r\n"),
         (0, b"c"),
     ]:
-        labelled.write(rank, piece)
-    labelled.end_line()
+        prefixed.write(rank, piece)
+    prefixed.end_line()
     assert stream.getvalue() == b"[0] 1/2\r[0] 2/2\n[1] a\n[1] \n[1] b\xff\r\n[0] c\n"
 
 
@@ -267,15 +295,21 @@ def test_a_job_on_two_hosts_survives_a_kill(script, hosts):
     assert_undisturbed()
 
 
-def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script):
+def test_a_job_on_one_host_survives_a_kill_and_a_preemption(script, tmp_path):
     name = script(TRAINING)
     Path("kill").touch()
     Path("term").touch()
-    status, out, err = finish(start("run", "-n", 2, "--max-restarts", 2, name))
-    assert status == 0 and "[1] shm" in out
+    status, _, err = finish(start("run", "-n", 2, "--max-restarts", 1, name))
+    assert status == 143
     assert "worker 1 was ended by signal 9" in err
-    assert "saved a backup after 2 steps of epoch 4" in err
+    assert "saved a backup after 2 steps of epoch 4" in " ".join(err.split())
     assert "the job was stopped by SIGTERM" in err and "failed first" not in err
+
+    def last_start(_):  # Forked workers need not import TensorFlow again.
+        os.chdir(tmp_path)
+        return runpy.run_path(name)["strategy"].engine
+
+    assert workers.run(last_start, 2) == ["shm", "shm"]
     assert_undisturbed()
 
 
@@ -289,9 +323,11 @@ def test_launchers_with_the_same_key_file_give_their_workers_a_new_secret(script
 
     first = launcher(0, 2)
     stranger = launcher(1, 1, f"XDG_CONFIG_HOME={tmp_path}")
-    warning = stranger.stderr.readline()
+    warning, key_file = "", f"{tmp_path}/tf_crossdev/key"
+    while key_file not in warning and (line := stranger.stderr.readline()):
+        warning += line
     stranger.terminate()
-    assert "has another key" in warning and f"{tmp_path}/tf_crossdev/key" in warning
+    assert "has another key" in " ".join(warning.split()) and key_file in warning
     assert finish(stranger)[1] == ""
     lines = sorted(
         line.split() for x in (launcher(1, 1), first) for line in finish(x)[1].splitlines()
@@ -301,7 +337,7 @@ def test_launchers_with_the_same_key_file_give_their_workers_a_new_secret(script
     assert len(secret) == 64 and secret not in job_keys.key_file().read_text()
 
 
-def test_a_module_runs_by_name_and_the_chief_reads_the_keyboard(script):
+def test_a_module_runs_by_name_and_worker_0_reads_standard_input(script):
     Path("package").mkdir()
     body = "secret = 41 + rank\nif rank == 0:\n    breakpoint()\nprint(__package__, sys.argv[1:])"
     Path(script(body)).rename("package/train.py")
@@ -311,7 +347,7 @@ def test_a_module_runs_by_name_and_the_chief_reads_the_keyboard(script):
     assert done.stdout.count("package ['-m', 'x']") == 2
 
 
-def test_a_reader_that_leaves_ends_the_job_without_a_word(script):
+def test_a_reader_that_leaves_ends_the_job_quietly(script):
     launcher = start("run", "-n", 2, script("while True:\n    print(os.getpid())"))
     pid = launcher.stdout.readline().split()[1]
     launcher.stdout.close()

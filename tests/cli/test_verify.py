@@ -1,6 +1,9 @@
 """`tf-crossdev verify` on scripts that are right, and on some with a planted fault."""
 
+import contextlib
+import io
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -8,8 +11,11 @@ import textwrap
 import numpy as np
 import pytest
 
+from tests import workers
 from tests.marks import exhaustive
-from tf_crossdev.cli.verify import judging
+from tf_crossdev import cli
+from tf_crossdev.cli.verify import command, script_runner, tolerances, verdict
+from tf_crossdev.launcher.supervisor import JobResult
 
 START = """
     import sys, keras, numpy as np, tensorflow as tf, tf_crossdev
@@ -29,6 +35,15 @@ START = """
         first = keras.Input([4]), layers.Dense(8, "tanh")
         model = keras.Sequential([*first, middle(), layers.Dense(4)])
         model.compile("adam", "mse")
+"""
+SCALED_RATE = """
+    import keras, numpy as np, tf_crossdev
+
+    strategy, x = tf_crossdev.MultiWorkerStrategy(), np.random.default_rng(0).normal(size=(9, 2))
+    with strategy.scope():
+        model = keras.Sequential([keras.Input([2]), keras.layers.Dense(2, name="only")])
+        model.compile(keras.optimizers.SGD(lambda: 0.1 * strategy.num_workers), "mse")
+    model.fit(x, x, batch_size=5)
 """
 FIT = """
     hooks = [keras.callbacks.ModelCheckpoint("m.keras", save_freq=1)]
@@ -64,24 +79,64 @@ APPLICATION = """
 """
 
 
-def verify(folder, source, *arguments, options=("--json",)):
-    (folder / "my script.py").write_text(textwrap.dedent(source))
-    command = [sys.executable, "-m", "tf_crossdev", "verify", *options, "my script.py", *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
-    print(done.stderr[-3000:])
-    return done.returncode, json.loads(done.stdout) if "--json" in options else done.stdout
+@pytest.fixture
+def verify(tmp_path, monkeypatch):
+    """Runs the command with forked workers, which need not import TensorFlow again."""
+
+    def run_script(arguments):
+        os.chdir(tmp_path)
+        script_runner.main(*arguments)
+
+    def supervise(program, specs):
+        assert program[1:3] == ["-m", script_runner.__name__]
+        forked = [
+            workers.Process(run_script, program[3:], environment=x.environment) for x in specs
+        ]
+        with workers.ended(forked):
+            for process in forked:
+                process.outcome(900)
+        return JobResult(0, False)
+
+    def run(source, *arguments, options=("--json",)):
+        (tmp_path / "my script.py").write_text(textwrap.dedent(source))
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            status = cli.main(["verify", *options, "my script.py", *arguments])
+        return status, json.loads(output.getvalue()) if "--json" in options else output.getvalue()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "supervise", supervise)
+    return run
 
 
-def test_a_right_script_passes_with_both_speeds_and_writes_nothing(tmp_path):
-    status, text = verify(tmp_path, START + FIT, "none", options=["--steps", "7"])
+def test_the_command_finds_a_learning_rate_that_follows_the_number_of_workers(tmp_path):
+    (tmp_path / "my script.py").write_text(textwrap.dedent(SCALED_RATE))
+    program = [sys.executable, "-m", "tf_crossdev", "verify", "--json", "my script.py"]
+    done = subprocess.run(program, cwd=tmp_path, stdout=subprocess.PIPE, timeout=300)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["ok"], result["error"]) == (1, False, None)
+    assert result["first_difference"]["step"] == 1
+    assert "only/kernel" in result["first_difference"]["variable"]
+    assert "learning rate" in result["cause"]
+
+
+def test_notices_are_shown_and_their_words_decide_nothing():
+    report = {"steps": 3, "error": None, "has_strategy": True, "seconds_a_step": None}
+    notices = ["several workers are no faster", "the workers have built different models"]
+    result = verdict.verdict(2, report, report | {"notices": notices})
+    assert (result["ok"], result["cause"], result["notices"]) == (True, None, notices)
+    assert verdict.as_text(result).splitlines()[1:] == [f"Notice: {x}" for x in notices]
+
+
+def test_a_right_script_passes_with_both_speeds_and_writes_nothing(verify, tmp_path):
+    status, text = verify(START + FIT, "none", options=["--steps", "7"])
     assert status == 0 and "SAME, but for rounding, over 7 steps on 2 workers" in text
     assert "largest difference" in text and "ms alone" in text
     assert [path.name for path in tmp_path.iterdir()] == ["my script.py"]
 
 
 @pytest.mark.exhaustive
-def test_a_right_loop_of_ones_own_passes(tmp_path):
-    status, result = verify(tmp_path, START + OWN_LOOP, "none", options=["--json", "-n", "3"])
+def test_a_right_loop_of_ones_own_passes(verify):
+    status, result = verify(START + OWN_LOOP, "none", options=["--json", "-n", "3"])
     assert (status, result["ok"], result["steps"]) == (0, True, 10)
     assert result["largest_difference"]["difference"] < 1e-4 and result["speedup"] > 0
 
@@ -89,32 +144,37 @@ def test_a_right_loop_of_ones_own_passes(tmp_path):
 @pytest.mark.parametrize(
     ("loop", "fault", "cause", "step"),
     [
-        exhaustive(FIT, "norm", "unsynchronized batch normalization", 1, id="norm"),
+        exhaustive(FIT, "norm", "sync_batch_norm=True", 1, id="norm"),
         exhaustive(FIT, "split", "an unseeded split", None, id="split"),
-        exhaustive(
-            FIT, "mixing", "mixes examples: the output of the layer 'lambda'", None, id="mixing"
-        ),
-        exhaustive(FIT, "noise", "do not come from keras.random", 1, id="noise"),
+        exhaustive(FIT, "noise", "keras.random", 1, id="noise"),
         exhaustive(OWN_LOOP, "mixing", "mixes examples", 1, id="mixing in a loop"),
         exhaustive(OWN_LOOP, "scale", "not divided by the global batch", 1, id="scale in a loop"),
     ],
 )
-def test_a_planted_fault_fails_and_is_named(loop, fault, cause, step, tmp_path):
-    status, result = verify(tmp_path, START + loop, fault)
-    assert (status, result["ok"]) == (1, False) and cause in result["cause"]
+def test_a_planted_fault_fails_and_is_named(loop, fault, cause, step, verify):
+    status, result = verify(START + loop, fault)
+    assert (status, result["ok"]) == (1, False)
+    assert cause in " ".join([result["cause"], *result["notices"]])
     assert (result["first_difference"] or {}).get("step") == step
 
 
 @pytest.mark.exhaustive
-def test_a_script_that_trains_nothing_does_not_pass(tmp_path):
-    status, result = verify(tmp_path, START, "none")
+def test_a_step_that_is_not_divided_passes_with_the_notice_of_it(verify):
+    status, result = verify(START + FIT, "mixing")
+    assert (status, result["first_difference"]) == (0, None)
+    assert "the output of the layer 'lambda'" in " ".join(result["notices"])
+
+
+@pytest.mark.exhaustive
+def test_a_script_that_trains_nothing_does_not_pass(verify):
+    status, result = verify(START, "none")
     assert status == 1 and "trains nothing" in result["error"]
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["MobileNetV2", "EfficientNetB0"])
-def test_a_stock_application_passes_with_sync_batch_norm(name, tmp_path):
-    status, result = verify(tmp_path, APPLICATION, name, "True")
+def test_a_stock_application_passes_with_sync_batch_norm(name, verify):
+    status, result = verify(APPLICATION, name, "True")
     assert (status, result["steps"]) == (0, 3), result
 
 
@@ -128,14 +188,17 @@ def changes(gradients, noise):
             np.ones(len(gradient), "f"),
         )
         steps = [ones - np.float32(0.01) * np.sign(x) for x in (alone, ours)]
-        found.append(judging.change_of(f"weight {i}", "weight", True, ones, *steps))
-        found.append(judging.change_of(f"momentum {i}", "slot", False, 0 * ones, alone, ours))
+        found.append(tolerances.change_of(f"weight {i}", "weight", True, ones, *steps))
+        found.append(tolerances.change_of(f"momentum {i}", "slot", False, 0 * ones, alone, ours))
     return found
 
 
 def test_a_gradient_of_pure_rounding_is_no_fault_but_one_of_another_scale_is():
     generator = np.random.default_rng(0)
-    real, dust, other = generator.normal(size=500), *generator.normal(size=(2, 8)) * 1e-8
-    assert judging.faulty(changes([real, dust], [real * 1e-6, other]), False) is None
-    assert judging.faulty(changes([real, dust], [real * 0.2, other]), False).name == "momentum 0"
-    assert judging.faulty(changes([real], [real * np.nan]), False) is not None
+    real, rounding, other = generator.normal(size=500), *generator.normal(size=(2, 8)) * 1e-8
+    assert tolerances.first_fault(changes([real, rounding], [real * 1e-6, other]), False) is None
+    assert (
+        tolerances.first_fault(changes([real, rounding], [real * 0.2, other]), False).name
+        == "momentum 0"
+    )
+    assert tolerances.first_fault(changes([real], [real * np.nan]), False) is not None

@@ -29,7 +29,7 @@ def test_workers_get_equal_and_separate_shares_of_whole_cores(count, threads, si
         assert len(shares[0]) == count // size * threads
 
 
-def test_cpus_that_are_one_core_are_found(tmp_path, monkeypatch):
+def test_hyperthreads_are_grouped_into_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     for cpu in range(8):
         (folder := tmp_path / f"cpu{cpu}" / "topology").mkdir(parents=True)
@@ -114,7 +114,7 @@ def test_a_worker_with_one_cpu_has_no_autotuner_to_wait_for():
     assert workers.run(work, 2) == [(0, 1, {os.SCHED_BATCH})] * 2
 
 
-def test_the_launcher_lets_a_workers_threads_finish_before_those_that_they_wake():
+def test_the_launcher_runs_a_worker_under_sched_batch():
     code = "import os; print(os.sched_getscheduler(0))"
     worker = local_workers(1)[0].start([sys.executable, "-c", code], stdout=subprocess.PIPE)
     assert int(worker.communicate()[0]) == os.SCHED_BATCH

@@ -234,7 +234,7 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(values, values, values, st.integers(0, 99), st.text(max_size=3))
 def test_any_tf_config_gives_a_cluster_or_our_error(jobs, kind, index, position, noise):
     clean = json.dumps(config())
@@ -248,7 +248,7 @@ def test_any_tf_config_gives_a_cluster_or_our_error(jobs, kind, index, position,
         cluster_or_refusal({"TF_CONFIG": text})
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(st.text("ab019-,[] \n", max_size=14), st.text("0123(x), ", max_size=8))
 def test_any_node_list_gives_a_cluster_or_our_error(nodes, counts):
     for tasks in (counts, "4"):

@@ -23,7 +23,7 @@ def test_a_reserved_port_goes_to_nobody_else_but_can_be_listened_on():
     socket.create_server(("127.0.0.1", reserved[0].number)).close()
 
 
-def test_workers_whom_the_system_gave_the_same_port_are_a_cluster():
+def test_two_workers_may_have_the_same_ephemeral_port():
     config = format_tf_config(["node-a:40001", "node-a:51234", "node-a:40001"], 2)
     cluster = find_cluster(environ={"TF_CONFIG": config})
     assert (cluster.size, cluster.rank) == (3, 2)

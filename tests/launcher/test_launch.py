@@ -45,26 +45,28 @@ def test_closures_local_classes_and_large_arrays_go_there_and_back(capsys):
     ]
 
 
-def test_a_restart_follows_a_death_and_the_cause_is_preferred_to_its_victim(tmp_path, capsys):
+def test_a_restart_follows_a_death_and_the_cause_is_raised_and_not_a_secondary_error(
+    tmp_path, capsys
+):
     class Odd(Exception):
         pass
 
     def work():
         if find_cluster().rank == 0:
-            (tmp_path / "victim").touch()
-            raise tf_crossdev.WorkerLostError("worker 1 has exited")
-        while not (tmp_path / "victim").exists():
+            (tmp_path / "secondary").touch()
+            raise tf_crossdev.MismatchError("any words", ranks=[1])
+        while not (tmp_path / "secondary").exists():
             time.sleep(0.01)
-        (tmp_path / "victim").unlink()
+        (tmp_path / "secondary").unlink()
         time.sleep(0.3)
         if not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        raise Odd("the cause")
+        raise Odd("the cause has given up")
 
     with pytest.raises(Odd, match="the cause") as raised:
         tf_crossdev.launch(work, 2, max_restarts=1)
-    assert 'raise Odd("the cause")' in str(raised.value.__cause__)
+    assert 'raise Odd("the cause has given up")' in str(raised.value.__cause__)
     assert "restart 1 of 1, after WorkerLostError: worker 1 ended" in capsys.readouterr().err
 
 

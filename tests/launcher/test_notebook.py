@@ -13,7 +13,9 @@ from tests.workers import wait_for
 NOTEBOOK = Path(__file__).parents[2] / "examples" / "notebook.ipynb"
 
 SLEEP = """
-import os, pathlib, time
+import os, pathlib, sys, time
+
+del sys.modules["keras"]  # So that these workers do not import it.
 
 def sleep():
     pathlib.Path(f"pid{os.getpid()}").touch()

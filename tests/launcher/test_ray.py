@@ -6,14 +6,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 
 import tf_crossdev
 from tests.keras.parity import assert_close, assert_identical, data, network, trained
 from tests.launcher import crowded
+from tf_crossdev.cluster import find_cluster
 from tf_crossdev.launcher import serialization
 
 pytestmark = pytest.mark.integrations
@@ -64,7 +67,7 @@ def test_two_workers_equal_one_process_though_one_is_killed(ray, tmp_path, capsy
     assert_identical(states)
 
 
-def test_an_exception_and_a_want_of_resources_are_named(ray):
+def test_an_exception_and_a_lack_of_resources_are_named(ray):
     with pytest.raises(ZeroDivisionError) as raised:
         tf_crossdev.ray.launch(lambda: 1 / 0, 1, resources_per_worker={"CPU": 2})
     assert "worker 0 failed" in str(raised.value.__cause__)
@@ -72,16 +75,29 @@ def test_an_exception_and_a_want_of_resources_are_named(ray):
         tf_crossdev.ray.launch(print, 2, resources_per_worker={"CPU": 2}, timeout=2)
 
 
+def test_large_arrays_come_back_writable_and_a_secondary_error_is_passed_over(ray, monkeypatch):
+    monkeypatch.setattr(serialization, "keras_support", lambda: None)
+    large = np.arange(1 << 20)
+    for back in tf_crossdev.ray.launch(lambda: large + 1, 2):
+        assert back.flags.writeable and np.array_equal(back, large + 1)
+
+    def work():
+        if find_cluster().rank == 0:
+            raise tf_crossdev.MismatchError("any words", ranks=[1])
+        time.sleep(0.5)
+        raise KeyError("the cause")
+
+    with pytest.raises(KeyError, match="the cause"):
+        tf_crossdev.ray.launch(work, 2)
+
+
 def test_64_actors_of_one_node_meet(ray, monkeypatch):
-    monkeypatch.setattr(
-        serialization, "keras_support", lambda: None
-    )  # Or each would load TensorFlow.
+    monkeypatch.setattr(serialization, "keras_support", lambda: None)  # Or each loads TensorFlow.
     met = tf_crossdev.ray.launch(crowded.meet, 64, resources_per_worker={"CPU": 0.01})
     assert met == [list(range(64))] * 64
 
 
 def test_inside_ray_train(ray, tmp_path):
-    import numpy as np
     from ray.train import RunConfig, ScalingConfig
     from ray.train.tensorflow import TensorflowTrainer
 

@@ -1,4 +1,4 @@
-"""Writes our warnings, wrapped, through the logger named "tf_crossdev"."""
+"""Writes our warnings, wrapped into lines, through the logger named "tf_crossdev"."""
 
 import logging
 import textwrap

@@ -1,4 +1,4 @@
-"""Replaces attributes of other libraries for as long as someone needs it."""
+"""Temporarily wraps other libraries' functions and methods."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tf_crossdev._util import _tf
+from tf_crossdev._util import _tf, tracebacks
 
 Original = Callable[..., Any]
 
@@ -20,20 +20,26 @@ class Patch(NamedTuple):
 
 
 def definer(owner: Any, name: str) -> Any:
-    """The class to patch: `owner`, or the base from which it has the attribute."""
+    """Returns the class to patch: `owner`, or the base class that defines the attribute."""
     return next(one for one in getattr(owner, "__mro__", [owner]) if name in vars(one))
 
 
 def wrap(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that calls `replacement(original, ...)`, and hides our frames."""
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
+        try:
+            return replacement(original, *args, **kwargs)
+        except Exception as error:
+            tracebacks.hide_our_frames(error)
+            raise
 
     return _tf.unconverted(wrapper)
 
 
 def override(instance: Any, **replacements: Callable[..., Any]) -> None:
-    """Wraps methods of one object, unseen by its `__setattr__`.
+    """Wraps methods of one object, without calling its `__setattr__`.
 
     A replacement gets the original, the object, and then the caller's arguments.
     """
@@ -47,35 +53,31 @@ def override(instance: Any, **replacements: Callable[..., Any]) -> None:
         vars(instance)[name] = types.MethodType(wrap(original, replacement), instance)
 
 
-class _Site(NamedTuple):
-    original: Any
-    replacements: list[Callable[..., Any]]  # A later one goes around the earlier ones.
-
-
 _lock = threading.RLock()
-_sites: dict[tuple[Any, str], _Site] = {}
+# The original and the replacements of each patched attribute. A later one wraps the earlier ones.
+_patched: dict[tuple[Any, str], tuple[Any, list[Callable[..., Any]]]] = {}
 
 
 def _rebuild(owner: Any, name: str) -> None:
-    original, replacements = _sites[owner, name]
+    original, replacements = _patched[owner, name]
     setattr(owner, name, functools.reduce(wrap, replacements, original))
     if not replacements:
-        del _sites[owner, name]
+        del _patched[owner, name]
 
 
 class Patches:
-    """In force while any thread is inside `applied()`. Several may come and go in any order."""
+    """Patches that are active while any thread is inside `applied()`. Sets may overlap freely."""
 
     def __init__(self, patches: Callable[[], Sequence[Patch]]) -> None:
         self._patches = patches
         self._users = 0
-        self._made: list[Patch] = []
+        self._active: list[Patch] = []
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with _lock:
             if not self._users:
-                self._made = []
+                self._active = []
                 self._add_missing()
             self._users += 1
         try:
@@ -83,21 +85,21 @@ class Patches:
         finally:
             with _lock:
                 self._users -= 1
-                for owner, name, replacement in () if self._users else self._made:
-                    _sites[owner, name].replacements.remove(replacement)
+                for owner, name, replacement in () if self._users else self._active:
+                    _patched[owner, name][1].remove(replacement)
                     _rebuild(owner, name)
 
     def refresh(self) -> None:
-        """Adds the patches for what has been imported or defined since they came into force."""
+        """Adds the patches for what has been imported or defined since they became active."""
         with _lock:
             if self._users:
                 self._add_missing()
 
     def _add_missing(self) -> None:
-        made = {(owner, name) for owner, name, _ in self._made}
-        for patch in [x for x in self._patches() if (x.owner, x.name) not in made]:
+        active = {(owner, name) for owner, name, _ in self._active}
+        for patch in [x for x in self._patches() if (x.owner, x.name) not in active]:
             owner, name, replacement = patch
-            site = _sites.setdefault((owner, name), _Site(vars(owner)[name], []))
-            site.replacements.append(replacement)
-            self._made.append(patch)
+            _, replacements = _patched.setdefault((owner, name), (vars(owner)[name], []))
+            replacements.append(replacement)
+            self._active.append(patch)
             _rebuild(owner, name)

@@ -1,10 +1,12 @@
 """The `tf-crossdev` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from tf_crossdev.cli import bench, doctor, run
 from tf_crossdev.cli.verify import command as verify
+from tf_crossdev.errors import CrossDevError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,4 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (run, verify, doctor, bench):
         command.add_command(commands)
     arguments = parser.parse_args(argv)
-    return int(arguments.main(arguments))
+    try:
+        return int(arguments.main(arguments))
+    except CrossDevError as error:
+        print(f"tf-crossdev: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,4 +1,4 @@
-"""Types for the command's arguments."""
+"""Parses and checks the arguments that several commands share."""
 
 import argparse
 import os
@@ -20,10 +20,9 @@ def seconds(text: str) -> float:
     return value
 
 
-def script_in(
+def script_and_arguments(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, *, is_module: bool = False
 ) -> list[str]:
-    """With its own arguments."""
     script = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not script:
         parser.error("name the script to run")

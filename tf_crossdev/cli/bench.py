@@ -70,18 +70,7 @@ def _main(arguments: argparse.Namespace) -> int:
         for name in ("sizes", "dtypes", "engines"):
             command.append(f"--{name}={','.join(map(str, getattr(arguments, name)))}")
         command.append(f"--repeats={arguments.repeats}")
-        return supervise(command, local_workers(arguments.workers), label_stdout=False).status
-    try:
-        rank, rows = _measure_all(arguments)
-    except CrossDevError as error:
-        print(f"tf-crossdev: {error}", file=sys.stderr)
-        return 1
-    if rank == 0:
-        print(json.dumps(rows, indent=1) if arguments.json else _table(rows))
-    return 0
-
-
-def _measure_all(arguments: argparse.Namespace) -> tuple[int, list[dict[str, Any]]]:
+        return supervise(command, local_workers(arguments.workers), prefix_stdout=False).status
     from tf_crossdev.cross_device.collective import CollectiveAllReduce
 
     rank, rows = 0, []
@@ -91,7 +80,9 @@ def _measure_all(arguments: argparse.Namespace) -> tuple[int, list[dict[str, Any
             rank = ops.rank
             for dtype in arguments.dtypes:
                 rows += [_measure(ops, dtype, size, arguments.repeats) for size in arguments.sizes]
-    return rank, rows
+    if rank == 0:
+        print(json.dumps(rows, indent=1) if arguments.json else _table(rows))
+    return 0
 
 
 def _measure(ops: Any, dtype: str, size: int, repeats: int) -> dict[str, Any]:
@@ -104,7 +95,7 @@ def _measure(ops: Any, dtype: str, size: int, repeats: int) -> dict[str, Any]:
     reduce = tf.function(lambda: ops.reduce("SUM", own, own), autograph=False)
     times = []
     for _ in range(repeats + 2):
-        ops.reduce("SUM", 0, own)  # So that no worker's checking counts as the next one's waiting.
+        ops.reduce("SUM", 0, own)  # A barrier, so that another worker's check is not timed.
         start = time.perf_counter()
         total = reduce()
         times.append(time.perf_counter() - start)
@@ -112,12 +103,12 @@ def _measure(ops: Any, dtype: str, size: int, repeats: int) -> dict[str, Any]:
             raise CrossDevError(f"The all-reduce of {size} bytes of {dtype} gave a wrong result.")
     seconds, moved = statistics.median(times[2:]), len(pattern) * element_bytes
     return {
-        "engine": ops._membership.comm.engine,
+        "engine": ops.group.comm.engine,
         "workers": workers,
         "dtype": dtype,
         "bytes": moved,
         "microseconds": round(seconds * 1e6, 1),
-        # What each worker's link carries in the best algorithm, so it compares with a link's speed.
+        # What each worker's link carries in the best algorithm; compare it with the link's speed.
         "bus_gigabytes_a_second": round(moved * 2 * (workers - 1) / workers / seconds / 1e9, 4),
     }
 

@@ -30,7 +30,7 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(main=_main)
 
 
-class _Report:
+class _DoctorReport:
     problems = 0
 
     def line(self, topic: str, text: str) -> None:
@@ -47,20 +47,20 @@ class _Report:
 
 def _main(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    report = _Report()
+    report = _DoctorReport()
     report.line("python", f"{platform.python_version()} on {platform.platform()}")
     report.line("tf_crossdev", importlib.metadata.version("tf_crossdev"))
     _check_libraries(report)
     with report.checking("cluster"):
         cluster = find_cluster()
-        _show(report, cluster)
+        _show_cluster(report, cluster)
         with report.checking("peers"):
-            _try_a_round(report, arguments)
+            _try_all_reduce(report, arguments)
     print(f"{report.problems} problem(s) found." if report.problems else "No problems found.")
     return int(report.problems > 0)
 
 
-def _check_libraries(report: _Report) -> None:
+def _check_libraries(report: _DoctorReport) -> None:
     import keras
     import tensorflow as tf
 
@@ -81,20 +81,21 @@ def _check_libraries(report: _Report) -> None:
     report.line("mpi", f"not in use. {why}" if why else "available")
 
 
-def _show(report: _Report, cluster: Cluster) -> None:
+def _show_cluster(report: _DoctorReport, cluster: Cluster) -> None:
     if cluster.size == 1:
         report.line("cluster", "none is described, so this process is a lone worker")
         return
     names = [cluster.name(rank) for rank in range(min(cluster.size, _MOST_WORKERS_SHOWN))]
-    report.line(
-        "cluster", "\n".join([f"{cluster.size} workers; this is worker {cluster.rank}", *names])
-    )
-    with contextlib.suppress(CrossDevError):  # If the job needs the key, the trial says so.
+    summary = f"{cluster.size} workers; this is worker {cluster.rank}"
+    report.line("cluster", "\n".join([summary, *names]))
+    with contextlib.suppress(
+        CrossDevError
+    ):  # If the job needs the key, the trial all-reduce says so.
         source = f"the launcher or {JOB_VARIABLE}" if cluster.secret else job_keys.key_file()
         report.line("key", f"from {source}")
 
 
-def _try_a_round(report: _Report, arguments: argparse.Namespace) -> None:
+def _try_all_reduce(report: _DoctorReport, arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from tf_crossdev.multi_worker_strategy import MultiWorkerStrategy
@@ -106,7 +107,5 @@ def _try_a_round(report: _Report, arguments: argparse.Namespace) -> None:
         with report.checking("all-reduce"):
             mean = strategy.reduce("MEAN", values + strategy.rank, None).numpy()
             if not np.array_equal(mean, values + (count - 1) / 2):
-                raise CrossDevError(
-                    "The trial's result is wrong. Try another --engine, and report it."
-                )
+                raise CrossDevError("Wrong result. Try another --engine, and report this.")
             report.line("all-reduce", f"{values.nbytes >> 20} MiB gave the right result")

@@ -5,16 +5,15 @@ import functools
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from tf_crossdev.cli.arguments import script_in, whole_number
+from tf_crossdev.cli.arguments import script_and_arguments, whole_number
 from tf_crossdev.cluster import ENGINE_VARIABLE, Address
 from tf_crossdev.cluster.discovery import DEFAULT_PORT
 from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS, MAX_WORKERS_A_HOST
-from tf_crossdev.errors import CrossDevError
-from tf_crossdev.launcher.supervisor import supervise
-from tf_crossdev.launcher.workers import Worker, local_workers, mpi_launcher, workers_of_host
+from tf_crossdev.launcher import mpiexec
+from tf_crossdev.launcher.supervisor import supervise_with_restarts
+from tf_crossdev.launcher.workers import local_workers, workers_of_host
 
 
 def add_command(commands: Any) -> None:
@@ -28,21 +27,14 @@ def add_command(commands: Any) -> None:
     )
 
     def option(*names: str, **settings: Any) -> None:
-        """Also with underscores, as torchrun takes them."""
+        """Adds an option, and its spelling with underscores, which torchrun takes too."""
         action = parser.add_argument(*names, **settings)
         if others := [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]:
             hidden = {"dest": action.dest, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
             parser.add_argument(*others, **{**settings, **hidden})
 
-    workers = whole_number(1, MAX_WORKERS_A_HOST)
-    option(
-        "-n",
-        "--workers",
-        "--nproc-per-node",
-        type=workers,
-        metavar="N",
-        help="workers on this host",
-    )
+    count = whole_number(1, MAX_WORKERS_A_HOST)
+    option("-n", "--workers", "--nproc-per-node", type=count, metavar="N", help="on this host")
     option("--nnodes", type=whole_number(1, MAX_WORKERS), default=1, help="hosts (default: 1)")
     option("--node-rank", type=whole_number(0, MAX_WORKERS), help="this host's number, from 0")
     option("--master-addr", help="the address of host 0")
@@ -60,9 +52,7 @@ def add_command(commands: Any) -> None:
         metavar="K",
         help="how often to start all workers again after a failure (default: 0)",
     )
-    option(
-        "-m", "--module", action="store_true", help="run a module by its name, as python -m does"
-    )
+    option("-m", "--module", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script.py ...", help="with its arguments"
     )
@@ -72,7 +62,7 @@ def add_command(commands: Any) -> None:
 def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.workers is None:
         parser.error("say how many workers to start on this host, as in -n 2")
-    script = script_in(parser, arguments, is_module=arguments.module)
+    script = script_and_arguments(parser, arguments, is_module=arguments.module)
     if arguments.nnodes > 1 and (arguments.node_rank is None or not arguments.master_addr):
         parser.error("--nnodes needs --node-rank and --master-addr")
     if (arguments.node_rank or 0) >= arguments.nnodes:
@@ -80,51 +70,28 @@ def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
     if arguments.engine:
         os.environ[ENGINE_VARIABLE] = arguments.engine
     command = [sys.executable, "-m" if arguments.module else "--", *script]
-    try:
-        if arguments.engine == "mpi":
-            workers = functools.partial(mpi_launcher, arguments.workers, command)
-            return _run(_mpiexec(parser, arguments), lambda: [workers()], arguments.max_restarts)
-        return _run(command, lambda: _workers(arguments), arguments.max_restarts)
-    except CrossDevError as error:
-        print(f"tf-crossdev: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    if arguments.engine == "mpi":
+        workers = functools.partial(mpiexec.process_for, arguments.workers, command)
+        command = _mpiexec_command(parser, arguments)
+    elif arguments.nnodes == 1:
+        workers = functools.partial(local_workers, arguments.workers)
+    else:
+        master = Address(arguments.master_addr.strip().strip("[]"), arguments.master_port)
+        master = Address.parse(str(master), "--master-addr with its port")
+        workers = functools.partial(
+            workers_of_host, arguments.workers, master, arguments.node_rank, arguments.nnodes
+        )
+    return supervise_with_restarts(command, workers, arguments.max_restarts)
 
 
-def _mpiexec(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+def _mpiexec_command(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     # An environment's own mpiexec belongs to the MPI that its mpi4py finds.
     folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    if (mpiexec := shutil.which("mpiexec", path=folders)) is None:
+    if (program := shutil.which("mpiexec", path=folders)) is None:
         parser.error("--engine mpi needs mpiexec; install an MPI, such as `pip install mpich`")
     if arguments.nnodes > 1:
         parser.error(
             "mpiexec starts the workers of all hosts itself; run it once, as in "
             "`mpiexec -hosts node-a,node-b -n 4 python train.py`"
         )
-    return [
-        mpiexec,
-        "-n",
-        str(arguments.workers),
-        sys.executable,
-        "-m",
-        "tf_crossdev.cli.mpi_worker",
-    ]
-
-
-def _workers(arguments: argparse.Namespace) -> list[Worker]:
-    if arguments.nnodes == 1:
-        return local_workers(arguments.workers)
-    host = arguments.master_addr.strip().strip("[]")
-    master = Address.parse(str(Address(host, arguments.master_port)), "--master-addr with its port")
-    return workers_of_host(arguments.workers, master, arguments.node_rank, arguments.nnodes)
-
-
-def _run(command: Sequence[str], workers: Callable[[], list[Worker]], max_restarts: int) -> int:
-    restarts = 0
-    while True:
-        outcome = supervise(command, workers(), lends_stdin=True)
-        if outcome.status == 0 or outcome.was_signalled or restarts == max_restarts:
-            return outcome.status
-        restarts += 1
-        print(f"tf-crossdev: restart {restarts} of {max_restarts}.", file=sys.stderr)
+    return [program, "-n", str(arguments.workers), sys.executable, "-m", mpiexec.__name__]

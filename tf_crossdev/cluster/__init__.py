@@ -1,4 +1,4 @@
-"""Who am I, and who else is there. Nothing here imports TensorFlow."""
+"""Finds this worker's rank and its peers, and connects to them. It loads without TensorFlow."""
 
 from tf_crossdev.cluster.discovery import find_cluster
 from tf_crossdev.cluster.ports import ReservedPort, free_ports

@@ -1,4 +1,4 @@
-"""Divides a host's processors among its workers."""
+"""Divides a host's CPUs among its workers."""
 
 import contextlib
 import os
@@ -25,9 +25,9 @@ def pin(cpus: Sequence[int]) -> None:
 
 
 def schedule_as_batch() -> None:
-    """Lets each thread run on when it wakes another, for the reason in `input/autotuning.py`.
+    """Sets SCHED_BATCH, so that a thread keeps its CPU when it wakes another thread.
 
-    New threads inherit that. A policy that the user has chosen stays.
+    `data/autotuning.py` says why. New threads inherit it. A policy that the user has set stays.
     """
     for thread in map(int, os.listdir("/proc/self/task")) if sys.platform == "linux" else ():
         with contextlib.suppress(OSError):  # It has ended, or a sandbox forbids this.
@@ -36,7 +36,7 @@ def schedule_as_batch() -> None:
 
 
 def cores(topology: str = "/sys/devices/system/cpu") -> list[Core]:
-    """Those that this process may use, with the cores of a socket side by side."""
+    """Returns the cores that this process may use, ordered by socket."""
     found: dict[tuple[int, str], list[int]] = {}
     for cpu in usable():
         key, folder = (0, str(cpu)), Path(topology, f"cpu{cpu}", "topology")
@@ -48,9 +48,9 @@ def cores(topology: str = "/sys/devices/system/cpu") -> list[Core]:
 
 
 def share_of(all_cores: Sequence[Core], index: int, count: int) -> list[int]:
-    """A worker's CPUs: whole cores while there are enough, and no more than the others get.
+    """Returns a worker's CPUs: whole cores while there are enough, and as many as the others get.
 
-    In step with the others, a worker gains nothing from a spare one.
+    A spare CPU would gain nothing, since the worker waits for the others in every step.
     """
     cpus = [cpu for core in all_cores for cpu in core]
     units = all_cores if count <= len(all_cores) else [[cpu] for cpu in cpus]
@@ -58,7 +58,13 @@ def share_of(all_cores: Sequence[Core], index: int, count: int) -> list[int]:
     return [cpu for unit in units[index * each : (index + 1) * each] for cpu in unit] or cpus
 
 
+def shares(count: int) -> list[list[int]]:
+    """Returns the CPUs of each of `count` workers on this host."""
+    all_cores = cores()
+    return [share_of(all_cores, index, count) for index in range(count)]
+
+
 def threads_for(count: int) -> int:
-    """Of each of so many workers. A container's quota may allow fewer CPUs than it can see."""
-    limit, own = cpu_quota.find(), len(share_of(cores(), 0, count))
+    """Returns the threads for each of `count` workers, within a container's CPU quota."""
+    limit, own = cpu_quota.find(), len(shares(count)[0])
     return max(1, min(own, len(usable()) // count, limit.cpus // count if limit else own))

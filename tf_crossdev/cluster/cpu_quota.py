@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 class Quota(NamedTuple):
     cpus: int
-    group: int  # The same for the processes of a host that share the quota.
+    group: int  # The control group's inode, the same for all processes that share the quota.
 
 
 def find(proc: Path = Path("/proc/self")) -> Quota | None:
     """Returns the smallest quota of the process's group and of the groups above it."""
     quotas = []
     with contextlib.suppress(FileNotFoundError):  # Off Linux.
-        for folder in _groups(proc):
+        for folder in _group_folders(proc):
             if cpus := _cpus_of(folder):
                 quotas.append(Quota(cpus, folder.stat().st_ino))
     return min(quotas, default=None)
 
 
-def _groups(proc: Path) -> Iterator[Path]:
-    """Yields their folders, for version 1 of control groups and for version 2."""
+def _group_folders(proc: Path) -> Iterator[Path]:
+    """Yields the folders of the process's control group and its parents, in cgroup v1 or v2."""
     paths = {}
     for line in (proc / "cgroup").read_text(errors="surrogateescape").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,5 +1,6 @@
-"""Finds out which cluster this process belongs to."""
+"""Finds this process's cluster, from TF_CONFIG, torchrun, mpiexec, srun or a resolver."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -10,7 +11,9 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tf_crossdev.cluster import mpi_world, nested_launchers, slurm
+import psutil
+
+from tf_crossdev.cluster import mpi_world, slurm
 from tf_crossdev.cluster.ports import ReservedPort
 from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS, Address, Cluster
 from tf_crossdev.cluster.tf_config import from_jobs, parse_tf_config
@@ -24,7 +27,7 @@ _SPARE_PORTS = 7
 
 
 def find_cluster(resolver: Any = None, environ: Environment = os.environ) -> Cluster:
-    """From a `ClusterResolver` if there is one, else from the environment.
+    """Returns the cluster that the `ClusterResolver` describes, or else the environment.
 
     Launchers nest, as torchrun does inside srun, or inside a pod that has a TF_CONFIG. The
     innermost that has started more than one process counts.
@@ -34,40 +37,56 @@ def find_cluster(resolver: Any = None, environ: Environment = os.environ) -> Clu
     return dataclasses.replace(cluster, secret=secret)
 
 
-class _Source(NamedTuple):
-    launcher: str
-    names: list[str]  # Of the variables that tell one of its processes from another.
+class _Launcher(NamedTuple):
+    name: str
+    variables: list[str]  # Those that tell one of its processes from another.
     read: Callable[[Environment], Cluster]
 
 
 def _from_environment(environ: Environment) -> Cluster:
-    sources = list(_sources(environ))
-    if len(sources) > 1:
-        sources.sort(key=lambda source: nested_launchers.depth(environ, source.names))
-    for source in sources:
-        cluster = dataclasses.replace(source.read(environ), launcher=source.launcher)
-        if cluster.size > 1 or source.launcher == "TF_CONFIG":  # That can ask for a lone worker.
+    launchers = list(_launchers(environ))
+    if len(launchers) > 1:
+        launchers.sort(key=lambda launcher: _depth(environ, launcher.variables))
+    for launcher in launchers:
+        cluster = dataclasses.replace(launcher.read(environ), launcher=launcher.name)
+        if cluster.size > 1 or launcher.name == "TF_CONFIG":  # That can ask for a lone worker.
             return cluster
     return Cluster()
 
 
-def _sources(environ: Environment) -> Iterator[_Source]:
-    """Those that are present. Where the processes do not show it, an earlier one is further in."""
+def _depth(environ: Environment, names: Sequence[str]) -> int:
+    """Counts the processes, from this one up, that started with these variables as they are now.
+
+    The innermost launcher has the lowest count. It is 0 if this process has set them itself.
+    """
+    depth = 0
+    with contextlib.suppress(psutil.Error):  # From there up, the processes are another user's.
+        own = psutil.Process()
+        for process in [own, *own.parents()] if environ is os.environ else ():
+            theirs = process.environ()
+            if any(theirs.get(name) != environ.get(name) for name in names):
+                break
+            depth += 1
+    return depth
+
+
+def _launchers(environ: Environment) -> Iterator[_Launcher]:
+    """Yields the launchers whose variables are set. At equal depth, the earlier one counts."""
     has_ranks = "WORLD_SIZE" in environ and "RANK" in environ
     by_torchrun = "LOCAL_RANK" in environ or "TORCHELASTIC_RUN_ID" in environ
     in_step = "SLURM_STEP_NODELIST" in environ  # Not so in a batch script.
-    ranks = _Source("torchrun", ["RANK", "WORLD_SIZE"], _from_torchrun)
+    ranks = _Launcher("torchrun", ["RANK", "WORLD_SIZE"], _from_torchrun)
     if has_ranks and by_torchrun:
         yield ranks
-    mpi = next((names for names in mpi_world.VARIABLES if names[0] in environ), None)
-    if mpi is not None and not (in_step and mpi[2] not in environ):  # srun sets some of them too.
-        yield _Source("mpiexec", list(mpi), functools.partial(_from_mpi, mpi))
+    mpi = next((names for names in mpi_world.VARIABLES if names.rank in environ), None)
+    if mpi and not (in_step and mpi.local_size not in environ):  # srun sets the other two as well.
+        yield _Launcher("mpiexec", list(mpi), functools.partial(_from_mpi, mpi))
     if environ.get("TF_CONFIG", "").strip():
-        yield _Source("TF_CONFIG", ["TF_CONFIG"], lambda own: parse_tf_config(own["TF_CONFIG"]))
+        yield _Launcher("TF_CONFIG", ["TF_CONFIG"], lambda own: parse_tf_config(own["TF_CONFIG"]))
     if has_ranks and not by_torchrun:
         yield ranks
     if in_step:
-        yield _Source("srun", _SLURM_TASK, _from_slurm)
+        yield _Launcher("srun", _SLURM_TASK, _from_slurm)
 
 
 def _from_resolver(resolver: Any) -> Cluster:
@@ -91,8 +110,8 @@ def _number(environ: Environment, name: str, least: int, most: int) -> int:
     return int(text)
 
 
-def _place(environ: Environment, rank: str, size: str, local_size: str) -> Cluster:
-    """All but the addresses."""
+def _rank_and_size(environ: Environment, rank: str, size: str, local_size: str) -> Cluster:
+    """Returns a cluster without addresses, from the variables with these names."""
     count = _number(environ, size, 1, MAX_WORKERS)
     one_host = environ.get(local_size, "").strip() == str(count)
     return Cluster(rank=_number(environ, rank, 0, count - 1), size=count, one_host=one_host)
@@ -110,7 +129,7 @@ def _master(environ: Environment, host: str | None = None, port: int = DEFAULT_P
 
 
 def _from_torchrun(environ: Environment) -> Cluster:
-    cluster = _place(environ, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    cluster = _rank_and_size(environ, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     if cluster.size == 1:
         return Cluster()
     # Not the count of restarts, which each node keeps for itself.
@@ -118,16 +137,16 @@ def _from_torchrun(environ: Environment) -> Cluster:
     return dataclasses.replace(cluster, addresses=(_master(environ),), job=job)
 
 
-def _from_mpi(names: Sequence[str], environ: Environment) -> Cluster:
-    if names[0] == "PMIX_RANK" and names[1] not in environ:
-        environ = {**environ, names[1]: str(_size_by_mpi(environ))}
-    cluster = _place(environ, *names)
+def _from_mpi(names: mpi_world.MpiVariables, environ: Environment) -> Cluster:
+    if names.rank == "PMIX_RANK" and names.size not in environ:
+        environ = {**environ, names.size: str(_size_by_mpi(environ))}
+    cluster = _rank_and_size(environ, *names)
     if cluster.size == 1:
         return Cluster()
     if environ.get("MASTER_ADDR", "").strip():
         return dataclasses.replace(cluster, addresses=(_master(environ),))
     if not mpi_world.why_unavailable(environ):
-        address, secret, _ = _announced_by_mpi(cluster.size)
+        address, secret, _ = _broadcast_by_mpi(cluster.size)
         return dataclasses.replace(cluster, addresses=(address,), secret=secret)
     if (listed := parse_tf_config(environ.get("TF_CONFIG", ""))).size == cluster.size:
         return dataclasses.replace(cluster, addresses=listed.addresses, chief_job=listed.chief_job)
@@ -138,7 +157,7 @@ def _from_mpi(names: Sequence[str], environ: Environment) -> Cluster:
 
 
 def _size_by_mpi(environ: Environment) -> int:
-    """An MPI that does not understand the launcher takes each process for a job of one."""
+    """Asks MPI for the size. One that does not understand the launcher wrongly answers 1."""
     if mpi_world.why_unavailable(environ) or (size := mpi_world.start().COMM_WORLD.size) == 1:
         raise ClusterConfigError(
             "The launcher has set PMIX_RANK, but does not say how many workers there are. Set "
@@ -148,7 +167,7 @@ def _size_by_mpi(environ: Environment) -> int:
 
 
 @functools.cache
-def _announced_by_mpi(size: int) -> tuple[Address, str, ReservedPort | None]:
+def _broadcast_by_mpi(size: int) -> tuple[Address, str, ReservedPort | None]:
     """Returns worker 0's address and a new secret. The cache keeps that worker's port reserved."""
     world = mpi_world.world_of(size)
     reserved = ReservedPort() if world.rank == 0 else None
@@ -167,11 +186,11 @@ def _from_slurm(environ: Environment) -> Cluster:
             f"{len(nodes)} nodes of SLURM_STEP_NODELIST, with 1 to {MAX_WORKERS} tasks in all."
         )
     rank = _number(environ, "SLURM_PROCID", 0, sum(counts) - 1)
-    if rank == 0 and _is_typed_at_a_prompt(environ):
+    if rank == 0 and _is_in_srun_terminal(environ):
         return Cluster()
     job = f"{environ.get('SLURM_JOB_ID', '')}.{environ.get('SLURM_STEP_ID', '')}"
     first = _master(environ, nodes[0], 20000 + zlib.crc32(job.encode()) % (10000 - _SPARE_PORTS))
-    # Only worker 0 opens its port; the others' just tell them apart.
+    # Only worker 0 opens its port; the other ports only tell the workers apart.
     addresses = [
         Address(node, first.port + i)
         for node, n in zip(nodes, counts, strict=True)
@@ -190,10 +209,9 @@ def _from_slurm(environ: Environment) -> Cluster:
     )
 
 
-def _is_typed_at_a_prompt(environ: Environment) -> bool:
-    """As after `srun -n 8 --pty bash`, whose other tasks run nothing. An inner srun has it too."""
+def _is_in_srun_terminal(environ: Environment) -> bool:
+    """Whether it was started by hand in `srun -n 8 --pty bash`, whose other tasks run nothing."""
     if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
-    return nested_launchers.depth(environ, ["SLURM_PTY_PORT"]) <= nested_launchers.depth(
-        environ, _SLURM_TASK
-    )
+    # The tasks of a further srun inherit that variable, but are further in.
+    return _depth(environ, ["SLURM_PTY_PORT"]) <= _depth(environ, _SLURM_TASK)

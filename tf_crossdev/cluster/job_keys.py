@@ -25,7 +25,7 @@ _USE_THE_VARIABLE = (
 def job_key(cluster: Cluster, *, local: bool = False) -> str:
     """Returns the key that this worker proves to the others. It must never be sent.
 
-    The sockets of a `local` job admit only their own user, so it can do without a key file.
+    A `local` job needs no key file, since its Unix sockets admit only their own user.
     """
     try:
         secret = cluster.secret or _secret_in(key_file())
@@ -34,7 +34,7 @@ def job_key(cluster: Cluster, *, local: bool = False) -> str:
             raise
         secret = ""
     if not local and len(secret) < _MIN_CHARACTERS:
-        _warn_of_a_short_secret()
+        _warn_of_a_short_secret(cluster.rank)
     return derive(secret, "key", cluster.description)
 
 
@@ -51,7 +51,7 @@ def key_file() -> Path:
 
 
 def how_to_share(cluster: Cluster) -> str:
-    """Says where this worker's key comes from, and how to give all workers the same one."""
+    """Returns advice on where this worker's key comes from, and how to give it to all workers."""
     if not cluster.secret:
         with contextlib.suppress(ClusterConfigError):
             return (
@@ -70,7 +70,7 @@ def _secret_in(path: Path) -> str:
         while not (text := _read(path)) and time.monotonic() < deadline:
             time.sleep(0.05)
     except OSError as error:
-        raise _unusable(path, f"cannot be made or read ({error.strerror})", "Mend that") from None
+        raise _unusable(path, f"cannot be made or read ({error.strerror})", "Fix that") from None
     if len(text) < _MIN_CHARACTERS:
         raise _unusable(path, f"holds fewer than {_MIN_CHARACTERS} characters", "Delete it")
     return text
@@ -80,11 +80,11 @@ def _create(path: Path) -> None:
     """Makes the file unless another process does. Nobody's key is ever replaced."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     text = f"{secrets.token_hex(32)}\n".encode()
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".key-", buffering=0) as draft:
-        draft.write(text)
-        os.fsync(draft.fileno())
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".key-", buffering=0) as temporary:
+        temporary.write(text)
+        os.fsync(temporary.fileno())
         with contextlib.suppress(OSError):
-            return os.link(draft.name, path)
+            return os.link(temporary.name, path)
     # Another process was first, or this file system has no hard links.
     private = functools.partial(os.open, mode=0o600)
     with contextlib.suppress(FileExistsError), open(path, "xb", opener=private) as file:
@@ -117,8 +117,9 @@ def _unusable(path: Path, why: str, remedy: str) -> ClusterConfigError:
 
 
 @functools.cache
-def _warn_of_a_short_secret() -> None:
-    log.warning(
+def _warn_of_a_short_secret(rank: int) -> None:
+    message = (
         f"{JOB_VARIABLE} has fewer than {_MIN_CHARACTERS} characters, and whoever guesses it can "
         f"join the job. Unset it to use the key file, or {_USE_THE_VARIABLE}."
     )
+    log.job_warning(message, rank)

@@ -6,20 +6,28 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tf_crossdev.errors import ClusterConfigError
 
-# A worker's rank, the number of workers, and the number on its host.
+
+class MpiVariables(NamedTuple):
+    """The names of the environment variables that one kind of mpiexec sets."""
+
+    rank: str
+    size: str
+    local_size: str
+
+
 VARIABLES = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("PMIX_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    MpiVariables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    MpiVariables("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    MpiVariables("PMIX_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
 )
 
 
 def why_unavailable(environ: Mapping[str, str] = os.environ) -> str | None:
-    if not any(rank in environ for rank, _, _ in VARIABLES):
+    if not any(names.rank in environ for names in VARIABLES):
         return "It was not started by mpiexec."
     if importlib.util.find_spec("mpi4py") is None:
         return "It lacks mpi4py; install tf_crossdev with its `mpi` extra."
@@ -28,7 +36,7 @@ def why_unavailable(environ: Mapping[str, str] = os.environ) -> str | None:
 
 @functools.cache
 def start() -> Any:
-    """mpi4py's MPI module."""
+    """Starts MPI, and returns mpi4py's MPI module."""
     if "mpi4py.MPI" in sys.modules:  # The program has started it, and will end it.
         return sys.modules["mpi4py.MPI"]
     try:
@@ -43,7 +51,7 @@ def start() -> Any:
 
 
 def world_of(size: int) -> Any:
-    """MPI's COMM_WORLD, which must have that many processes."""
+    """Returns MPI's COMM_WORLD, which must have `size` processes."""
     if (world := start().COMM_WORLD).size != size:
         raise ClusterConfigError(
             f"The cluster has {size} workers, but MPI knows {world.size}. "
@@ -53,14 +61,14 @@ def world_of(size: int) -> Any:
 
 
 def skip_finalize() -> None:
-    """MPI_Finalize waits for every worker. Without it, mpiexec ends the job."""
+    """Makes this process exit without MPI_Finalize, which waits for all. mpiexec ends the job."""
     _started.clear()
 
 
 _started: list[tuple[Any, int]] = []
 
 
-@atexit.register  # On import, so that it runs after the groups have been left.
+@atexit.register  # On import, so that it runs after the process groups have closed.
 def _finalize() -> None:
     for mpi, process in _started:
         if process == os.getpid() and not hasattr(sys, "last_value") and not mpi.Is_finalized():

@@ -1,4 +1,4 @@
-"""Has the system pick TCP ports."""
+"""Reserves free TCP ports, which the system picks."""
 
 import socket
 import sys

@@ -1,4 +1,4 @@
-"""Reads SLURM's compact lists."""
+"""Expands SLURM's compact lists of nodes and of tasks per node."""
 
 import itertools
 import re
@@ -15,11 +15,9 @@ _MAX_BRACKETS = 8
 
 
 def expand_nodes(text: str, field: str) -> list[str]:
-    """'gpu[08-10],login1' is gpu08, gpu09, gpu10 and login1."""
+    """Expands 'gpu[08-10],login1' to gpu08, gpu09, gpu10 and login1."""
     if len(text) > _MAX_CHARACTERS:
-        raise ClusterConfigError(
-            f"{field} is longer than the limit of {_MAX_CHARACTERS} characters."
-        )
+        raise ClusterConfigError(f"{field} exceeds the limit of {_MAX_CHARACTERS} characters.")
     tidy = re.sub(r"\s*([][,])\s*", r"\1", " ".join(text.lower().split()))
     patterns = _NAME.findall(tidy)
     if not patterns or ",".join(patterns) != tidy.rstrip(","):
@@ -48,7 +46,7 @@ def _numbers(ranges: str, field: str, text: str) -> Iterator[str]:
 
 
 def expand_counts(text: str, field: str) -> list[int]:
-    """'2(x3),1' is 2, 2, 2 and 1."""
+    """Expands '2(x3),1' to 2, 2, 2 and 1."""
     matches = [_COUNT.fullmatch(part) for part in "".join(text.lower().split()).split(",")]
     if not all(matches):
         raise _malformed(field, text, "2(x4),1")

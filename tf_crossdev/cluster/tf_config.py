@@ -1,4 +1,4 @@
-"""Reads TensorFlow's description of a cluster."""
+"""Reads and writes TF_CONFIG, TensorFlow's description of a cluster."""
 
 import json
 import re
@@ -36,7 +36,7 @@ def parse_tf_config(text: str) -> Cluster:
 
 
 def from_jobs(jobs: object, task_type: object, task_index: object) -> Cluster:
-    """The cluster, from addresses by job name and this process's place among them."""
+    """Returns the cluster, given the addresses by job name and this process's task."""
     kind = task_type.strip().lower() if isinstance(task_type, str) else task_type
     if kind == "evaluator":
         return Cluster(is_evaluator=True)

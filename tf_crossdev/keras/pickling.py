@@ -1,4 +1,4 @@
-"""Carries Keras's objects to another process, with all that Keras would look up there by name."""
+"""Pickles Keras objects for another process, with the user's classes and Keras's settings."""
 
 import io
 import tempfile
@@ -11,11 +11,11 @@ from tf_crossdev._util.patching import Original, Patch, Patches
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
 
-KINDS = (keras.Layer, keras.Loss, keras.Metric, keras.Optimizer)
+CLASSES = (keras.Layer, keras.Loss, keras.Metric, keras.Optimizer)
 
 
-class Settings:
-    """Unpickling it gives that process this one's global settings and registered objects."""
+class GlobalSettings:
+    """Copies Keras's settings and registered objects to the process that unpickles it."""
 
     def __reduce__(self) -> Any:
         config = keras.config
@@ -25,10 +25,10 @@ class Settings:
             "image_data_format": config.image_data_format(),
             "dtype_policy": config.dtype_policy().name,
         }
-        return _take_over, (settings, dict(keras.saving.get_custom_objects()))
+        return _apply_settings, (settings, dict(keras.saving.get_custom_objects()))
 
 
-def _take_over(settings: dict[str, Any], registered: dict[str, Any]) -> None:
+def _apply_settings(settings: dict[str, Any], registered: dict[str, Any]) -> None:
     for name, value in settings.items():
         getattr(keras.config, f"set_{name}")(value)
     keras.saving.get_custom_objects().update(registered)
@@ -37,22 +37,22 @@ def _take_over(settings: dict[str, Any], registered: dict[str, Any]) -> None:
             keras.saving.register_keras_serializable(*name.split(">", 1))(definition)
 
 
-def reduced(thing: Any) -> Any:
-    """Keras pickles its saved file, which has only the names of the user's classes."""
+def reduce(value: Any) -> Any:
+    """Returns `value.__reduce__()` plus the user's classes, of which Keras pickles only names."""
     named: dict[str, Any] = {}
 
-    def note(original: Original, definition: Any) -> str:
+    def record(original: Original, definition: Any) -> str:
         name = original(definition)
         if not (getattr(definition, "__module__", None) or "").startswith("keras."):
             named[name] = definition
         return str(name)
 
-    with Patches(lambda: [Patch(compat.NAME_OF.owner, compat.NAME_OF.name, note)]).applied():
-        rebuild, arguments, *rest = thing.__reduce_ex__(5)
-    return _rebuilt, (named, rebuild, arguments), *rest
+    with Patches(lambda: [Patch(compat.NAME_OF.owner, compat.NAME_OF.name, record)]).applied():
+        rebuild, arguments, *rest = value.__reduce_ex__(5)
+    return _rebuild, (named, rebuild, arguments), *rest
 
 
-def _rebuilt(named: dict[str, Any], rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _rebuild(named: dict[str, Any], rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     try:
         with keras.saving.custom_object_scope(named):
             return rebuild(*arguments)
@@ -61,7 +61,7 @@ def _rebuilt(named: dict[str, Any], rebuild: Callable[..., Any], arguments: tupl
             with tempfile.NamedTemporaryFile(suffix=".keras", delete=False) as file:
                 file.write(saved.getvalue())
             raise CrossDevError(
-                f"Keras cannot make this object again from its config: {error}\nIt is saved in "
+                f"Keras cannot rebuild this object from its config: {error}\nIt is saved in "
                 f"{file.name!r}. Build it yourself, and give that file to its load_weights."
             ) from error
         raise

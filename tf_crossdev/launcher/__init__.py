@@ -1,1 +1,1 @@
-"""Starts worker processes, and looks after them. Nothing here imports TensorFlow."""
+"""Starts and supervises workers, for a script or for a function. It loads without TensorFlow."""

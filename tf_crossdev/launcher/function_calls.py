@@ -1,4 +1,4 @@
-"""A call and its replies, whatever starts the workers and carries the parcels."""
+"""Calls a function on every worker, with restarts. Local processes and Ray share this part."""
 
 import itertools
 import numbers
@@ -7,42 +7,39 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tf_crossdev.errors import CrossDevError
+from tf_crossdev.cluster import blame
+from tf_crossdev.errors import CrossDevError, WorkerLostError
 from tf_crossdev.launcher import serialization
-from tf_crossdev.launcher.job import VICTIM
-from tf_crossdev.launcher.serialization import Parcel
+from tf_crossdev.launcher.serialization import Pickled
 
-_is_unpacking = False
+_is_unpickling = False
 
 
 class Reply(NamedTuple):
-    parcel: Parcel | None  # The result or the exception; None if that could not be packed.
-    trace: str | None = None  # Only after an exception.
+    """How a worker's call has ended."""
+
+    pickled: Pickled | None = None  # The result, or the exception if that can be pickled.
+    traceback: str = ""  # After an exception.
+    death: str = ""  # How the process has ended, if it did not reply.
+    is_secondary: bool = False  # It blames another worker.
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.traceback or self.death)
 
 
-class Failed(Exception):
-    """Of one attempt."""
-
-    def __init__(self, errors: Sequence[BaseException]) -> None:
-        """`errors` are in the order seen. Those that a worker has raised have a cause."""
-
-        def is_victim(error: BaseException) -> bool:
-            return bool(error.__cause__ and VICTIM.search(f"{type(error).__name__}: {error}"))
-
-        self.error = min(errors, key=is_victim)
-
-
-class Call:
+class FunctionCall:
     def __init__(
         self,
         fn: Callable[..., Any],
         args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None,
+        kwargs: Mapping[str, Any] | None = None,
+        max_restarts: int = 0,
         *,
-        takes_settings: bool = True,
+        with_keras_settings: bool = True,
     ) -> None:
-        """With `takes_settings`, the workers get Keras's settings and registered objects."""
-        if _is_unpacking:
+        self._max_restarts = checked_integer("max_restarts", max_restarts, 0, 1_000_000)
+        if _is_unpickling:
             raise CrossDevError(
                 "A worker has imported the function's module, and that starts workers again. Put "
                 'the call under `if __name__ == "__main__":`.'
@@ -51,72 +48,79 @@ class Call:
             raise TypeError(f"fn must be a function, not {type(fn).__name__}: leave out the ().")
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, as in args=(x,), not {type(args).__name__}.")
-        keras = takes_settings and serialization.keras_support()
-        content = keras and keras.Settings(), fn, tuple(args), dict(kwargs or {})
+        keras = with_keras_settings and serialization.keras_support()
+        call = keras and keras.GlobalSettings(), fn, tuple(args), dict(kwargs or {})
         try:
-            self.parcel, self._definitions = serialization.pack(content)
+            self.pickled, self._definitions = serialization.dumps(call)
         except Exception as error:
             raise TypeError(
-                f"The function cannot be sent to the workers: {error}\nIt takes along its "
-                "arguments and the global variables that it names. Make what belongs to one "
+                f"The function cannot be sent to the workers: {error}\nIts arguments and the "
+                "global variables that it uses are sent with it. Create what belongs to one "
                 "process, such as a tf.data.Dataset, a strategy or an open file, inside it."
             ) from error
 
-    def error_in(self, rank: int, reply: Reply) -> BaseException:
-        """With the worker's traceback as its cause."""
-        remote = CrossDevError(f"worker {rank} failed:\n{reply.trace}")
+    def run(self, attempt: Callable[[], Mapping[int, Reply]]) -> list[Any]:
+        """Returns the results by rank, or raises the error of the worker at fault.
+
+        `attempt` starts all workers, and returns their replies by rank, the first failure first.
+        """
+        for restart in itertools.count(1):
+            replies = attempt()
+            if not (failed := [rank for rank in replies if replies[rank].has_failed]):
+                break
+            rank = min(failed, key=lambda rank: replies[rank].is_secondary)
+            error = self._error(rank, replies[rank])
+            if restart > self._max_restarts:
+                raise error
+            why = f"after {type(error).__name__}: {error}"
+            print(f"tf_crossdev: restart {restart} of {self._max_restarts}, {why}", file=sys.stderr)
+        return [self._value(replies[rank]) for rank in sorted(replies)]
+
+    def _error(self, rank: int, reply: Reply) -> BaseException:
+        """Returns the worker's exception, with its traceback as the cause."""
+        if reply.death:
+            message = f"worker {rank} ended without a result: {reply.death}"
+            return WorkerLostError(message, ranks=[rank])
+        remote = CrossDevError(f"worker {rank} failed:\n{reply.traceback}", ranks=[rank])
         try:
-            error: BaseException = self.content_of(reply)
+            error: BaseException = self._value(reply)
         except Exception:  # Not every exception survives pickling.
             return remote
         error.__cause__ = remote
         return error
 
-    def content_of(self, reply: Reply) -> Any:
-        assert reply.parcel is not None
-        return serialization.unpack(reply.parcel, self._definitions).content
-
-    def results(self, attempt: Callable[[], Sequence[Reply]], max_restarts: int) -> list[Any]:
-        """`attempt` starts all workers, and returns their replies or raises `Failed`."""
-        for restart in itertools.count(1):
-            try:
-                replies = attempt()
-                break
-            except Failed as failed:
-                error = failed.error
-            if restart > max_restarts:
-                raise error
-            words = f"restart {restart} of {max_restarts}, after {type(error).__name__}: {error}"
-            print(f"tf_crossdev: {words}", file=sys.stderr)
-        return [self.content_of(reply) for reply in replies]
+    def _value(self, reply: Reply) -> Any:
+        assert reply.pickled is not None
+        return serialization.loads(reply.pickled, self._definitions)[0]
 
 
-def answer(call: Parcel) -> Reply:
-    """On a worker."""
-    global _is_unpacking
+def execute(call: Pickled) -> Reply:
+    """Runs a `FunctionCall` on this worker."""
+    global _is_unpickling
     known: list[Any] = []
     try:
-        _is_unpacking = True
+        _is_unpickling = True
         try:
-            (_, fn, args, kwargs), known = serialization.unpack(call)
+            (_, fn, args, kwargs), known = serialization.loads(call)
         finally:
-            _is_unpacking = False
+            _is_unpickling = False
         result = fn(*args, **kwargs)
         try:
-            return Reply(serialization.pack(result, known)[0])
+            return Reply(serialization.dumps(result, known)[0])
         except CrossDevError:
             raise
         except Exception as error:
             raise TypeError(f"The function's result cannot be sent back: {error}") from error
     except Exception as error:
-        trace = traceback.format_exc()
+        blame.record(error)
+        text = traceback.format_exc()
         try:
-            return Reply(serialization.pack(error, known)[0], trace)
+            return Reply(serialization.dumps(error, known)[0], text)
         except Exception:
-            return Reply(None, trace)
+            return Reply(None, text)
 
 
-def whole_number(name: str, value: Any, least: int, most: int) -> int:
+def checked_integer(name: str, value: Any, least: int, most: int) -> int:
     if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
     return int(value)

@@ -1,56 +1,52 @@
-"""Merges the workers' output into one stream, each line under its worker's label."""
+"""Merges the workers' output into one stream, with the worker's rank before each line."""
 
 import codecs
 import os
 import re
 import sys
-from typing import Any, TextIO
+from typing import Any
 
 _PIECES = re.compile(rb"\r\n|\r|\n|[^\r\n]+")
 _SECONDS_TO_FINISH_A_LINE = 0.5
-_KEPT_BYTES = 16384  # Of each worker's standard error.
+_STDERR_TAIL_BYTES = 16384
 
 
-class WholeLines:
+class LineBuffer:
     """Holds back the start of a line for a moment: an unbuffered `print` writes word by word."""
 
     def __init__(self) -> None:
-        self._held = b""
-        self._due = 0.0
+        self._held, self._due = b"", 0.0
 
-    def take(self, data: bytes, now: float) -> bytes:
-        """What is ready at the time `now`, given that `data` has arrived."""
+    def add(self, data: bytes, now: float) -> bytes:
+        """Takes new data, and returns what is ready to be shown at the time `now`."""
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        ready = b""
-        if end:
-            ready, self._held = self._held + data[:end], b""
+        ready = self.flush() + data[:end] if end else b""
         if not self._held:
             self._due = now + _SECONDS_TO_FINISH_A_LINE
         self._held += data[end:]
-        return ready + self.rest() if now >= self._due else ready
+        return ready + self.flush() if now >= self._due else ready
 
-    def rest(self) -> bytes:
+    def flush(self) -> bytes:
         held, self._held = self._held, b""
         return held
 
 
-class LabelledStream:
-    """Takes unfinished lines too, so that a progress bar moves."""
+class PrefixedStream:
+    """Writes "[rank] " before each line. It takes unfinished lines, so a progress bar moves."""
 
-    def __init__(self, stream: Any) -> None:
-        """`stream` takes bytes."""
+    def __init__(self, stream: Any, as_text: bool = False) -> None:
         self._stream = stream
-        self.is_broken = False  # Its reader has gone.
-        self._on_line: int | None = None  # Whose unfinished line the cursor is on.
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode if as_text else bytes
+        self.is_broken = False  # Its reader has closed the pipe.
+        self._on_line: int | None = None  # The rank whose unfinished line the cursor is on.
         self._at_margin = True
 
     def write(self, rank: int | None, data: bytes) -> None:
-        """Without a rank, the data passes as it is."""
+        """Writes a worker's data. Without a rank, the data passes as it is."""
         if rank is None:
-            self._emit(data)
-            return
+            return self._emit(data)
         pieces = []
-        # Keras rubs out its bar before it returns to the margin, and would take the label along.
+        # Keras erases its progress bar with backspaces, which would erase the prefix too.
         for piece in _PIECES.findall(data.replace(b"\b", b"")):
             if self._on_line not in (None, rank):
                 pieces.append(b"\n")
@@ -70,53 +66,35 @@ class LabelledStream:
 
     def _emit(self, data: bytes) -> None:
         try:
-            self._stream.write(data)
+            self._stream.write(self._decode(data))
             self._stream.flush()
         except BrokenPipeError:
             self.is_broken = True
 
 
-class _Decoding:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self.flush = stream, stream.flush
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+class JobOutput:
+    """Copies the workers' standard output and standard error to those of this process."""
 
-    def write(self, data: bytes) -> None:
-        self._stream.write(self._decoder.decode(data))
-
-
-class Output:
-    """Where a job's standard output and error go."""
-
-    def __init__(self, out: LabelledStream, err: LabelledStream, label_stdout: bool) -> None:
-        self._out, self._err, self._label_stdout = out, err, label_stdout
-        self._errors: dict[int | None, bytes] = {}
-
-    @classmethod
-    def to_terminal(cls, *, label_stdout: bool) -> "Output":
-        out = LabelledStream(sys.stdout.buffer)
-        shared = os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
-        return cls(out, out if shared else LabelledStream(sys.stderr.buffer), label_stdout)
-
-    @classmethod
-    def to_python(cls, *, label_stdout: bool) -> "Output":
-        """To `sys.stdout` and `sys.stderr`, which in a notebook are a cell's, and take text."""
-        out, err = (LabelledStream(_Decoding(stream)) for stream in (sys.stdout, sys.stderr))
-        return cls(out, err, label_stdout)
+    def __init__(self, *, prefix_stdout: bool, as_text: bool = False) -> None:
+        """`as_text` is for a notebook, whose `sys.stdout` is no file and takes no bytes."""
+        self.stderr_tails: dict[int | None, bytes] = {}  # By rank.
+        self._prefix_stdout = prefix_stdout
+        files = sys.stdout, sys.stderr
+        self._out, self._err = (PrefixedStream(x if as_text else x.buffer, as_text) for x in files)
+        if not as_text and os.path.sameopenfile(*(file.fileno() for file in files)):
+            self._err = self._out  # They share a cursor.
 
     @property
     def is_broken(self) -> bool:
         return self._out.is_broken or self._err.is_broken
 
-    def write(self, rank: int | None, data: bytes, *, is_error: bool) -> None:
-        if is_error:
+    def write(self, rank: int | None, data: bytes, *, is_stderr: bool) -> None:
+        if data and is_stderr:
             self._err.write(rank, data)
-            self._errors[rank] = (self._errors.get(rank, b"") + data)[-_KEPT_BYTES:]
-        else:
-            self._out.write(rank if self._label_stdout else None, data)
-
-    def last_errors(self, rank: int | None) -> str:
-        return self._errors.get(rank, b"").decode(errors="replace")
+            tail = self.stderr_tails.get(rank, b"") + data
+            self.stderr_tails[rank] = tail[-_STDERR_TAIL_BYTES:]
+        elif data:
+            self._out.write(rank if self._prefix_stdout else None, data)
 
     def end_lines(self) -> None:
         self._out.end_line()

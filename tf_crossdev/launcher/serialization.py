@@ -1,5 +1,6 @@
-"""Packs Python objects for another process, those that only a notebook holds included."""
+"""Pickles Python objects for another process, with the classes and functions of a notebook."""
 
+import importlib
 import io
 import linecache
 import marshal
@@ -14,30 +15,21 @@ import cloudpickle
 _LARGE_BYTES = 1 << 20
 
 
-class Parcel(NamedTuple):
+class Pickled(NamedTuple):
     data: bytes
     buffers: Sequence[Any]  # The memory of large arrays, which is not copied into the data.
 
 
-class Unpacked(NamedTuple):
-    content: Any
-    definitions: list[Any]
-
-
 def keras_support() -> Any:
-    """Our module for Keras's objects, if there can be any."""
+    """Returns the module `keras.pickling` if a supported Keras is loaded, and else None."""
     if "keras" not in sys.modules:
         return None
-    from tf_crossdev.keras import install
+    from tf_crossdev.keras.install import why_unsupported
 
-    if install.why_unsupported():
-        return None
-    from tf_crossdev.keras import pickling
-
-    return pickling
+    return None if why_unsupported() else importlib.import_module("tf_crossdev.keras.pickling")
 
 
-class _Packer(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, known: Sequence[Any]) -> None:
         self.buffers: list[memoryview] = []
         self.definitions: list[Any] = []
@@ -46,54 +38,54 @@ class _Packer(cloudpickle.Pickler):
         super().__init__(file, protocol=5, buffer_callback=self._is_inline)
 
     def _is_inline(self, buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _LARGE_BYTES:
-            return True
-        self.buffers.append(buffer.raw())
-        return False
+        if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
+            self.buffers.append(buffer.raw())
+        return not is_large
 
-    def persistent_id(self, thing: Any) -> int | None:
-        return self._known.get(id(thing))
+    def persistent_id(self, value: Any) -> int | None:
+        return self._known.get(id(value))
 
-    def reducer_override(self, thing: Any) -> Any:
-        if self._keras and isinstance(thing, self._keras.KINDS):
-            return self._keras.reduced(thing)
-        if isinstance(thing, types.CodeType):  # cloudpickle would drop the name of its file.
-            return marshal.loads, (marshal.dumps(thing),)
-        reduced = super().reducer_override(thing)
-        if reduced is not NotImplemented and isinstance(thing, type | types.FunctionType):
-            self.definitions.append(thing)
+    def reducer_override(self, value: Any) -> Any:
+        if self._keras and isinstance(value, self._keras.CLASSES):
+            return self._keras.reduce(value)
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file.
+            return marshal.loads, (marshal.dumps(value),)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type | types.FunctionType):
+            self.definitions.append(value)
         return reduced
 
 
-class _Unpacker(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     known: Sequence[Any]
 
     def persistent_load(self, index: int) -> Any:
         return self.known[index]
 
 
-def pack(content: Any, known: Sequence[Any] = ()) -> tuple[Parcel, list[Any]]:
-    """Also returns the definitions: the classes and functions that go as code, not by name.
+def dumps(value: Any, known: Sequence[Any] = ()) -> tuple[Pickled, list[Any]]:
+    """Returns the pickled value and its definitions: the classes and functions pickled as code.
 
-    `known` are the definitions that came from the receiver. They go back as its own: a copy of a
-    class would overwrite the original's methods with ones that see old globals.
+    `known` are the definitions that came from the receiver. They go back as references to its own:
+    a copy of a class would overwrite the original's methods with ones that see old globals.
     """
-    packer = _Packer(file := io.BytesIO(), known)
-    packer.dump(content)
-    definitions = list(packer.definitions)
-    packer.dump((definitions, _cells_of(definitions)))
-    return Parcel(file.getvalue(), packer.buffers), definitions
+    pickler = _Pickler(file := io.BytesIO(), known)
+    pickler.dump(value)
+    definitions = list(pickler.definitions)
+    pickler.dump((definitions, _notebook_sources(definitions)))
+    return Pickled(file.getvalue(), pickler.buffers), definitions
 
 
-def unpack(parcel: Parcel, known: Sequence[Any] = ()) -> Unpacked:
-    unpacker = _Unpacker(io.BytesIO(parcel.data), buffers=parcel.buffers)
-    unpacker.known = known
-    content, (definitions, cells) = unpacker.load(), unpacker.load()
-    linecache.cache.update(cells)
-    return Unpacked(content, definitions)
+def loads(pickled: Pickled, known: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+    """Returns the value and its definitions. `known` are those that this process had sent."""
+    unpickler = _Unpickler(io.BytesIO(pickled.data), buffers=pickled.buffers)
+    unpickler.known = known
+    value, (definitions, sources) = unpickler.load(), unpickler.load()
+    linecache.cache.update(sources)
+    return value, definitions
 
 
-def _cells_of(definitions: Sequence[Any]) -> dict[str, Any]:
-    """Source that is in no file. AutoGraph needs it, and a traceback shows it."""
+def _notebook_sources(definitions: Sequence[Any]) -> dict[str, Any]:
+    """Returns the source code that is in no file. AutoGraph needs it, and a traceback shows it."""
     names = {x.__code__.co_filename for x in definitions if isinstance(x, types.FunctionType)}
     return {name: x for name in names if (x := linecache.cache.get(name, ()))[1:2] == (None,)}

@@ -1,78 +1,86 @@
-"""Runs a job for a command line: passes signals on, and says at the end who was at fault."""
+"""Runs a command as workers: forwards signals, restarts them, and names the worker at fault."""
 
 import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tf_crossdev.launcher.job import VICTIM, Failure, Job
-from tf_crossdev.launcher.output import Output
-from tf_crossdev.launcher.workers import Worker
+from tf_crossdev.launcher.output import JobOutput
+from tf_crossdev.launcher.processes import WorkerProcesses
+from tf_crossdev.launcher.workers import WorkerSpec
 
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SHOWN_LINES = 12
 
 
-class Outcome(NamedTuple):
-    status: int  # Of the worker at fault, or 0.
-    was_signalled: bool  # The launcher was told to stop.
+class JobResult(NamedTuple):
+    status: int  # The exit status of the worker at fault, or 0.
+    was_stopped: bool  # The launcher got a signal, or its output was closed.
+
+
+def supervise_with_restarts(
+    command: Sequence[str], new_workers: Callable[[], Sequence[WorkerSpec]], max_restarts: int
+) -> int:
+    """Starts all workers again after each failure, and returns the last exit status."""
+    for restart in range(max_restarts + 1):
+        if restart:
+            print(f"tf-crossdev: restart {restart} of {max_restarts}.", file=sys.stderr)
+        result = supervise(command, new_workers(), forward_stdin=True)
+        if result.status == 0 or result.was_stopped:
+            break
+    return result.status
 
 
 def supervise(
     command: Sequence[str],
-    workers: Sequence[Worker],
+    workers: Sequence[WorkerSpec],
     *,
-    label_stdout: bool = True,
-    lends_stdin: bool = False,
-) -> Outcome:
-    output = Output.to_terminal(label_stdout=label_stdout)
-    job = Job(output, lends_stdin=lends_stdin)
-    with _passing_on_signals(job) as received:
-        job.run(command, workers)
+    prefix_stdout: bool = True,
+    forward_stdin: bool = False,
+) -> JobResult:
+    """Runs the workers once. If they fail, it prints why."""
+    output = JobOutput(prefix_stdout=prefix_stdout)
+    processes = WorkerProcesses(output, forward_stdin=forward_stdin)
+    with _forwarding_signals(processes) as received:
+        processes.run(command, workers)
     if output.is_broken:  # As under `| head`. Python would complain when it flushes at its exit.
         for stream in (sys.stdout, sys.stderr):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        return Outcome(128 + signal.SIGPIPE, True)
-    if not job.failures:
-        return Outcome(0, bool(received))
-
-    def is_victim(failure: Failure) -> bool:
-        return failure.status > 0 and any(map(VICTIM.search, _last_words(output, failure.rank)))
-
-    rank, status = min(job.failures, key=is_victim)
-    who = "mpiexec" if rank is None else f"worker {rank}"
-    if received or status == 128 + signal.SIGTERM:  # With the latter, it has saved and stopped.
+        return JobResult(128 + signal.SIGPIPE, True)
+    if not processes.failed:
+        return JobResult(0, bool(received))
+    rank = min(processes.failed, key=lambda rank: rank in processes.secondary)
+    status, who = processes.failed[rank], "mpiexec" if rank is None else f"worker {rank}"
+    if received or status == 128 + signal.SIGTERM:  # `fit` exits so after saving a backup.
         lines = [f"the job was stopped by {signal.Signals([*received, signal.SIGTERM][0]).name}."]
     elif status < 0:
         lines = [f"{who} was ended by signal {-status} ({signal.strsignal(-status)})."]
-    elif words := _last_words(output, rank):
-        lines = [f"{who} failed first, with status {status}:", *words]
+    elif last_lines := _last_lines(output.stderr_tails.get(rank, b"")):
+        lines = [f"{who} failed first, with status {status}:", *last_lines]
     else:
         lines = [f"{who} exited with status {status}."]
     print("tf-crossdev: " + "\n  ".join(lines), file=sys.stderr)
-    return Outcome(status if status > 0 else 128 - status, bool(received))
+    return JobResult(status if status > 0 else 128 - status, bool(received))
 
 
 @contextlib.contextmanager
-def _passing_on_signals(job: Job) -> Iterator[list[int]]:
+def _forwarding_signals(processes: WorkerProcesses) -> Iterator[list[int]]:
+    """Yields a list that collects the signals. Ctrl-C after an earlier signal kills the workers."""
     received: list[int] = []
 
     def handle(number: int, _: Any) -> None:
-        job.signal(signal.SIGKILL if number == signal.SIGINT and received else number)
+        processes.signal(signal.SIGKILL if number == signal.SIGINT and received else number)
         received.append(number)
 
-    # What is ignored, as under nohup, stays ignored.
-    heeded = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
-    before = {number: signal.signal(number, handle) for number in heeded}
-    try:
+    with contextlib.ExitStack() as restore:
+        for number in _FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup; it stays ignored.
+                restore.callback(signal.signal, number, signal.signal(number, handle))
         yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
-def _last_words(output: Output, rank: int | None) -> list[str]:
-    text = output.last_errors(rank).rpartition("Traceback (most recent call last):")[2]
+def _last_lines(stderr: bytes) -> list[str]:
+    text = stderr.decode(errors="replace").rpartition("Traceback (most recent call last):")[2]
     return text.strip("\n").splitlines()[-_SHOWN_LINES:]

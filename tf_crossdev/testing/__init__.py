@@ -1,4 +1,4 @@
-"""Clusters for your own tests."""
+"""Starts small clusters for your own tests."""
 
 from tf_crossdev.testing.in_process import create_in_process_cluster
 from tf_crossdev.testing.processes import run_workers

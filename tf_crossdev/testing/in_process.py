@@ -1,4 +1,4 @@
-"""A cluster of real gRPC servers inside this process."""
+"""Starts a cluster of real gRPC servers inside this process."""
 
 from typing import Any
 
@@ -40,9 +40,9 @@ def create_in_process_cluster(
         config.experimental.collective_group_leader = f"/job:{leader}/replica:0/task:0"
         for index in range(len(addresses)):
             _servers.append(tf.distribute.Server(spec, job, index, "grpc", config))
-    everyones = ", ".join(address for addresses in spec.values() for address in addresses)
+    listed = ", ".join(address for addresses in spec.values() for address in addresses)
     log.warning(
-        f"TensorFlow's servers at {everyones} listen on every interface until this process ends, "
+        f"TensorFlow's servers at {listed} listen on every interface until this process ends, "
         "and run any graph that anyone sends them."
     )
     return spec

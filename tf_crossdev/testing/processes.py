@@ -5,8 +5,8 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tf_crossdev.launcher import launch
-from tf_crossdev.launcher.function_calls import Call
+from tf_crossdev.launcher import local_launch
+from tf_crossdev.launcher.function_calls import FunctionCall
 
 
 def run_workers(
@@ -18,11 +18,10 @@ def run_workers(
     level of a module, and a script needs an `if __name__ == "__main__":` guard.
 
     Raises:
-      Exception: That of the worker that failed first, with that worker's traceback as its cause.
+      Exception: The error of the worker at fault, with that worker's traceback as its cause.
       WorkerLostError: A worker has died.
       WorkerTimeoutError: Some have not finished in `timeout` seconds. No process is left running.
     """
-    count = launch.checked_count(num_workers)
     try:
         call = pickle.dumps((fn, tuple(args)))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -31,11 +30,11 @@ def run_workers(
         ) from None
     preparation = multiprocessing.spawn.get_preparation_data("worker")
     del preparation["authkey"]
-    spawned = Call(_as_spawned, (preparation, call), None, takes_settings=False)
-    return launch.run(spawned, count, timeout=timeout, label_stdout=False)
+    spawned = FunctionCall(_call_as_spawned, (preparation, call), with_keras_settings=False)
+    return local_launch.run(spawned, num_workers, timeout=timeout, prefix_stdout=False)
 
 
-def _as_spawned(preparation: dict[str, Any], call: bytes) -> Any:
+def _call_as_spawned(preparation: dict[str, Any], call: bytes) -> Any:
     # Makes a script without a main guard fail, rather than start workers without end.
     vars(multiprocessing.current_process())["_inheriting"] = True
     multiprocessing.spawn.prepare(preparation)

@@ -1,4 +1,4 @@
-"""`tf-crossdev verify`: does a script compute on several workers what it does alone?"""
+"""`tf-crossdev verify`: checks that a script gives one process's result on several workers."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_crossdev.cli.arguments import script_in, whole_number
+from tf_crossdev.cli.arguments import script_and_arguments, whole_number
 from tf_crossdev.cli.verify import verdict
 from tf_crossdev.cluster.spec import MAX_WORKERS_A_HOST
 from tf_crossdev.launcher.supervisor import supervise
@@ -34,33 +34,30 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script.py ...", help="with its arguments"
     )
-    parser.set_defaults(main=lambda arguments: _main(arguments, script_in(parser, arguments)))
+    parser.set_defaults(main=lambda given: _main(given, script_and_arguments(parser, given)))
 
 
 def _main(arguments: argparse.Namespace, script: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="tf-crossdev-verify-") as folder:
-
-        def run(role: str, count: int) -> Any:
-            probe = [sys.executable, "-m", "tf_crossdev.cli.verify.probe", folder, role]
-            workers = local_workers(count)
-            if count == 1:  # With TensorFlow's own numbers of threads, as under plain `python`.
-                own = {
-                    "PYTHONHASHSEED": "0",
-                    **os.environ,
-                    "TF_CONFIG": workers[0].environment["TF_CONFIG"],
-                }
-                workers = [workers[0]._replace(environment=own)]
-            with contextlib.redirect_stdout(sys.stderr):  # The result stands alone.
-                outcome = supervise([*probe, str(arguments.steps), *script], workers)
-            if outcome.was_signalled:
-                sys.exit(outcome.status or 130)
-            path = Path(folder, f"{role}.json")
-            report = json.loads(path.read_text()) if path.exists() else None
-            return None if outcome.status and not (report and report["error"]) else report
-
-        alone = run("alone", 1)
-        can_compare = alone and alone["steps"] and not alone["error"]
-        ours = run("workers", arguments.workers) if can_compare else None
+        alone = _run(1, folder, arguments.steps, script)
+        has_failed = verdict.failure(alone, "alone")
+        ours = None if has_failed else _run(arguments.workers, folder, arguments.steps, script)
     result = verdict.verdict(arguments.workers, alone, ours)
     print(json.dumps(result) if arguments.json else verdict.as_text(result))
     return 0 if result["ok"] else 1
+
+
+def _run(count: int, folder: str, steps: int, script: Sequence[str]) -> verdict.RunReport | None:
+    """Runs the script on `count` workers. Returns their report, or None if one has died."""
+    runner = [sys.executable, "-m", "tf_crossdev.cli.verify.script_runner", folder, str(steps)]
+    workers = local_workers(count)
+    if count == 1:  # With TensorFlow's own numbers of threads, as under plain `python`.
+        cluster = {"TF_CONFIG": workers[0].environment["TF_CONFIG"]}
+        workers = [workers[0]._replace(environment={"PYTHONHASHSEED": "0", **os.environ} | cluster)]
+    with contextlib.redirect_stdout(sys.stderr):  # Only the result goes to standard output.
+        result = supervise([*runner, *script], workers)
+    if result.was_stopped:
+        sys.exit(result.status or 130)
+    path = Path(folder, f"{count}.json")
+    report = json.loads(path.read_text()) if path.exists() else None
+    return None if result.status and not (report and report["error"]) else report

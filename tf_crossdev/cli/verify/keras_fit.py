@@ -1,4 +1,4 @@
-"""Puts the recorder into a call of `fit`, and takes out the callbacks that write."""
+"""Adds the recorder to a call of `fit`, and removes the callbacks that write files."""
 
 import inspect
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from tf_crossdev._util.patching import Original
-from tf_crossdev.cli.verify.recording import Recorder
+from tf_crossdev.cli.verify.recorder import Recorder
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop.callbacks import WRITERS
@@ -18,14 +18,14 @@ def fit(original: Original, model: Any, recorder: Recorder, /, *args: Any, **kwa
     given = call.arguments.get("callbacks") or []
     kept = keras.tree.flatten(getattr(given, "callbacks", given))
     kept = [callback for callback in kept if not isinstance(callback, WRITERS)]
-    call.arguments.update(callbacks=[*kept, _Recording(recorder)], verbose=0)
+    call.arguments.update(callbacks=[*kept, _RecordingCallback(recorder)], verbose=0)
     original(*call.args, **call.kwargs)
 
 
-class _Recording(keras.callbacks.Callback):
+class _RecordingCallback(keras.callbacks.Callback):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder, self._first, self._has_begun = recorder, 0, False
+        self._recorder, self._first_batch = recorder, 0
 
     def _watched(self) -> list[Named]:
         model = self.model
@@ -34,10 +34,8 @@ class _Recording(keras.callbacks.Callback):
         return [x for x in named if id(x.variable) not in metrics and x.variable.dtype != "string"]
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._first = batch
-        if not self._has_begun:
-            self._has_begun = True
-            self._recorder.begin(self._watched())
+        self._first_batch = batch
+        self._recorder.begin(self._watched)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._recorder.start_clock()
@@ -45,6 +43,6 @@ class _Recording(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         recorder = self._recorder
         recorder.stop_clock()
-        recorder.is_coarse = any("16" in x.compute_dtype for x in compat.layers_of(self.model))
+        recorder.has_16_bits = any("16" in x.compute_dtype for x in compat.layers_of(self.model))
         losses = {key: float(x) for key, x in (logs or {}).items() if key.endswith("loss")}
-        recorder.step(self._watched(), losses, batch + 1 - self._first)
+        recorder.step(self._watched(), losses, batch + 1 - self._first_batch)

@@ -1,6 +1,6 @@
 """Runs a user's script, unchanged, with a recorder on its steps.
 
-python -m tf_crossdev.verify.probe FOLDER alone|workers STEPS script.py [args]
+python -m tf_crossdev.cli.verify.script_runner FOLDER STEPS script.py [args]
 """
 
 import contextlib
@@ -20,18 +20,21 @@ import tensorflow as tf
 from tf_crossdev._util import _tf, log
 from tf_crossdev._util.patching import Original, Patch, Patches, definer
 from tf_crossdev._util.tensors import checksums
-from tf_crossdev.cli.verify.recording import Recorder
+from tf_crossdev.cli.verify.recorder import Recorder
 from tf_crossdev.cluster import find_cluster
+from tf_crossdev.errors import MismatchError
 from tf_crossdev.multi_worker_strategy import MultiWorkerStrategy
 from tf_crossdev.strategy import variables
 from tf_crossdev.strategy.consistency import Named
 
 
-class Probe:
+class StepDetector:
+    """Finds the script's training steps, in `fit` or in a loop of its own, for the recorder."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._made: list[weakref.ref[Any]] = []
-        self._is_inside = self._has_begun = False
+        self._variables: list[weakref.ref[Any]] = []
+        self._is_inside = False
 
     def patches(self) -> list[Patch]:
         import keras
@@ -53,7 +56,7 @@ class Probe:
     def _new_variable(self, original: Original, *args: Any) -> Any:
         variable = original(*args)
         if isinstance(variable, variables.MirroredVariable) and variable.dtype != tf.string:
-            self._made.append(weakref.ref(variable))
+            self._variables.append(weakref.ref(variable))
         return variable
 
     @contextlib.contextmanager
@@ -68,42 +71,40 @@ class Probe:
         recorder = self._recorder
         if self._is_inside or model.distribute_strategy is not recorder.strategy:
             return original(model, *args, **kwargs)
-        from tf_crossdev.cli.verify import fitting
+        from tf_crossdev.cli.verify import keras_fit
 
         with self._inside():
-            fitting.fit(original, model, recorder, *args, **kwargs)
+            keras_fit.fit(original, model, recorder, *args, **kwargs)
         return recorder.finish()
 
     def _call(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """In a loop of the user's own, a step is a call after which a weight has changed."""
+        """Records a call in the user's own loop as a step, if it has changed a weight."""
         recorder = self._recorder
         if self._is_inside or recorder.strategy is None or not tf.executing_eagerly():
             return original(*args, **kwargs)
         with self._inside():
-            before = self._weights()
-            if not self._has_begun:
-                recorder.begin(self._watched())
+            before = self._checksums()
+            recorder.begin(self._watched)
             recorder.start_clock()
             result = original(*args, **kwargs)
             recorder.stop_clock()
-            after = self._weights()
-            # A weight that this call has made may have been updated too; the next will tell.
-            if any(after.get(key, digest) != digest for key, digest in before.items()):
-                self._has_begun = True
+            after = self._checksums()
+            # This call may also have updated a weight that it created. The next one shows it.
+            if any(after.get(key, old) != old for key, old in before.items()):
                 is_global = original.__name__ != "run"
-                recorder.step(self._watched(), _scalars(result) if is_global else {})
+                recorder.step(self._watched(), _first_scalar(result) if is_global else {})
         return result
 
     def _watched(self) -> list[Named]:
-        alive = [x for x in (reference() for reference in self._made) if x is not None]
+        alive = [x for x in (reference() for reference in self._variables) if x is not None]
         return [Named(variable.name.removesuffix(":0"), variable) for variable in alive]
 
-    def _weights(self) -> dict[int, int]:
+    def _checksums(self) -> dict[int, int]:
         weights = [variable for _, variable in self._watched() if variable.trainable]
         return {id(weight): checksums.of_tensor(weight.values[0].value()) for weight in weights}
 
 
-def _scalars(result: Any) -> dict[str, float]:
+def _first_scalar(result: Any) -> dict[str, float]:
     def is_number(x: Any) -> bool:
         is_array = isinstance(x, tf.Tensor | np.ndarray | np.floating | float)
         return is_array and np.ndim(x) == 0 and np.asarray(x).dtype.kind == "f"
@@ -112,26 +113,28 @@ def _scalars(result: Any) -> dict[str, float]:
     return {"the step's first result": numbers[0]} if numbers else {}
 
 
-def main(folder: str, role: str, steps: str, script: str, *arguments: str) -> None:
-    recorder = Recorder(Path(folder), role == "alone", int(steps))
-    rank = find_cluster(None).rank
-    recorder.is_chief = rank == 0
-    # The chief starts as the lone run did. The others differ, as they would without a seed.
-    random.seed(rank)
-    np.random.seed(rank)
-    tf.random.set_seed(rank)
-    handler = logging.Handler()
-    handler.emit = lambda record: recorder.notices.append(vars(record)["unwrapped"])  # type: ignore[method-assign]
-    log.logger.addHandler(handler)
+def main(folder: str, steps: str, script: str, *arguments: str) -> None:
+    cluster = find_cluster()
+    recorder = Recorder(Path(folder), cluster, int(steps))
+    # Worker 0 has the single process's seed. The others differ, as they would without a seed.
+    for seed in (random.seed, np.random.seed, tf.random.set_seed):
+        seed(cluster.rank)
+
+    def keep(record: logging.LogRecord) -> bool:
+        recorder.notices.append(vars(record)["unwrapped"])
+        return True
+
+    log.logger.addFilter(keep)
     sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
     try:
-        with Patches(Probe(recorder).patches).applied():
+        with Patches(StepDetector(recorder).patches).applied():
             runpy.run_path(script, run_name="__main__")
     except SystemExit as end:
         recorder.write_report(f"The script exited with {end.code!r}." if end.code else None)
         raise
     except Exception as error:
-        recorder.write_report(f"{type(error).__name__}: {error}")
+        is_mismatch = isinstance(error, MismatchError)
+        recorder.write_report(f"{type(error).__name__}: {error}", is_mismatch=is_mismatch)
         raise
     recorder.write_report()
 
