@@ -72,7 +72,7 @@ class Runner:
 
     def _call_for(self, feed: Feed) -> _Call:
         leaves = tf.nest.flatten(feed.batches)
-        likeness = feed[1:], rows.signature(leaves)
+        likeness = feed[1:], rows.signature(leaves)  # All but the batches' values.
         if self._latest is None or self._latest[0] != likeness:
             cast, given, sizes = self._prepare(feed, eager=False)
             leaves = tf.nest.flatten(given)
