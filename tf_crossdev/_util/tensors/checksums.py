@@ -39,7 +39,7 @@ def of_contents(batch: Any) -> Any:
     """
     if tf.executing_eagerly():
         by_row = np.frombuffer(_of_all_rows(batch), np.int64)
-        return int(by_row @ np.full(len(by_row), _BASE).cumprod()) >> 16
+        return int(by_row.dot(_powers(len(by_row)))) >> 16
     by_row = tf.concat([_of_rows_in_graph(x) for x in _dense_tensors(batch)], 0)
     return tf.reduce_sum(by_row * tf.math.cumprod(tf.fill(tf.shape(by_row), _BASE))) // 2**16
 
@@ -50,6 +50,11 @@ def of_table(keys: tf.Tensor, values: tf.Tensor) -> int:
         return 0
     entries = _of_rows(np.concatenate([_of_rows(keys), _of_rows(values)], 1))
     return int(entries.view(np.int64).sum())
+
+
+@functools.lru_cache(16)
+def _powers(count: int) -> np.ndarray:
+    return np.full(count, _BASE).cumprod()
 
 
 def _dense_tensors(batch: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Counts, slices and joins the rows of batches: nests of dense, ragged and sparse tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,11 +75,17 @@ def slice_rows(batch: Any, begin: Count, end: Count) -> Any:
             part.set_shape(any_rows(tensor.shape))
             return part
         if isinstance(tensor, tf.Tensor) and tf.executing_eagerly() and tensor.ndim:
-            first, last = [int(begin)], [int(end)]  # The slice notation costs far more than the op.
-            return tf.raw_ops.StridedSlice(input=tensor, begin=first, end=last, strides=[1])
+            first, last, stride = map(_eager_index, (int(begin), int(end), 1))
+            return tf.raw_ops.StridedSlice(input=tensor, begin=first, end=last, strides=stride)
         return tensor[begin:end] if has_rows(tensor) else tensor
 
     return map_tensors(one, batch)
+
+
+@functools.lru_cache(1024)
+def _eager_index(index: int) -> tf.Tensor:
+    """Converting its bounds anew would make an eager slice ten times as slow."""
+    return tf.constant([index], tf.int64)
 
 
 def share_of(batch: Any, replica: int, replicas: int) -> Any:

@@ -50,19 +50,19 @@ class Passes:
     def __init__(self, epochs: Any, adapter: Any, data: Any, *, is_by_index: bool) -> None:
         """`data` has the method `feeds`. With `is_by_index`, reading changes nothing in it."""
         self._epochs: Any = weakref.proxy(epochs)
-        self._adapter, self._data, self._is_by_index = adapter, data, is_by_index
+        self._adapter, self._data, self.is_by_index = adapter, data, is_by_index
         self._group, steps = epochs.steps_per_execution, epochs.num_batches
         self._period = steps and -(-steps // self._group) * self._group
         self.served: list[int] = []  # The steps of each pass so far.
         self.replayed: list[int] | None = None  # Those of an earlier run, while it is replayed.
         self._latest: _Pass | None = None
-        self._is_backed_up = self._is_in_a_loop = False
-        self._hooks: EpochHooks | None = None
+        self.is_backed_up = self._is_in_a_loop = False
+        self.hooks: EpochHooks | None = None
         self._counts_at_open: DrawCounts = []  # Before the latest pass.
         self._resumed: Any = None  # The backup's record, until a pass is opened.
         if (loop := current_loop()) is not None:
             loop.inputs.append(self)
-            if len(loop.inputs) == 2 and loop.inputs[0]._is_backed_up:
+            if len(loop.inputs) == 2 and loop.inputs[0].is_backed_up:
                 self.back_up(loop)
                 self._begin_validation(loop.inputs[0], loop.validation)
 
@@ -72,14 +72,14 @@ class Passes:
         self.served.append(0)
         self._latest = _Pass(self, len(self.served) - 1)
         # A pass over a `PyDataset` that spans epochs must be read again between their hooks.
-        spans_hooks = self._hooks and self._epochs.steps_per_epoch
+        spans_hooks = self.hooks and self._epochs.steps_per_epoch
         if self.replayed is None or (spans_hooks and len(self.served) == len(self.replayed)):
             self._latest.feeds = self.open(0)
         return self._latest
 
     def open(self, skip: int) -> FeedIterator:
         """Starts to read the latest pass, after its first `skip` steps."""
-        if shuffles := self._shuffles():
+        if shuffles := self.shuffles():
             if record := self._resumed:
                 is_continued = len(self.served) == len(record["served"])
                 shuffles.set_counts(record["opened" if is_continued else "counts"], record["gaps"])
@@ -104,17 +104,17 @@ class Passes:
     def _aligned(self) -> Any:
         return getattr(self._data, "aligned", None)  # Only a `tf.data` pipeline can be.
 
-    def _shuffles(self) -> Shuffles | None:
+    def shuffles(self) -> Shuffles | None:
         """Returns None where nothing needs their counts, which cost a copy of the dataset."""
         shuffles = self._aligned and self._aligned.shuffles
-        return shuffles if shuffles and (self._is_backed_up or shuffles.are_repeated) else None
+        return shuffles if shuffles and (self.is_backed_up or shuffles.are_repeated) else None
 
     def back_up(self, loop: Loop) -> None:
         """Starts to keep what `record` needs."""
-        self._is_backed_up = True
+        self.is_backed_up = True
         if (dataset := getattr(self._adapter, "py_dataset", None)) is not None:
-            self._hooks = EpochHooks(self._epochs.data_adapter, dataset)
-            loop.ending.enter_context(self._hooks.watched())
+            self.hooks = EpochHooks(self._epochs.data_adapter, dataset)
+            loop.ending.enter_context(self.hooks.watched())
 
     def fingerprint(self, model: Any, folder: str) -> fingerprints.Fingerprint:
         steps = self._epochs.steps_per_epoch
@@ -123,15 +123,15 @@ class Passes:
     def record(self) -> dict[str, Any]:
         """Returns the position in the data, as a backup stores it."""
         record = {"served": list(self.served), "order": self._aligned and self._aligned.order()}
-        if shuffles := self._shuffles():
+        if shuffles := self.shuffles():
             gaps = shuffles.gaps_since(self._counts_at_open)
             record |= {"counts": shuffles.counts(), "opened": self._counts_at_open, "gaps": gaps}
-        return record | ({"hooks": self._hooks.record()} if self._hooks else {})
+        return record | ({"hooks": self.hooks.record()} if self.hooks else {})
 
     def go_to(self, record: dict[str, Any], epochs: int, steps: int) -> None:
         """Takes Keras's iterator through so many epochs and steps, but for the last step's call."""
         self._restore_order(record, record.get("gaps"))
-        hooks = self._hooks if "hooks" in record else None
+        hooks = self.hooks if "hooks" in record else None
         is_seeded = hooks is not None and hooks.follow(record["hooks"])
         self.replayed = record["served"]
         with compat.loading_paused(self._epochs):
@@ -143,7 +143,7 @@ class Passes:
         self.replayed = None
         if hooks and is_seeded and not steps:
             hooks.set_states(record["hooks"]["now"])
-        if "counts" in record and (shuffles := self._shuffles()):
+        if "counts" in record and (shuffles := self.shuffles()):
             self._resumed = record
             shuffles.set_counts(record["counts"])  # In case no epoch is left.
 
@@ -160,7 +160,7 @@ class Passes:
         """Brings the validation data to the position of `record`, if there is one."""
         if record:
             self._restore_order(record)
-        own, theirs = self._shuffles(), training._shuffles()
+        own, theirs = self.shuffles(), training.shuffles()
         counts = own.counts() if own else []
         are_shared = own.shared_with(theirs) if own and theirs else [False] * len(counts)
         if any(x is None and is_shared for x, is_shared in zip(counts, are_shared, strict=True)):
@@ -170,11 +170,11 @@ class Passes:
         self.served = list(record["served"])
         for steps in self.served:
             self._replay_pass(steps)
-        if self._hooks and "hooks" in record:
+        if self.hooks and "hooks" in record:
             with compat.loading_paused(self._epochs):
-                self._hooks.replay(record["hooks"], sets_global=training._is_by_index)
-        if training._hooks:  # Keras has read from the validation data to make this input.
-            training._hooks.undo_draws()
+                self.hooks.replay(record["hooks"], sets_global=training.is_by_index)
+        if training.hooks:  # Keras has read from the validation data to make this input.
+            training.hooks.undo_draws()
         if own and "counts" in record:  # Training has already set those that it shares.
             own.set_counts(counts)
             pairs = zip(record["counts"], are_shared, strict=False)
@@ -187,7 +187,7 @@ class Passes:
             self._data.restore_order(record["order"] | counted)
 
     def _replay_pass(self, steps: int) -> None:
-        if not self._is_by_index:
+        if not self.is_by_index:
             self._data.replay_pass(steps)
 
 
