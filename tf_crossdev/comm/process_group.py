@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from tf_crossdev._util import _tf
-from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster, cores
+from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster, blame, cores
 from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.control.watchdog import Watchdog
 from tf_crossdev.cluster.spec import ENGINES
@@ -75,6 +75,7 @@ class ProcessGroup:
 
     def close(self) -> None:
         """Leaves the group, whoever still uses it."""
+        blame.record(self.comm.failure())
         self.users.clear()
         if _shared.get(self.cluster) is self:
             del _shared[self.cluster]
