@@ -55,15 +55,15 @@ def two_by_two(all_carry: bool) -> harness.Prepare:
     import tensorflow as tf
 
     from tf_crossdev.cluster import Cluster, find_cluster
-    from tf_crossdev.comm.process_group import Membership
+    from tf_crossdev.comm.process_group import GroupHandle
 
     world = find_cluster()
     host, lane = divmod(world.rank, 2)
     if all_carry:
-        local = Membership(Cluster(world.addresses[2 * host :][:2], lane, job="host")).comm
-        across = Membership(Cluster(world.addresses[lane::2], host, job="lane")).comm
+        local = GroupHandle(Cluster(world.addresses[2 * host :][:2], lane, job="host")).comm
+        across = GroupHandle(Cluster(world.addresses[lane::2], host, job="lane")).comm
     else:
-        everyone = Membership(world).comm
+        everyone = GroupHandle(world).comm
 
     def prepare(case: str) -> harness.Measure:
         own = tf.Variable(tf.ones([2, sum(all_reduce.DENSE[case]) // 2]))

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf_crossdev.cluster import free_ports
-from tf_crossdev.cluster.cores import cores, share_of
+from tf_crossdev.cluster.cores import cores, cpus_of_worker
 from tf_crossdev.launcher.workers import local_workers
 
 PASSES = int(os.environ.get("PASSES", 7))
@@ -143,7 +143,7 @@ def _started(name: str, peer: Peer) -> Iterator[Callable[[str], float]]:
 def _serve(path: str, module: str, setup: str, arguments: Sequence[Any]) -> None:
     if "PMI_RANK" in os.environ:  # The same share of the cores as our launcher gives.
         rank, size = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
-        os.sched_setaffinity(0, share_of(cores(), rank, size))
+        os.sched_setaffinity(0, cpus_of_worker(cores(), rank, size))
     harness = Client(path)
     prepare = functools.cache(getattr(importlib.import_module(module), setup)(*arguments))
     harness.send(0.0)  # Ready.

@@ -19,7 +19,7 @@ from tests import workers
 from tests.keras.loop.resuming import job
 from tests.keras.parity import assert_close
 from tf_crossdev._util.patching import wrap
-from tf_crossdev.keras.loop.backup_files import Folder
+from tf_crossdev.keras.loop.backup.storage import BackupStorage
 
 KILLS, KILLS_A_JOB, EPOCHS = 50, 10, 40
 
@@ -70,7 +70,7 @@ def _stall_and_write(strategy: Any) -> list[list[float]]:
         seconds[method.__name__].append(time.perf_counter() - start)
 
     for name in seconds:
-        setattr(Folder, name, wrap(getattr(Folder, name), timed))
+        setattr(BackupStorage, name, wrap(getattr(BackupStorage, name), timed))
     with strategy.scope():
         layers = [keras.layers.Dense(2040, use_bias=False) for _ in range(8)]
         model = keras.Sequential([keras.Input([2040]), *layers])

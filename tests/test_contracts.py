@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tf_crossdev
 from tf_crossdev._util import _tf
-from tf_crossdev.cross_device.base import Ops
+from tf_crossdev.cross_device.base import BaseOps
 from tf_crossdev.keras import install
 from tf_crossdev.strategy import extended, replica, variables
 
@@ -26,7 +26,7 @@ OVERRIDES = {
     (replica.Replica, tf.distribute.ReplicaContext): "_merge_call all_reduce all_gather",
     (variables.MirroredVariable, _tf.MirroredVariable): "_update_replica",
     (variables.SyncOnReadVariable, _tf.SyncOnReadVariable): "_get_cross_replica value assign",
-    (Ops, tf.distribute.CrossDeviceOps): "reduce batch_reduce broadcast _gather",
+    (BaseOps, tf.distribute.CrossDeviceOps): "reduce batch_reduce broadcast _gather",
 }
 
 

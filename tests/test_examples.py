@@ -13,7 +13,7 @@ from absl.testing import flagsaver
 import tf_crossdev
 from tests import workers
 from tests.marks import exhaustive
-from tf_crossdev._util.patching import Patch, Patches, definer
+from tf_crossdev._util.patching import Patch, Patches, defining_class
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -93,7 +93,9 @@ def test_a_larger_example_runs_for_two_steps(name, arguments, on_two_workers, tm
             steps.append(int(model.optimizer.iterations))
             return history
 
-        with Patches(lambda: [Patch(definer(keras.Model, "fit"), "fit", short_fit)]).applied():
+        with Patches(
+            lambda: [Patch(defining_class(keras.Model, "fit"), "fit", short_fit)]
+        ).applied():
             return printed_by(name, "--epochs=1", *(x.format(tmp_path) for x in arguments)), steps
 
     (chief, steps), other = on_two_workers(work)

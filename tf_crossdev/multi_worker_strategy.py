@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm.compression import Compressor
-from tf_crossdev.comm.process_group import Membership
+from tf_crossdev.comm.process_group import GroupHandle
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
@@ -20,7 +20,7 @@ from tf_crossdev.keras import install
 from tf_crossdev.keras.step.plan import Settings
 from tf_crossdev.keras.v2 import install as legacy
 from tf_crossdev.strategy.extended import Extended
-from tf_crossdev.strategy.saving import checkpoints, receipts
+from tf_crossdev.strategy.saving import checkpoints, completion_markers
 
 
 class MultiWorkerStrategy(tf.distribute.Strategy):
@@ -88,11 +88,13 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             weakref.finalize(self, self._while_open.close)
             label = f"a new strategy\t{len(names)} devices per worker\tdivide_input={divide_input}"
             self._while_open.enter_context(
-                receipts.joined(self._group.comm, label, timeout, compresses=bool(compressor))
+                completion_markers.coordinating_saves(
+                    self._group.comm, label, timeout, compresses=bool(compressor)
+                )
             )
             local_ops = cross_device_ops or choose_the_best(names)
             ops = GroupOps(self._group, local_ops, bool(merge_rows), compressor)
-            lone_ops = GroupOps(Membership(Cluster()), local_ops, bool(merge_rows))
+            lone_ops = GroupOps(GroupHandle(Cluster()), local_ops, bool(merge_rows))
             settings = Settings(merge_rows, own_loss, sync_batch_norm)
             extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
@@ -178,7 +180,7 @@ def _in_scope() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _saves_served() -> Iterator[None]:
-    with checkpoints.served(), install.saves_served(), legacy.saves_served():
+    with checkpoints.patched(), install.saves_served(), legacy.saves_served():
         yield
 
 

@@ -81,7 +81,7 @@ def test_rows_that_get_no_sum_are_zero_in_a_recycled_buffer(positions):
 @given(st.lists(st.integers(-16, 16), min_size=1, max_size=40))
 def test_two_bit_codes_and_their_residual_add_up_to_the_values(eighths):
     values = np.float32(eighths) / 8
-    codes, left = quantization.quantise(tf.constant(values), tf.fill(values.shape, 0.25), 0.5)
+    codes, left = quantization.quantize(tf.constant(values), tf.fill(values.shape, 0.25), 0.5)
     words = quantization.pack_codes(codes)
     sent = 0.5 * quantization.sum_codes(words[None], len(values)).numpy()
     assert words.shape == [-(-len(values) // 16)]

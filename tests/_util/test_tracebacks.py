@@ -68,8 +68,8 @@ def test_either_switch_shows_our_frames_also_those_of_a_replicas_thread(switch):
 
 def test_our_frame_stays_if_it_has_raised_and_so_does_a_cause():
     with pytest.raises(StopIteration) as raised:
-        patching.wrap(patching.definer, lambda inner: inner(int, "no such name"))()
-    assert ours_in(raised.value) == [*LEFT_BY_PYTHON, "definer"]
+        patching.wrap(patching.defining_class, lambda inner: inner(int, "no such name"))()
+    assert ours_in(raised.value) == [*LEFT_BY_PYTHON, "defining_class"]
     with pytest.raises(KeyError) as raised:
         patching.wrap(fail, lambda inner: inner())()
     assert ours_in(raised.value) == LEFT_BY_PYTHON and str(raised.value.__cause__) == "its cause"

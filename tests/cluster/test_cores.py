@@ -20,7 +20,7 @@ from tf_crossdev.launcher.workers import local_workers
 @given(st.integers(1, 35), st.integers(1, 2), st.integers(1, 64))
 def test_workers_get_equal_and_separate_shares_of_whole_cores(count, threads, size):
     all_cores = [range(first, count * threads, count) for first in range(count)]
-    shares = [cores.share_of(all_cores, index, size) for index in range(size)]
+    shares = [cores.cpus_of_worker(all_cores, index, size) for index in range(size)]
     assert len({len(share) for share in shares}) == 1
     if size <= count * threads:
         assert len({cpu for share in shares for cpu in share}) == size * len(shares[0])
@@ -41,8 +41,8 @@ def test_hyperthreads_are_grouped_into_cores(tmp_path, monkeypatch):
 
 def test_threads_follow_a_containers_quota(monkeypatch):
     monkeypatch.setattr(cores, "cores", lambda: [[cpu] for cpu in range(64)])
-    monkeypatch.setattr(cores, "usable", lambda: list(range(64)))
-    monkeypatch.setattr(cpu_quota, "find", lambda: cpu_quota.Quota(4, 1))
+    monkeypatch.setattr(cores, "usable_cpus", lambda: list(range(64)))
+    monkeypatch.setattr(cpu_quota, "find", lambda: cpu_quota.CpuQuota(4, 1))
     assert [cores.threads_for(count) for count in (1, 2, 8)] == [4, 2, 1]
 
 
@@ -77,7 +77,10 @@ def test_the_smallest_quota_of_nested_groups_counts(groups, mount, files, cpus, 
 
 def test_workers_of_another_launcher_share_a_quota():
     def work(rank):
-        cores.usable, cpu_quota.find = lambda: list(range(64)), lambda: cpu_quota.Quota(6, 1)
+        cores.usable_cpus, cpu_quota.find = (
+            lambda: list(range(64)),
+            lambda: cpu_quota.CpuQuota(6, 1),
+        )
         del os.environ["TF_NUM_INTRAOP_THREADS"]
         tf_crossdev.MultiWorkerStrategy().close()
         return tf.config.threading.get_intra_op_parallelism_threads()
@@ -87,7 +90,7 @@ def test_workers_of_another_launcher_share_a_quota():
 
 def test_a_worker_with_one_cpu_has_no_autotuner_to_wait_for():
     def work(rank):
-        os.sched_setaffinity(0, cores.usable()[:1])
+        os.sched_setaffinity(0, cores.usable_cpus()[:1])
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
         strategy, are_tuned = tf_crossdev.MultiWorkerStrategy(), []
 

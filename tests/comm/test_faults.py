@@ -30,7 +30,7 @@ SETUPS = {
 
 def new_strategy(engine, timeout):
     strategy = tf_crossdev.MultiWorkerStrategy(engine=engine, timeout=60)
-    strategy.extended.group_of_workers.set_timeout(timeout)
+    strategy.extended.process_group.set_timeout(timeout)
     return strategy
 
 
@@ -347,7 +347,7 @@ def test_mpi_names_a_disagreeing_a_late_and_an_exited_worker(hosts, tmp_path):
         errors = []
         for fault in ("disagrees", "is late", "exits"):
             with contextlib.closing(tf_crossdev.MultiWorkerStrategy(timeout=20)) as strategy:
-                strategy.extended.group_of_workers.set_timeout(2)
+                strategy.extended.process_group.set_timeout(2)
                 if strategy.rank == 0 or fault == "disagrees":
                     errors.append(workers.error_of(total, strategy, tf.ones([1 + strategy.rank])))
                 elif fault == "is late":

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tests import workers
 from tf_crossdev.cluster import find_cluster
-from tf_crossdev.comm.process_group import Membership
+from tf_crossdev.comm.process_group import GroupHandle
 
 # For each worker a label and the lengths of its tensors; then the message's three variable parts.
 CASES = [
@@ -36,7 +36,7 @@ def test_details_are_shown_only_when_nothing_else_differs(engine):
         cluster = find_cluster()
         for requests, (where, *versions) in CASES:
             label, lengths = requests[rank]
-            with contextlib.closing(Membership(cluster, engine, 60, hierarchical=False)) as group:
+            with contextlib.closing(GroupHandle(cluster, engine, 60, hierarchical=False)) as group:
                 group.comm.barrier("the start\tof this case")
                 assert group.comm.progress().place == "collective 1 (all-reduce for the start)"
                 tensors = [tf.ones([length]) for length in lengths]

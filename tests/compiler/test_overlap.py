@@ -47,7 +47,7 @@ def test_a_waiting_all_reduce_holds_no_thread_of_tensorflow(
         def at_the_end():  # The only thread is in here, and yet the earlier buckets must arrive.
             if rank == 0:
                 reached.touch()
-                workers.wait_for(lambda: network.progress().rounds - before == LAYERS - 1, 30)
+                workers.wait_for(lambda: network.progress().collectives - before == LAYERS - 1, 30)
 
         def step():
             with tf.GradientTape() as tape:
@@ -58,7 +58,7 @@ def test_a_waiting_all_reduce_holds_no_thread_of_tensorflow(
             optimizer.apply(tape.gradient(loss, weights), weights)
 
         traced = tf.function(lambda: strategy.run(step), autograph=False).get_concrete_function()
-        before = network and network.progress().rounds
+        before = network and network.progress().collectives
         traced()
         return [weight.numpy() for weight in weights]
 

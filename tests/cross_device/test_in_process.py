@@ -79,7 +79,8 @@ any_ops = st.one_of(
     ),
 )
 kinds = st.tuples(
-    st.lists(st.integers(0, 5), max_size=3), st.sampled_from(["float32", "int64", "float16"])
+    st.lists(st.integers(0, 5), max_size=3),
+    st.sampled_from(["float32", "int64", "float16"]),
 )
 
 

@@ -5,8 +5,8 @@ from tests.marks import exhaustive
 
 @pytest.fixture(
     params=[
-        exhaustive((2, 1), id="2 workers"),
-        pytest.param((3, 1), id="3 workers"),
+        pytest.param((2, 1), id="2 workers"),
+        exhaustive((3, 1), id="3 workers"),
         exhaustive((2, 2), id="2x2 devices"),
         exhaustive((1, 4), id="1x4 devices"),
     ]

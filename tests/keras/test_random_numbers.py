@@ -178,7 +178,6 @@ def test_a_users_own_sampling_equals_one_process(cluster):
     [{"jit_compile": True}, {"run_eagerly": True}, exhaustive({"steps_per_execution": 2})],
     ids=str,
 )
-@pytest.mark.exhaustive
 def test_dropout_equals_one_process_however_the_step_is_run(options, layout):
     def script(scope):
         with scope():

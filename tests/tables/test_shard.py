@@ -15,7 +15,8 @@ def owners(ids, workers):
 
 
 @given(
-    st.lists(st.tuples(st.lists(any_id, max_size=9), st.booleans()), max_size=5), st.lists(any_id)
+    st.lists(st.tuples(st.lists(any_id, max_size=9), st.booleans()), max_size=5),
+    st.lists(any_id),
 )
 def test_a_shard_is_a_dictionary(writes, asked):
     shard, expected, serial = Shard(tf.constant([[-1, -1]])), {}, 0

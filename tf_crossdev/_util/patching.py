@@ -19,7 +19,7 @@ class Patch(NamedTuple):
     replacement: Callable[..., Any]  # Gets the original, and then the caller's arguments.
 
 
-def definer(owner: Any, name: str) -> Any:
+def defining_class(owner: Any, name: str) -> Any:
     """Returns the class to patch: `owner`, or the base class that defines the attribute."""
     return next(one for one in getattr(owner, "__mro__", [owner]) if name in vars(one))
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tf_crossdev.cli.arguments import whole_number
-from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS_PER_HOST
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.launcher.supervisor import supervise
 from tf_crossdev.launcher.workers import local_workers
@@ -29,7 +29,7 @@ def add_command(commands: Any) -> None:
         description="Times a checked all-reduce inside a tf.function. In a cluster, run it on "
         "every worker in place of your script; on one host, give -n. Lists are comma-separated.",
     )
-    parser.add_argument("-n", "--workers", type=whole_number(1, MAX_WORKERS_A_HOST), metavar="N")
+    parser.add_argument("-n", "--workers", type=whole_number(1, MAX_WORKERS_PER_HOST), metavar="N")
     parser.add_argument("--sizes", type=_list_of(_bytes), default="4,4KiB,256KiB,4MiB,64MiB")
     parser.add_argument("--dtypes", type=_list_of(_one_of(_DTYPES)), default="float32")
     parser.add_argument(

@@ -10,7 +10,7 @@ from typing import Any
 from tf_crossdev.cli.arguments import script_and_arguments, whole_number
 from tf_crossdev.cluster import ENGINE_VARIABLE, Address
 from tf_crossdev.cluster.discovery import DEFAULT_PORT
-from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS, MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS, MAX_WORKERS_PER_HOST
 from tf_crossdev.launcher import mpiexec
 from tf_crossdev.launcher.supervisor import supervise_with_restarts
 from tf_crossdev.launcher.workers import local_workers, workers_of_host
@@ -33,7 +33,7 @@ def add_command(commands: Any) -> None:
             hidden = {"dest": action.dest, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
             parser.add_argument(*others, **{**settings, **hidden})
 
-    count = whole_number(1, MAX_WORKERS_A_HOST)
+    count = whole_number(1, MAX_WORKERS_PER_HOST)
     option("-n", "--workers", "--nproc-per-node", type=count, metavar="N", help="on this host")
     option("--nnodes", type=whole_number(1, MAX_WORKERS), default=1, help="hosts (default: 1)")
     option("--node-rank", type=whole_number(0, MAX_WORKERS), help="this host's number, from 0")

@@ -11,7 +11,7 @@ from tf_crossdev.cluster import cpu_quota
 Core = Sequence[int]  # The CPUs that are threads of one core.
 
 
-def usable() -> list[int]:
+def usable_cpus() -> list[int]:
     """Returns the CPUs that this process may run on."""
     return sorted(
         os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
@@ -27,7 +27,7 @@ def pin(cpus: Sequence[int]) -> None:
 def schedule_as_batch() -> None:
     """Sets SCHED_BATCH, so that a thread keeps its CPU when it wakes another thread.
 
-    `data/autotuning.py` says why. New threads inherit it. A policy that the user has set stays.
+    `data/tf_data/autotuning.py` says why. New threads inherit it. A policy that the user has set stays.
     """
     for thread in map(int, os.listdir("/proc/self/task")) if sys.platform == "linux" else ():
         with contextlib.suppress(OSError):  # It has ended, or a sandbox forbids this.
@@ -38,7 +38,7 @@ def schedule_as_batch() -> None:
 def cores(topology: str = "/sys/devices/system/cpu") -> list[Core]:
     """Returns the cores that this process may use, ordered by socket."""
     found: dict[tuple[int, str], list[int]] = {}
-    for cpu in usable():
+    for cpu in usable_cpus():
         key, folder = (0, str(cpu)), Path(topology, f"cpu{cpu}", "topology")
         with contextlib.suppress(OSError):  # Without it, each CPU counts as a core.
             socket = int((folder / "physical_package_id").read_text())
@@ -47,7 +47,7 @@ def cores(topology: str = "/sys/devices/system/cpu") -> list[Core]:
     return [found[key] for key in sorted(found, key=lambda key: key[0])]
 
 
-def share_of(all_cores: Sequence[Core], index: int, count: int) -> list[int]:
+def cpus_of_worker(all_cores: Sequence[Core], index: int, count: int) -> list[int]:
     """Returns a worker's CPUs: whole cores while there are enough, and as many as the others get.
 
     A spare CPU would gain nothing, since the worker waits for the others in every step.
@@ -61,10 +61,10 @@ def share_of(all_cores: Sequence[Core], index: int, count: int) -> list[int]:
 def shares(count: int) -> list[list[int]]:
     """Returns the CPUs of each of `count` workers on this host."""
     all_cores = cores()
-    return [share_of(all_cores, index, count) for index in range(count)]
+    return [cpus_of_worker(all_cores, index, count) for index in range(count)]
 
 
 def threads_for(count: int) -> int:
     """Returns the threads for each of `count` workers, within a container's CPU quota."""
     limit, own = cpu_quota.find(), len(shares(count)[0])
-    return max(1, min(own, len(usable()) // count, limit.cpus // count if limit else own))
+    return max(1, min(own, len(usable_cpus()) // count, limit.cpus // count if limit else own))

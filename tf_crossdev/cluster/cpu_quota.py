@@ -8,18 +8,18 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 
-class Quota(NamedTuple):
+class CpuQuota(NamedTuple):
     cpus: int
     group: int  # The control group's inode, the same for all processes that share the quota.
 
 
-def find(proc: Path = Path("/proc/self")) -> Quota | None:
+def find(proc: Path = Path("/proc/self")) -> CpuQuota | None:
     """Returns the smallest quota of the process's group and of the groups above it."""
     quotas = []
     with contextlib.suppress(FileNotFoundError):  # Off Linux.
         for folder in _group_folders(proc):
             if cpus := _cpus_of(folder):
-                quotas.append(Quota(cpus, folder.stat().st_ino))
+                quotas.append(CpuQuota(cpus, folder.stat().st_ino))
     return min(quotas, default=None)
 
 

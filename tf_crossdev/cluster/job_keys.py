@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from tf_crossdev._util import log
-from tf_crossdev.cluster.spec import JOB_VARIABLE, Cluster, derive
+from tf_crossdev.cluster.spec import JOB_VARIABLE, Cluster, derive_key
 from tf_crossdev.errors import ClusterConfigError
 
 _MIN_CHARACTERS = 16
@@ -35,7 +35,7 @@ def job_key(cluster: Cluster, *, local: bool = False) -> str:
         secret = ""
     if not local and len(secret) < _MIN_CHARACTERS:
         _warn_of_a_short_secret(cluster.rank)
-    return derive(secret, "key", cluster.description)
+    return derive_key(secret, "key", cluster.description)
 
 
 def key_file() -> Path:
@@ -50,7 +50,7 @@ def key_file() -> Path:
     return Path(folder, "tf_crossdev", "key")
 
 
-def how_to_share(cluster: Cluster) -> str:
+def key_sharing_advice(cluster: Cluster) -> str:
     """Returns advice on where this worker's key comes from, and how to give it to all workers."""
     if not cluster.secret:
         with contextlib.suppress(ClusterConfigError):

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 
-class Notice:
+class SigtermHandler:
     """A context in which SIGTERM sets `received` instead of ending the process."""
 
     received = False

@@ -13,7 +13,7 @@ JOB_VARIABLE = "TF_CROSSDEV_JOB"
 ENGINE_VARIABLE = "TF_CROSSDEV_ENGINE"
 ENGINES = ("auto", "shm", "gloo", "collective", "mpi")
 MAX_WORKERS = 4096
-MAX_WORKERS_A_HOST = 64
+MAX_WORKERS_PER_HOST = 64
 
 _ADDRESS = re.compile(
     r"(?:grpc://)?(?:\[(?P<ipv6>[0-9a-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]{1,253}))"
@@ -67,7 +67,7 @@ class Cluster:
     @property
     def identity(self) -> str:
         """A name that tells this job from others on its host. It is no secret."""
-        return derive(self.secret, "identity", self.description)[:32]
+        return derive_key(self.secret, "identity", self.description)[:32]
 
     def name(self, rank: int) -> str:
         """Returns the name of a worker in messages."""
@@ -98,7 +98,7 @@ def _is_this_host(host: str) -> bool:
     return False
 
 
-def derive(secret: str, *purpose: str | int) -> str:
+def derive_key(secret: str, *purpose: str | int) -> str:
     """Returns a key for one purpose, which reveals neither the secret nor its other keys."""
     key = secret.encode(errors="surrogatepass")
     return hmac.digest(key, json.dumps(purpose).encode(), "sha256").hex()

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util.tensors.arithmetic import require_numbers
-from tf_crossdev._util.tensors.rows import any_rows
+from tf_crossdev._util.tensors.rows import with_unknown_rows
 from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.comm import size_checks
 from tf_crossdev.errors import CrossDevError, Fault
@@ -32,7 +32,7 @@ class PendingAllReduce(NamedTuple):
 
 
 # A function like `Communicator.all_reduce`, such as a compressing one, to use between hosts.
-Crossing = Callable[..., list[tf.Tensor]]
+CrossHostAllReduce = Callable[..., list[tf.Tensor]]
 
 
 class Communicator(abc.ABC):
@@ -55,7 +55,7 @@ class Communicator(abc.ABC):
         *,
         divisor: int = 1,
         label: str = "",
-        crossing: Crossing | None = None,
+        crossing: CrossHostAllReduce | None = None,
     ) -> list[tf.Tensor]:
         """Returns the sums. Floats are divided by `divisor` before they are narrowed to 16 bits.
 
@@ -70,7 +70,7 @@ class Communicator(abc.ABC):
             return _shaped(sums, tensors)
 
     def start_all_reduce(
-        self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
+        self, tensors: Tensors, *, divisor: int, label: str, crossing: CrossHostAllReduce | None
     ) -> PendingAllReduce:
         """Begins `all_reduce` in a function's graph. All workers ask for results in one order."""
         sums = self.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
@@ -105,7 +105,7 @@ class Communicator(abc.ABC):
         if not tf.executing_eagerly():
             rows.set_shape([len(tensors), self.size])
             for result, tensor in zip(results, tensors, strict=True):
-                result.set_shape(any_rows(tensor.shape))
+                result.set_shape(with_unknown_rows(tensor.shape))
         return Gathered(list(results), rows)
 
     def broadcast(self, tensors: Tensors, *, root: int = 0, label: str = "") -> list[tf.Tensor]:
@@ -169,7 +169,7 @@ class Communicator(abc.ABC):
         return own, tf.transpose(everyones[:, :, self.rank])
 
     def _all_reduce_through(
-        self, crossing: Crossing, tensors: list[tf.Tensor], divisor: int, label: str
+        self, crossing: CrossHostAllReduce, tensors: list[tf.Tensor], divisor: int, label: str
     ) -> Tensors:
         return crossing(self, tensors, divisor=divisor, label=label)
 
@@ -198,7 +198,7 @@ class Communicator(abc.ABC):
     def stats(self) -> dict[str, Any]:
         progress = self.progress()
         return {
-            "rounds": progress.rounds,
+            "rounds": progress.collectives,
             "bytes_sent": progress.bytes_sent,
             "seconds_waiting": sum(progress.waited),
             "seconds_waiting_for": [

@@ -12,7 +12,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import packing
 from tf_crossdev._util.tensors.arithmetic import scaled
 from tf_crossdev.comm import quantization
-from tf_crossdev.comm.communicator import Communicator, Crossing, Tensors
+from tf_crossdev.comm.communicator import Communicator, CrossHostAllReduce, Tensors
 
 _NARROW = {"fp16": tf.float16, "bf16": tf.bfloat16}
 
@@ -48,7 +48,7 @@ class Residuals:
 
     def codes(self, key: Hashable, values: tf.Tensor) -> tf.Tensor:
         kept = self.kept(key, values)
-        codes, left = quantization.quantise(values, kept.value(), self.threshold)
+        codes, left = quantization.quantize(values, kept.value(), self.threshold)
         with tf.control_dependencies([kept.assign(left)]):
             return tf.identity(codes)
 
@@ -65,7 +65,7 @@ class Compressor:
                 f"tf_crossdev.compression.TwoBit, not {compression!r}."
             )
 
-    def crossing(self, keys: Sequence[Hashable | None], scale: Any = None) -> Crossing:
+    def crossing(self, keys: Sequence[Hashable | None], scale: Any = None) -> CrossHostAllReduce:
         """Returns an all-reduce that compresses the floating-point tensors that have a key.
 
         `scale()` is the factor that loss scaling has put on them. Thresholds and residuals are in

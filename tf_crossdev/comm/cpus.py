@@ -15,7 +15,7 @@ _FIRST_CPU_AND_CGROUP = schemas.tuple_of(schemas.integer(), schemas.anything)
 def divide(rendezvous: Rendezvous) -> int:
     """Returns this worker's number of CPUs. All workers call it, before TensorFlow starts."""
     cores.schedule_as_batch()
-    usable, limit = cores.usable(), cpu_quota.find()
+    usable, limit = cores.usable_cpus(), cpu_quota.find()
     everyones = rendezvous.share("cpus", [usable[0], limit and limit.group], _FIRST_CPU_AND_CGROUP)
     here = [everyones[rank] for rank in rendezvous.own_host]
     count = max(1, len(usable) // sum(first == usable[0] for first, _ in here))

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 
 
-class Order:
+class ProgramOrder:
     """Hands every collective the same resource handle.
 
     A `tf.function` runs the ops that touch one resource in the order they were traced, through

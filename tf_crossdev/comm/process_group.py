@@ -26,7 +26,7 @@ _shared: dict[Cluster, "ProcessGroup"] = {}
 class ProcessGroup:
     """One generation of a job's workers, as one of them sees it. Making it waits for them all.
 
-    Users reach it through a `Membership`, so that the next generation can take its place.
+    Users reach it through a `GroupHandle`, so that the next generation can take its place.
     """
 
     def __init__(
@@ -35,10 +35,10 @@ class ProcessGroup:
         self.cluster, self.request, self.timeout = cluster, request, timeout
         self.rank, self.size = cluster.rank, cluster.size
         self.is_chief = cluster.rank == 0 and not cluster.is_evaluator
-        self.users: set[Membership] = set()  # The last one to close leaves the group.
+        self.users: set[GroupHandle] = set()  # The last one to close leaves the group.
         self.generation = 1
         self.own_host = [self.rank]  # The ranks of this host's workers.
-        self.cpus = len(cores.usable())  # How many this worker has to itself.
+        self.cpus = len(cores.usable_cpus())  # How many this worker has to itself.
         self.gpus: Sequence[str] = ()  # This worker's, if the workers have divided any.
         self.has_own_gpus = True  # Whether no two workers use the same one.
         self._watchdog: Watchdog | None = None
@@ -84,7 +84,7 @@ class ProcessGroup:
         self.comm.close()
 
 
-class Membership:
+class GroupHandle:
     """One user's reference to the `current` group. Keep this, and not the group or its fields."""
 
     def __init__(

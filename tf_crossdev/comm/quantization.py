@@ -8,7 +8,7 @@ _SHIFTS = list(range(0, 32, 2))
 _LEVELS = [0.0, 1.0, -1.0, float("nan")]
 
 
-def quantise(
+def quantize(
     values: tf.Tensor, residual: tf.Tensor, threshold: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the codes of `values + residual`, and the next residual."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_crossdev.comm.communicator import Communicator, Crossing, Tensors
+from tf_crossdev.comm.communicator import Communicator, CrossHostAllReduce, Tensors
 from tf_crossdev.compiler.graphs import staging
 
 
@@ -26,7 +26,7 @@ def all_reduce(
     schedule: Schedule,
     divisor: int,
     label: str,
-    crossing_of: Callable[[slice], Crossing | None],
+    crossing_of: Callable[[slice], CrossHostAllReduce | None],
 ) -> list[tf.Tensor]:
     """Sums `tensors` bucket by bucket, in a function's graph.
 

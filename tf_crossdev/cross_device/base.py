@@ -7,8 +7,14 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value, as_value, finish, require_numbers, widen
-from tf_crossdev._util.tensors.rows import concat_rows, is_tensor, rows_first
+from tf_crossdev._util.tensors.arithmetic import (
+    Value,
+    as_value,
+    divide_and_narrow,
+    require_numbers,
+    widen,
+)
+from tf_crossdev._util.tensors.rows import concat_rows, is_tensor, swap_with_first_axis
 from tf_crossdev.cross_device.devices import Place, deliver, on, place_of, places_of
 
 Parts = list[Value]  # What the replicas hold of one value.
@@ -43,7 +49,7 @@ def mirrored(copies: Copies) -> Any:
     return copies[0] if len(copies) == 1 else _tf.Mirrored(copies)
 
 
-class Ops(tf.distribute.CrossDeviceOps):
+class BaseOps(tf.distribute.CrossDeviceOps):
     def __init__(self, merge_rows: bool) -> None:
         super().__init__()
         if not isinstance(merge_rows, bool):
@@ -88,10 +94,10 @@ class Ops(tf.distribute.CrossDeviceOps):
         for part in parts_of(per_replica_value):
             require_gatherable(part)
             with on(place_of(part)):
-                parts.append(rows_first(part, axis))
+                parts.append(swap_with_first_axis(part, axis))
         (joined,) = self._gather_rows([parts], places[0], f"a gather along axis {axis}")
         with on(places[0]):
-            return mirrored(deliver([rows_first(joined, axis)], places))
+            return mirrored(deliver([swap_with_first_axis(joined, axis)], places))
 
     # TensorFlow's strategies and base class come in through these.
     _gather = _gather_implementation = gather
@@ -112,7 +118,9 @@ class Ops(tf.distribute.CrossDeviceOps):
         for parts, copies, places in zip(values, sums, targets, strict=True):
             divisor, dtype = len(parts) if mean else None, parts[0].dtype
             if mean or dtype != copies[0].dtype:
-                copies = [_on_own_device(finish, copy, divisor, dtype) for copy in copies]
+                copies = [
+                    _on_own_device(divide_and_narrow, copy, divisor, dtype) for copy in copies
+                ]
             results.append(deliver(copies, places))
         return results
 

@@ -7,25 +7,25 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import encoding
-from tf_crossdev._util.tensors.arithmetic import finish, require_numbers, with_gradient
+from tf_crossdev._util.tensors.arithmetic import divide_and_narrow, require_numbers, with_gradient
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm import any_tensor, gpus
-from tf_crossdev.comm.communicator import Communicator, Crossing
+from tf_crossdev.comm.communicator import Communicator, CrossHostAllReduce
 from tf_crossdev.comm.compression import Compressor
-from tf_crossdev.comm.process_group import Membership
+from tf_crossdev.comm.process_group import GroupHandle
 from tf_crossdev.compiler import overlap
-from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets, parts_of
+from tf_crossdev.cross_device.base import BaseOps, Copies, Parts, Targets, parts_of
 from tf_crossdev.cross_device.devices import Place, deliver, devices_on, full_names, gpus_under, on
 from tf_crossdev.cross_device.exchange import sum_across
 from tf_crossdev.cross_device.in_process import choose_the_best
 
 
-class GroupOps(Ops):
+class GroupOps(BaseOps):
     """Reduces among a worker's devices with `local_ops`, and then among the workers."""
 
     def __init__(
         self,
-        group: Membership,
+        group: GroupHandle,
         local_ops: tf.distribute.CrossDeviceOps,
         merge_rows: bool,
         compressor: Compressor | None = None,
@@ -45,7 +45,7 @@ class GroupOps(Ops):
         return self.group.current.size
 
     def _sum_dense(self, values: list[Parts], targets: Targets) -> list[Copies]:
-        if isinstance(self._local_ops, Ops):
+        if isinstance(self._local_ops, BaseOps):
             return self._local_ops._sum_dense(values, targets)
         pairs = [(_tf.PerReplica(parts),) * 2 for parts in values]
         sums = self._local_ops.batch_reduce(tf.distribute.ReduceOp.SUM, pairs)
@@ -86,7 +86,7 @@ class GroupOps(Ops):
             own, divisor = [copies[0] for bucket in here for copies in bucket], 1
             label += f"\t{counts if min(counts) < max(counts) else counts[0]} replicas per worker"
 
-        def crossing_of(span: slice) -> Crossing | None:
+        def crossing_of(span: slice) -> CrossHostAllReduce | None:
             if self._compressor is None or gradient_keys is None:
                 return None
             # The rows in a sparse value's block change from step to step, so it stays exact.
@@ -112,7 +112,9 @@ class GroupOps(Ops):
             dtype = parts[0].dtype
             undivided = mean and (divisor == 1 or dtype.is_integer)
             if undivided or total.dtype != dtype:
-                total = finish(total, len(parts) * comm.size if undivided else None, dtype)
+                total = divide_and_narrow(
+                    total, len(parts) * comm.size if undivided else None, dtype
+                )
             results.append(deliver([total], places))
         return results
 
@@ -145,7 +147,11 @@ class CollectiveAllReduce(GroupOps):
     """Reduces over the devices of all workers. Every worker makes one and calls it alike.
 
     Args:
-      cluster_resolver, devices, engine, hierarchical, timeout: As for `MultiWorkerStrategy`.
+      cluster_resolver: As for `MultiWorkerStrategy`.
+      devices: As for `MultiWorkerStrategy`.
+      engine: As for `MultiWorkerStrategy`.
+      hierarchical: As for `MultiWorkerStrategy`.
+      timeout: As for `MultiWorkerStrategy`.
       compression: None, "fp16", "bf16", "2bit" or a `compression.TwoBit`. It applies to the dense
         floating-point values of `batch_reduce`, which is how optimizers sum gradients.
       merge_rows: Whether the duplicate rows of `IndexedSlices` are summed or only concatenated.
@@ -194,13 +200,13 @@ class CollectiveAllReduce(GroupOps):
 
 def join(
     cluster: Cluster, devices: Sequence[Any] | None, engine: str, hierarchical: bool, timeout: float
-) -> tuple[Membership, tuple[str, ...]]:
+) -> tuple[GroupHandle, tuple[str, ...]]:
     """Joins the cluster's workers. Returns the group, and this worker's devices."""
     if devices is None:
         offer = gpus.Offer(list(gpus.visible()))
     else:
         offer = gpus.Offer(gpus_under(full_names(devices, "devices")), is_chosen=True)
-    group = Membership(cluster, engine, timeout, hierarchical=hierarchical, offer=offer)
+    group = GroupHandle(cluster, engine, timeout, hierarchical=hierarchical, offer=offer)
     with group.closed_on_error():
         current = group.current  # Joining may have renamed the devices.
         if devices is None:  # A group that was there before may not have divided the GPUs.

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value, finish, widen
+from tf_crossdev._util.tensors.arithmetic import Value, divide_and_narrow, widen
 from tf_crossdev.comm.communicator import Communicator
 
 AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
@@ -113,7 +113,7 @@ class _Sparse:
 
         def from_rows() -> tf.Tensor:
             if not self._merge_rows:
-                return finish(widen(everyones), by, everyones.dtype)
+                return divide_and_narrow(widen(everyones), by, everyones.dtype)
             return self._sum_rows(everyones, self._positions, by)
 
         rows = tf.cond(self._as_block, lambda: block, from_rows)

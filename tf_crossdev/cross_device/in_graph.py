@@ -32,8 +32,10 @@ class MultiWorkerAllReduce(PackedOps):
         those. `shards` pieces are reduced side by side. A tensor goes to the first entry whose
         `limit` its element count does not exceed; the last limit is -1, for all the rest. In a
         name, a slash means within a worker, then across workers.
-      num_packs, agg_small_grads_max_bytes, agg_small_grads_max_group, merge_rows: As for
-        `AllReduce`.
+      num_packs: As for `AllReduce`.
+      agg_small_grads_max_bytes: As for `AllReduce`.
+      agg_small_grads_max_group: As for `AllReduce`.
+      merge_rows: As for `AllReduce`.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from tf_crossdev._util.tensors.packing import Packing, pack, require_count, unpa
 from tf_crossdev.comm import gpus
 from tf_crossdev.cross_device import algorithms
 from tf_crossdev.cross_device.algorithms import Algorithm
-from tf_crossdev.cross_device.base import Copies, Ops, Parts, Targets
+from tf_crossdev.cross_device.base import BaseOps, Copies, Parts, Targets
 from tf_crossdev.cross_device.devices import (
     Place,
     full_name,
@@ -22,7 +22,7 @@ from tf_crossdev.cross_device.devices import (
 )
 
 
-class ReductionToOneDevice(Ops):
+class ReductionToOneDevice(BaseOps):
     """Sums on one device, then copies out.
 
     Args:
@@ -51,7 +51,7 @@ class ReductionToOneDevice(Ops):
         return sums
 
 
-class PackedOps(Ops):
+class PackedOps(BaseOps):
     """Packs the values that lie on the same devices, and runs an algorithm on each pack."""
 
     def __init__(self, packing: Packing, merge_rows: bool) -> None:

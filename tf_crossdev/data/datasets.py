@@ -13,13 +13,13 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
 from tf_crossdev.data import errors
-from tf_crossdev.data.aligning import Aligned
+from tf_crossdev.data.config import plain_variable
 from tf_crossdev.data.feed_iterator import FeedIterator, ReadAhead
 from tf_crossdev.data.feeds import Feed
-from tf_crossdev.data.setting import plain_variable
 from tf_crossdev.data.sources import BatchSummary, Source, branch
-from tf_crossdev.data.stages import Dataset, Stage, is_symbolic
 from tf_crossdev.data.tf_data import autotuning
+from tf_crossdev.data.tf_data.alignment import AlignedPipeline
+from tf_crossdev.data.tf_data.stages import Dataset, Stage, is_symbolic
 
 _EMPTY_SHARE = (
     "a replica of worker {} gets an empty share: a batch with no rows. TensorFlow's "
@@ -32,7 +32,9 @@ _ROWS_ADVICE = ". Keep what has no row for each example outside of the dataset."
 class PreparedInput(NamedTuple):
     source: Source
     head: Dataset  # The stages that every worker runs. They are all, unless the source is divided.
-    aligned: Aligned | None = None  # None for per-worker data, and for a dataset made in a graph.
+    aligned: AlignedPipeline | None = (
+        None  # None for per-worker data, and for a dataset made in a graph.
+    )
 
 
 class DistributedDataset(tf.distribute.DistributedDataset):
@@ -277,7 +279,7 @@ def _require_equal_rows(batch: Any) -> Any:
 
 
 def _element_spec(source: Source) -> Any:
-    spec, count = rows.any_rows_spec(source.spec), len(source.setting.devices)
+    spec, count = rows.spec_with_unknown_rows(source.spec), len(source.setting.devices)
     if count == 1:
         return spec
     return tf.nest.map_structure(lambda leaf: _tf.PerReplicaSpec(*[leaf] * count), spec)

@@ -9,18 +9,18 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
 from tf_crossdev._util.tensors.packing import even_bounds
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.data import randomness
-from tf_crossdev.data.aligning import Aligned
-from tf_crossdev.data.contents import InputFiles, has_shared_writer
+from tf_crossdev.data import random_seeds
+from tf_crossdev.data.config import InputConfig
 from tf_crossdev.data.datasets import DistributedDataset, PreparedInput
 from tf_crossdev.data.divided.pipelines import DividedPipeline
-from tf_crossdev.data.setting import Setting
 from tf_crossdev.data.sources import GlobalSource, PerWorkerSource
-from tf_crossdev.data.stages import Dataset, Stage, is_symbolic
 from tf_crossdev.data.tf_data import mismatches
+from tf_crossdev.data.tf_data.alignment import AlignedPipeline
+from tf_crossdev.data.tf_data.input_files import InputFiles, has_shared_writer
 from tf_crossdev.data.tf_data.rebuilding import rebuild
 from tf_crossdev.data.tf_data.splitting import Split, Splitter
 from tf_crossdev.data.tf_data.stage_functions import HANDLE_DTYPES, mapped
+from tf_crossdev.data.tf_data.stages import Dataset, Stage, is_symbolic
 from tf_crossdev.errors import MismatchError
 
 _MAX_DEPTH = 200  # Splitting a pipeline is recursive, and Python's stack is not much deeper.
@@ -30,7 +30,7 @@ _CHIEF_ALONE = (
 )
 
 
-def from_global(dataset: Any, setting: Setting) -> DistributedDataset:
+def from_global(dataset: Any, setting: InputConfig) -> DistributedDataset:
     """Distributes a dataset of global batches, which is the same on every worker."""
     _require_dataset(dataset)
     specs = tf.nest.flatten(dataset.element_spec)
@@ -59,7 +59,7 @@ def from_global(dataset: Any, setting: Setting) -> DistributedDataset:
     return from_per_worker(_in_pieces(without_optionals(dataset), setting.replicas), setting)
 
 
-def from_python(dataset: Dataset, setting: Setting) -> DistributedDataset:
+def from_python(dataset: Dataset, setting: InputConfig) -> DistributedDataset:
     """Distributes the dataset that Keras makes of a generator or a `PyDataset`."""
     if setting.comm.size == 1:
         return from_global(dataset, setting)
@@ -72,28 +72,30 @@ def from_python(dataset: Dataset, setting: Setting) -> DistributedDataset:
     return DistributedDataset(prepare, int(dataset.cardinality()), reads_ahead=prefetches)
 
 
-def from_per_worker(dataset: Any, setting: Setting) -> DistributedDataset:
+def from_per_worker(dataset: Any, setting: InputConfig) -> DistributedDataset:
     """Distributes a dataset of per-replica batches, which differs by worker."""
     _require_dataset(dataset)
     return _unchanged(dataset, PerWorkerSource, setting)
 
 
-def report_undivided(setting: Setting, why: str) -> None:
+def report_undivided(setting: InputConfig, why: str) -> None:
     if setting.divide is True:
         raise ValueError(f"With divide_input=True, this input cannot be divided: {why}")
     setting.warn_once(f"every worker runs the whole input pipeline, because {why}")
 
 
-def _unchanged(dataset: Dataset, source_class: Any, setting: Setting) -> DistributedDataset:
+def _unchanged(dataset: Dataset, source_class: Any, setting: InputConfig) -> DistributedDataset:
     dataset = without_optionals(dataset)
     prepared = PreparedInput(source_class(dataset.element_spec, setting), dataset)
     return DistributedDataset(lambda _: prepared)
 
 
-def _prepare(dataset: Dataset, setting: Setting, saved: Any, probes: bool = True) -> PreparedInput:
+def _prepare(
+    dataset: Dataset, setting: InputConfig, saved: Any, probes: bool = True
+) -> PreparedInput:
     """Aligns the workers' pipelines, or restores a `saved` order, and divides them if it can."""
     comm = setting.comm
-    aligned = Aligned(dataset, comm, saved)
+    aligned = AlignedPipeline(dataset, comm, saved)
     policy = mismatches.policy_for(aligned.top, setting, probes)
     undivided = rebuild(aligned.top)
     head = without_optionals(undivided[aligned.top])
@@ -101,7 +103,7 @@ def _prepare(dataset: Dataset, setting: Setting, saved: Any, probes: bool = True
     if comm.size == 1:
         return PreparedInput(source, head, aligned)
     files = InputFiles(aligned.top, comm)
-    if not setting.takes_chiefs or _is_unsharded(dataset):
+    if not setting.accepts_chiefs_batches or _is_unsharded(dataset):
         files.require_same_sample()
     if has_shared_writer(aligned.top, comm):
         policy.leave_reading_to_chief()
@@ -109,7 +111,7 @@ def _prepare(dataset: Dataset, setting: Setting, saved: Any, probes: bool = True
         head = head if comm.rank == 0 else head.take(0)
     elif _may_divide(setting) and (split := _split(aligned, undivided, files, setting)):
         for function in split.functions:
-            randomness.offset_seeds(function, comm.rank if function.impurity() else 0)
+            random_seeds.offset_seeds(function, comm.rank if function.impurity() else 0)
         head, spec = split.head, dataset.element_spec
         source = DividedPipeline(spec, setting, policy, split, aligned.folders_differ)
     return PreparedInput(source, head, aligned)
@@ -120,12 +122,15 @@ def _is_unsharded(dataset: Dataset) -> bool:
     return bool(policy == tf.data.experimental.AutoShardPolicy.OFF)
 
 
-def _may_divide(setting: Setting) -> bool:
-    return bool(setting.divide) and setting.is_users and setting.comm.size > 1
+def _may_divide(setting: InputConfig) -> bool:
+    return bool(setting.divide) and setting.is_users_pipeline and setting.comm.size > 1
 
 
 def _split(
-    aligned: Aligned, undivided: dict[Stage, Dataset], files: InputFiles, setting: Setting
+    aligned: AlignedPipeline,
+    undivided: dict[Stage, Dataset],
+    files: InputFiles,
+    setting: InputConfig,
 ) -> Split | None:
     """Returns None, on all workers alike, if each must run the whole pipeline."""
     is_forced = setting.divide is True
@@ -162,12 +167,12 @@ def _split(
 
 
 def _why_workers_may_differ(
-    aligned: Aligned, split: Split, files: InputFiles, setting: Setting
+    aligned: AlignedPipeline, split: Split, files: InputFiles, setting: InputConfig
 ) -> str:
     """Returns why it may matter which worker runs the deferred stages, or an empty string."""
     is_forced = setting.divide is True
     plan = [stage.kind for stage in split.deferred], split.needs_all_rows is None
-    own = plan, [0 if is_forced else function.digest() for function in split.functions]
+    own = plan, [0 if is_forced else function.checksum() for function in split.functions]
     (chief_plan, chief_sums), *others = any_tensor.share(setting.comm, own, "dividing a dataset")
     if aligned.obstacle or any(their_plan != chief_plan for their_plan, _ in others):
         return f"{aligned.obstacle or 'the workers have different pipelines'}. Make them alike."

@@ -20,12 +20,12 @@ class Feed(NamedTuple):
     iterator: Any = None  # A weak reference to the `FeedIterator` that has yielded it.
 
 
-def uncut(comm: Communicator, feed: Feed) -> Any:
+def global_batch_of(comm: Communicator, feed: Feed) -> Any:
     """Returns the whole batch of a global feed, by a gather if that is sliced."""
-    return joined(comm, feed.batches, [False]) if feed.is_sliced else feed.batches[0]
+    return gather_batches(comm, feed.batches, [False]) if feed.is_sliced else feed.batches[0]
 
 
-def lend_rows(comm: Communicator, batches: list[Any]) -> Any:
+def first_batch_with_rows(comm: Communicator, batches: list[Any]) -> Any:
     """Returns, on all workers, the batch of the first replica that has rows."""
     own = next((batch for batch in batches if rows.count_rows(batch)), batches[0])
     has_rows = tf.cast([rows.count_rows(own)], tf.bool)
@@ -34,7 +34,7 @@ def lend_rows(comm: Communicator, batches: list[Any]) -> Any:
     return any_tensor.batch_from_one(comm, own, "sending a sample input batch", is_sender)
 
 
-def joined(comm: Communicator, batches: list[Any], idle: Sequence[bool]) -> Any:
+def gather_batches(comm: Communicator, batches: list[Any], idle: Sequence[bool]) -> Any:
     """Gathers all replicas' batches into one. An idle replica's only gives the shapes."""
     pairs = zip(batches, idle, strict=True)
     own = [rows.tensors_of(rows.slice_rows(x, 0, 0) if is_idle else x) for x, is_idle in pairs]

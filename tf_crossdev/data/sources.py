@@ -16,8 +16,8 @@ from tf_crossdev._util.tensors import checksums, rows
 from tf_crossdev._util.tensors.packing import Count
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.data import errors
+from tf_crossdev.data.config import InputConfig
 from tf_crossdev.data.feeds import Feed
-from tf_crossdev.data.setting import Setting
 from tf_crossdev.data.tf_data.mismatches import MismatchPolicy
 
 
@@ -52,7 +52,7 @@ class Source(abc.ABC):
     label = "the next input batch"
     elements_per_step = 1
 
-    def __init__(self, spec: Any, setting: Setting) -> None:
+    def __init__(self, spec: Any, setting: InputConfig) -> None:
         self.spec, self.setting, self.comm = spec, setting, setting.comm
         self._warned: set[str] = set()
 
@@ -94,7 +94,7 @@ class Source(abc.ABC):
     def _resolve(self, element: Any, own: BatchSummary, sums: BatchSummary) -> Feed: ...
 
     def _empty(self) -> Any:
-        return rows.no_rows(self.spec)
+        return rows.empty_batch(self.spec)
 
     def _next(self, elements: Any) -> tuple[Count, Any]:
         """Returns 1 and the next element, or 0 and an empty one at the end of the data."""
@@ -111,7 +111,7 @@ class PerWorkerSource(Source):
 
     label = "each worker's next input batch"
 
-    def __init__(self, spec: Any, setting: Setting) -> None:
+    def __init__(self, spec: Any, setting: InputConfig) -> None:
         super().__init__(spec, setting)
         self.elements_per_step = len(setting.devices)
 
@@ -141,9 +141,11 @@ class GlobalSource(Source):
         "(keras.utils.set_random_seed)."
     )
 
-    def __init__(self, spec: Any, setting: Setting, policy: MismatchPolicy | None = None) -> None:
+    def __init__(
+        self, spec: Any, setting: InputConfig, policy: MismatchPolicy | None = None
+    ) -> None:
         super().__init__(spec, setting)
-        self._policy = policy or MismatchPolicy(self.comm, setting.takes_chiefs)
+        self._policy = policy or MismatchPolicy(self.comm, setting.accepts_chiefs_batches)
         self._is_chief = self.comm.rank == 0
 
     def _take(self, elements: Any) -> Candidate:

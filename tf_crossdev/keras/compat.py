@@ -54,12 +54,14 @@ class Symbol(NamedTuple):
         return found == known
 
 
-NEW_MODEL = Symbol(Trainer, "__init__", "self")
+MODEL_INIT = Symbol(Trainer, "__init__", "self")
 EARLY_BUILD = Symbol(Trainer, "_maybe_symbolic_build", "self iterator data_batch")
 ADDED_LOSS = Symbol(Trainer, "_aggregate_additional_loss", "self loss")
 FORBIDS_XLA = Symbol(trainer, "_uses_multi_replica_tf_distribute", "model", is_optional=True)
 IS_DATASET = Symbol(data_adapters, "is_tf_dataset", "x")
-NEW_EPOCHS = Symbol(tf_trainer.TFEpochIterator, "__init__", "self distribute_strategy args kwargs")
+EPOCH_ITERATOR_INIT = Symbol(
+    tf_trainer.TFEpochIterator, "__init__", "self distribute_strategy args kwargs"
+)
 REDUCE = Symbol(loss_module, "reduce_weighted_values", "values sample_weight mask reduction dtype")
 SCALE = Symbol(loss_module, "scale_loss_for_distribution", "value")
 UNSCALE = Symbol(loss_module, "unscale_loss_for_distribution", "value")
@@ -84,8 +86,8 @@ LOAD_LEGACY_BY_NAME = Symbol(
     legacy_h5_format, "load_weights_from_hdf5_group_by_name", "f? group? model skip_mismatch"
 )
 ASSIGN = Symbol(keras.Variable, "_direct_assign", "self value")
-STOCK_ATTRIBUTES = Symbol(saving_lib, "get_attr_skipset", "obj_type")
-NAME_OF = Symbol(object_registration, "get_registered_name", "obj")
+SKIPPED_ATTRIBUTES = Symbol(saving_lib, "get_attr_skipset", "obj_type")
+REGISTERED_NAME = Symbol(object_registration, "get_registered_name", "obj")
 PRINT = Symbol(io_utils, "print_msg", "message line_break")
 FITS_IN_MEMORY = Symbol(saving_lib, "is_memory_sufficient", "model")
 _SYMBOLS = [
@@ -118,12 +120,12 @@ _SYMBOLS = [
 ]
 
 
-def unrecognised() -> list[str]:
+def changed_symbols() -> list[str]:
     """Returns the names of the symbols that this Keras lacks, or has with other parameters."""
     return [f"{x.owner.__name__}.{x.name}" for x in _SYMBOLS if not x.is_as_expected()]
 
 
-inner = attrgetter("_value")  # A Keras variable's tf.Variable, uncast and in any scope.
+tf_variable = attrgetter("_value")  # A Keras variable's tf.Variable, uncast and in any scope.
 own_variables = attrgetter("_variables")  # Of a metric, without those of its submetrics.
 added_losses = attrgetter("_losses")  # The list to which a layer's add_loss appends.
 reduction_axes = attrgetter("_reduction_axes")
@@ -174,7 +176,7 @@ def traces_for_first_batch() -> bool:
 def global_seed_state() -> Any:
     """Returns the variable of Keras's global seed generator, or None until that has been used."""
     generator = global_state.get_global_attribute("global_seed_generator")
-    return generator and inner(generator.state)
+    return generator and tf_variable(generator.state)
 
 
 def strategy_of(model: Any) -> Any:
@@ -193,10 +195,10 @@ def layers_of(model: Any) -> list[Any]:
 
 def seed_states(model: Any) -> list[Any]:
     """Returns the tf.Variables of its layers' random generators."""
-    return [inner(one.state) for layer in layers_of(model) for one in layer._seed_generators]
+    return [tf_variable(one.state) for layer in layers_of(model) for one in layer._seed_generators]
 
 
-def remake(variable: Any, value: Any) -> None:
+def reinitialize(variable: Any, value: Any) -> None:
     variable._initialize(value)
 
 
@@ -233,7 +235,7 @@ def build_optimizer(optimizer: Any, variables: Any) -> None:
             optimizer.build(variables)
 
 
-def decays(optimizer: Any, variable: Any) -> bool:
+def has_weight_decay(optimizer: Any, variable: Any) -> bool:
     return bool(optimizer.weight_decay is None or optimizer._use_weight_decay(variable))
 
 
@@ -309,7 +311,7 @@ def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
             del vars(owner)[name]
 
 
-def taken_over(backup: Any, load: Any, save: Any) -> Any:
+def backup_io_replaced(backup: Any, load: Any, save: Any) -> Any:
     """Returns a context in which a `BackupAndRestore` calls these to load and to save."""
     refuse = backup._load_model  # Keras's own method raises for a model that is not built.
     return _replaced(
@@ -340,7 +342,7 @@ class _DiscardingStore(_CollectingStore):
         pass
 
 
-def pretend_to_save(model: Any, skipped: Any = None) -> None:
+def dry_run_save(model: Any, skipped: Any = None) -> None:
     """Has each of its layers save itself, in Keras's order, and keeps nothing."""
     saving_lib._save_state(model, _DiscardingStore(), None, "", set(map(id, skipped or ())))
 
@@ -416,7 +418,7 @@ def dispatch_in_order(callbacks: Any, last: Any) -> None:
     callbacks._configure_async_dispatch([last])
 
 
-def start_epochs(epochs: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
+def init_epoch_iterator(epochs: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
     """Initializes Keras's epoch iterator without its dataset, which would copy arrays whole."""
     EpochIterator.__init__(epochs, *args, **kwargs)
     epochs._distribute_strategy = strategy
@@ -450,11 +452,11 @@ def _as_tensor(leaf: Any) -> Any:
     return leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
 
 
-def can_shard(adapter: Any) -> bool:
+def can_shard_py_dataset(adapter: Any) -> bool:
     return hasattr(adapter, "_num_data_shards")
 
 
-def shard(adapter: Any, index: int, count: int, first: Any) -> None:
+def shard_py_dataset(adapter: Any, index: int, count: int, first: Any) -> None:
     """Has a `PyDataset`'s adapter load every `count`th batch, and take the shapes from `first`."""
     for owner in filter(None, (adapter, adapter.enqueuer)):
         owner._data_shard_id, owner._num_data_shards = index, count
@@ -475,7 +477,7 @@ def count_batches_of(epochs: Any, dataset: Any) -> None:
         epochs._num_batches = epochs.data_adapter.num_batches
 
 
-def read_from(epochs: Any, batches: Any) -> None:
+def set_batches(epochs: Any, batches: Any) -> None:
     epochs._distributed_dataset = batches
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.patching import Original, Patch, Patches, definer
+from tf_crossdev._util.patching import Original, Patch, Patches, defining_class
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.strategy.extended import Extended, current_strategy
 from tf_crossdev.strategy.saving import checkpoints
@@ -37,7 +37,7 @@ def why_unsupported() -> str | None:
             return f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow."
         from tf_crossdev.keras import compat
 
-        if unknown := compat.unrecognised():
+        if unknown := compat.changed_symbols():
             raise ImportError(f"these have changed: {', '.join(unknown)}")
     except ImportError as error:
         return (
@@ -73,11 +73,11 @@ def _keras_patches() -> list[Patch]:
         models.init(original, model)
 
     replacements: dict[Any, Original] = {
-        compat.NEW_MODEL: new_model,
+        compat.MODEL_INIT: new_model,
         compat.EARLY_BUILD: models.build_early,
         compat.FORBIDS_XLA: models.forbids_xla,
         compat.IS_DATASET: inputs.is_dataset,
-        compat.NEW_EPOCHS: inputs.init_epochs,
+        compat.EPOCH_ITERATOR_INIT: inputs.init_epochs,
         (keras.callbacks.CallbackList, "set_model"): callbacks.set_model,
         **{(keras.callbacks.CallbackList, f"on_{k}_begin"): callbacks.begin for k in models.KINDS},
         (keras.Layer, "__call__"): layers.call,
@@ -112,7 +112,7 @@ def _refusal(owner: Any, name: str, message: str) -> Patch:
             raise CrossDevError(message)
         return original(*args, **kwargs)
 
-    return Patch(definer(owner, name), name, refuse)
+    return Patch(defining_class(owner, name), name, refuse)
 
 
 def _fit_patches() -> list[Patch]:
@@ -126,14 +126,14 @@ def _fit_patches() -> list[Patch]:
 
     def say(original: Original, *args: Any, **kwargs: Any) -> None:
         """Every worker would say the same."""
-        if all(one.is_alone or not one.group_of_workers.rank for one in _watching):
+        if all(one.is_alone or not one.process_group.rank for one in _watching):
             original(*args, **kwargs)
 
     if why_unsupported():
         return []
     from tf_crossdev.keras import compat
 
-    return [Patch(definer(keras.Model, "fit"), "fit", fit), Patch(*compat.PRINT[:2], say)]
+    return [Patch(defining_class(keras.Model, "fit"), "fit", fit), Patch(*compat.PRINT[:2], say)]
 
 
 def _saving_patches() -> list[Patch]:
@@ -154,15 +154,19 @@ def _table_patches() -> list[Patch]:
         compat.APPLY: training.apply,
         (keras.optimizers.LossScaleOptimizer, "apply"): training.apply,
         compat.FITS_IN_MEMORY: saving.fits_in_memory,
-        (keras.Layer, "get_weights"): saving.refusing(
+        (keras.Layer, "get_weights"): saving.refuse_if_sharded(
             "get_weights", "Use get_rows, save_weights, or tf_crossdev.unshard."
         ),
-        (keras.Layer, "set_weights"): saving.refusing(
+        (keras.Layer, "set_weights"): saving.refuse_if_sharded(
             "set_weights", "Use load_weights, or set_rows."
         ),
-        (keras.Model, "get_state_tree"): saving.refusing("get_state_tree", "Use save_weights."),
-        (keras.Model, "set_state_tree"): saving.refusing("set_state_tree", "Use load_weights."),
-        (keras.callbacks.EarlyStopping, "on_train_begin"): saving.watch_early_stopping,
+        (keras.Model, "get_state_tree"): saving.refuse_if_sharded(
+            "get_state_tree", "Use save_weights."
+        ),
+        (keras.Model, "set_state_tree"): saving.refuse_if_sharded(
+            "set_state_tree", "Use load_weights."
+        ),
+        (keras.callbacks.EarlyStopping, "on_train_begin"): saving.check_early_stopping,
     }
     return [Patch(seam[0], seam[1], replacement) for seam, replacement in replacements.items()]
 
@@ -172,7 +176,7 @@ def for_tables(layer: Any) -> None:
     if message := why_unsupported():
         raise CrossDevError(message)
     stack = contextlib.ExitStack()
-    for served in (_tables_served, saves_served, checkpoints.served):
+    for served in (_tables_served, saves_served, checkpoints.patched):
         stack.enter_context(served())
     weakref.finalize(layer, stack.close).atexit = False
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tf_crossdev._util import context, files
-from tf_crossdev._util.patching import Original, Patch, Patches, definer
-from tf_crossdev.comm import outcomes
+from tf_crossdev._util.patching import Original, Patch, Patches, defining_class
+from tf_crossdev.comm import shared_errors
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.sharded import placeholders
 from tf_crossdev.strategy.saving import load_retries
@@ -35,7 +35,7 @@ def _assign(original: Original, *args: Any) -> None:
 
 
 _is_dry_run = contextvars.ContextVar("is_dry_run", default=False)
-_ASSIGN = Patch(definer(*compat.ASSIGN[:2]), compat.ASSIGN.name, _assign)
+_ASSIGN = Patch(defining_class(*compat.ASSIGN[:2]), compat.ASSIGN.name, _assign)
 _assign_patched = Patches(lambda: [_ASSIGN]).applied
 
 
@@ -54,7 +54,7 @@ def _load_weights(
     original: Original, model: Any, filepath: Any, skip_mismatch: bool = False, **options: Any
 ) -> None:
     load = functools.partial(original, model, skip_mismatch=skip_mismatch, **options)
-    if placeholders.takes_rows.get() and (tables := placeholders.tables_in(model)):
+    if placeholders.includes_rows.get() and (tables := placeholders.tables_in(model)):
         return _load_with_tables(load, str(filepath), tables, skip_mismatch)
 
     def attempt() -> None:
@@ -92,11 +92,11 @@ def _load_with_tables(
     def take(table: Table, fetch: archive.Fetch, *_: Any) -> None:
         if error := errors[table]:
             raise error
-        archive.take(table, fetch, repr(filepath))
+        archive.load_checked(table, fetch, repr(filepath))
 
     comm = tables[0].comm
     with contextlib.ExitStack() as stack:
-        with outcomes.shared(comm), context.setting(placeholders.row_loader, check):
+        with shared_errors.raising_on_all(comm), context.setting(placeholders.row_loader, check):
             try:
                 path = stack.enter_context(_verified_copy(filepath))
                 _dry_run(load, path)
@@ -108,8 +108,8 @@ def _load_with_tables(
                 raise OSError(f"{filepath!r} is damaged: {error}") from error
         for table in tables if skip_mismatch else ():  # All workers skip the same tables.
             try:
-                outcomes.check(comm, errors.get(table))
+                shared_errors.raise_on_all(comm, errors.get(table))
             except archive.TableFileError as error:
                 errors[table] = error
-        with outcomes.shared(comm), context.setting(placeholders.row_loader, take):
+        with shared_errors.raising_on_all(comm), context.setting(placeholders.row_loader, take):
             load(path)

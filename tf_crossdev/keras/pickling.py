@@ -47,7 +47,9 @@ def reduce(value: Any) -> Any:
             named[name] = definition
         return str(name)
 
-    with Patches(lambda: [Patch(compat.NAME_OF.owner, compat.NAME_OF.name, record)]).applied():
+    with Patches(
+        lambda: [Patch(compat.REGISTERED_NAME.owner, compat.REGISTERED_NAME.name, record)]
+    ).applied():
         rebuild, arguments, *rest = value.__reduce_ex__(5)
     return _rebuild, (named, rebuild, arguments), *rest
 

@@ -12,7 +12,7 @@ from tf_crossdev._util.patching import Original, Patch
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.sharded import placeholders
 from tf_crossdev.strategy.saving import checkpoints, writing
-from tf_crossdev.strategy.saving.writing import FileLayout, Team
+from tf_crossdev.strategy.saving.writing import CollectiveSave, FileLayout
 
 # Methods that KerasHub gives its layers, and whether the path that they take names a folder.
 _HUB_METHODS = {"export_to_transformers": True, "save_lora_weights": False, "save_to_preset": True}
@@ -25,7 +25,7 @@ def patches() -> list[Patch]:
         compat.SAVE_WEIGHTS: _save_weights,
         compat.SAVE_LEGACY: _save_legacy,
         # To learn their attributes, Keras creates an optimizer and more, on the saving worker only.
-        compat.STOCK_ATTRIBUTES: checkpoints.without_strategy,
+        compat.SKIPPED_ATTRIBUTES: checkpoints.without_strategy,
         (keras.Model, "export"): _export,
     }
     return [
@@ -50,9 +50,9 @@ def _save(
 ) -> None:
     objects = [*placeholders.tables_in(model), *getattr(model, "weights", ())]
     comm = checkpoints.group_that_holds(objects)
-    team = Team(comm, lambda: compat.pretend_to_save(model, skipped))
+    collective = CollectiveSave(comm, lambda: compat.dry_run_save(model, skipped))
     with _tf.without_strategy():
-        writing.save(path, write, layout, team, objects)
+        writing.save(path, write, layout, collective, objects)
 
 
 def _save_model(original: Original, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:

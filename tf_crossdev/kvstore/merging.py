@@ -8,7 +8,7 @@ from tf_crossdev._util.tensors import sparse
 from tf_crossdev._util.tensors.arithmetic import Value
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.compression import Compressor
-from tf_crossdev.comm.process_group import Membership
+from tf_crossdev.comm.process_group import GroupHandle
 from tf_crossdev.cross_device.base import Parts
 from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.cross_device.in_process import ReductionToOneDevice
@@ -18,7 +18,7 @@ from tf_crossdev.tables import exchange
 
 
 class Merger:
-    def __init__(self, membership: Membership, is_distributed: bool) -> None:
+    def __init__(self, membership: GroupHandle, is_distributed: bool) -> None:
         self.compressor: Compressor | None = None
         self._comm, self._is_distributed = membership.comm, is_distributed
         self._over_devices = ReductionToOneDevice()

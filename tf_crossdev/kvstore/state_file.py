@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from tf_crossdev._util import files
 from tf_crossdev._util.tensors.arithmetic import widen
-from tf_crossdev.comm import outcomes
+from tf_crossdev.comm import shared_errors
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.kvstore.key_optimizer import KeyOptimizer
 from tf_crossdev.strategy.saving import checkpoints, writing
@@ -45,12 +45,14 @@ def save(path: Any, name: str, optimizers: Mapping[Any, KeyOptimizer]) -> None:
         with open(draft, "wb") as file:
             np.savez(file, **found)
 
-    writing.save(os.fspath(path), write, team=writing.Team(_participants(optimizers), arrays))
+    writing.save(
+        os.fspath(path), write, collective=writing.CollectiveSave(_participants(optimizers), arrays)
+    )
 
 
 def load(path: Any, name: str, optimizers: Mapping[Any, KeyOptimizer]) -> None:
     """Loads the file if all of it fits on every worker that takes part, or changes nothing."""
-    with outcomes.shared(_participants(optimizers)):
+    with shared_errors.raising_on_all(_participants(optimizers)):
         changes = _changes(path, name, optimizers)
     for change in changes:
         change()

@@ -12,7 +12,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors.arithmetic import Value
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm.compression import Compressor, TwoBit
-from tf_crossdev.comm.process_group import Membership
+from tf_crossdev.comm.process_group import GroupHandle
 from tf_crossdev.cross_device.devices import copy_to, full_name, place_of
 from tf_crossdev.kvstore import arguments, state_file
 from tf_crossdev.kvstore.arguments import Key
@@ -25,7 +25,7 @@ from tf_crossdev.kvstore.values import (
     StoredValue,
     plain_variable,
 )
-from tf_crossdev.strategy.saving import checkpoints, receipts
+from tf_crossdev.strategy.saving import checkpoints, completion_markers
 
 # Whether each type merges on the devices, and whether it spans the workers.
 _TYPES = {
@@ -52,7 +52,9 @@ def create(
     Args:
       name: "local" merges on the CPU, and "device" on the devices. "dist_sync" and
         "dist_device_sync" also sum over all workers.
-      cluster_resolver, engine, timeout: As for `MultiWorkerStrategy`, for the `dist_` types.
+      cluster_resolver: As for `MultiWorkerStrategy`, for the `dist_` types.
+      engine: As for `MultiWorkerStrategy`, for the `dist_` types.
+      timeout: As for `MultiWorkerStrategy`, for the `dist_` types.
     """
     return KVStore(name, cluster_resolver=cluster_resolver, engine=engine, timeout=timeout)
 
@@ -78,13 +80,15 @@ class KVStore(tf.__internal__.tracking.Trackable):
             raise ValueError(f"There is no store of type {name!r}. There are: {', '.join(_TYPES)}.")
         on_devices, is_distributed = _TYPES[self._type]
         cluster = find_cluster(cluster_resolver) if is_distributed else Cluster()
-        self._membership = Membership(cluster, engine, timeout)
+        self._membership = GroupHandle(cluster, engine, timeout)
         self._while_open = contextlib.ExitStack()
         weakref.finalize(self, self._while_open.close)
         with self._membership.closed_on_error():
             comm = self._membership.comm
-            self._while_open.enter_context(receipts.joined(comm, "a new KVStore", timeout))
-            self._while_open.enter_context(checkpoints.served())
+            self._while_open.enter_context(
+                completion_markers.coordinating_saves(comm, "a new KVStore", timeout)
+            )
+            self._while_open.enter_context(checkpoints.patched())
         self._merger = Merger(self._membership, is_distributed)
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         self._elements_on = dict.fromkeys(map(full_name, devices if on_devices else ["/cpu:0"]), 0)

@@ -144,7 +144,7 @@ class ShardedValue(SparseValue):
         return tf.ensure_shape(self.read_rows(tf.range(self.shape[0], dtype=tf.int64)), self.shape)
 
     def read_rows(self, ids: tf.Tensor) -> tf.Tensor:
-        return exchange.look_up([exchange.Request(self.trackable, ids)])[0]
+        return exchange.look_up([exchange.LookupRequest(self.trackable, ids)])[0]
 
     def replace(self, merged: Value, column: str = VALUES) -> None:
         own = exchange.owned(self.comm, merged.indices)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_crossdev.cluster import find_cluster
-from tf_crossdev.cluster.spec import MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.spec import MAX_WORKERS_PER_HOST
 from tf_crossdev.errors import WorkerTimeoutError
 from tf_crossdev.launcher.function_calls import FunctionCall, Reply, checked_integer, execute
 from tf_crossdev.launcher.output import JobOutput
@@ -55,7 +55,7 @@ def run(
     call: FunctionCall, num_workers: int, *, timeout: float = math.inf, prefix_stdout: bool = True
 ) -> list[Any]:
     """Runs the call on new workers, and returns the results by rank."""
-    count = checked_integer("num_workers", num_workers, 1, MAX_WORKERS_A_HOST)
+    count = checked_integer("num_workers", num_workers, 1, MAX_WORKERS_PER_HOST)
 
     def attempt() -> dict[int, Reply]:
         with tempfile.TemporaryDirectory(dir=folder) as replies:

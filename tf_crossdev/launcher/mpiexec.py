@@ -31,7 +31,7 @@ def process_for(count: int, command: Sequence[str]) -> list[WorkerSpec]:
         JOB_VARIABLE: secrets.token_hex(32),
     }
     environment = _OVERSUBSCRIBE | inherited_environment(count) | job
-    return [WorkerSpec(None, environment, cores.usable(), port)]
+    return [WorkerSpec(None, environment, cores.usable_cpus(), port)]
 
 
 if __name__ == "__main__":

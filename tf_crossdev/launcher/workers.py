@@ -14,7 +14,7 @@ from tf_crossdev.cluster import cores, mpi_world
 from tf_crossdev.cluster.control import schemas
 from tf_crossdev.cluster.control.channel import Channel
 from tf_crossdev.cluster.ports import ReservedPort
-from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS_A_HOST, Address, Cluster
+from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS_PER_HOST, Address, Cluster
 from tf_crossdev.cluster.tf_config import format_tf_config
 from tf_crossdev.errors import CrossDevError
 
@@ -62,7 +62,7 @@ def workers_of_host(count: int, master: Address, host: int, hosts: int) -> list[
     try:
         channel = Channel(launchers, _RENDEZVOUS_SECONDS)
         with channel.closed_on_error():
-            counts = channel.share("workers", count, schemas.integer(1, MAX_WORKERS_A_HOST))
+            counts = channel.share("workers", count, schemas.integer(1, MAX_WORKERS_PER_HOST))
         channel.close(linger=_RENDEZVOUS_SECONDS)
     except CrossDevError as error:  # To the channel, each launcher is a worker.
         raise type(error)(re.sub(r"\bworker\b", "launcher", str(error))) from None

@@ -20,7 +20,7 @@ _ADVICE = (
 )
 
 
-class Named(NamedTuple):
+class NamedVariable(NamedTuple):
     name: str
     variable: _tf.MirroredVariable
 
@@ -29,16 +29,16 @@ def _checksums(comm: Communicator, variables: Iterable[_tf.MirroredVariable]) ->
     """Returns checksums by variable and device. State in memory that all workers share gets 0."""
 
     def of_copy(copy: Any) -> int:
-        is_shared = comm.host is comm and isinstance(copy, SharedSlot) and copy.is_as_shared()
+        is_shared = comm.host is comm and isinstance(copy, SharedSlot) and copy.equals_shared_copy()
         return 0 if is_shared else checksums.of_tensor(copy.value())
 
     return [[of_copy(copy) for copy in variable.values] for variable in variables]
 
 
-class Check:
+class VariableCheck:
     """Compares the workers' variables, through two `numbers` that the caller all-reduces."""
 
-    def __init__(self, comm: Communicator, variables: Sequence[Named]) -> None:
+    def __init__(self, comm: Communicator, variables: Sequence[NamedVariable]) -> None:
         self._comm = comm
         self._names = [name for name, _ in variables]
         self._checksums = _checksums(comm, (variable for _, variable in variables))
@@ -46,7 +46,7 @@ class Check:
         # 48 bits, so that the sum over all workers fits.
         self.numbers = (checksums.of_array(self._checksums) >> 16, int(devices_differ))
 
-    def judge(self, sums: Sequence[int], when: str) -> None:
+    def raise_if_different(self, sums: Sequence[int], when: str) -> None:
         """Raises a `MismatchError` that starts with `when`, if the sums show a difference."""
         if tuple(sums) == (self._comm.size * self.numbers[0], 0):
             return
@@ -86,11 +86,13 @@ def copy_from_chief(comm: Communicator, variables: Sequence[Any], label: str) ->
     label = f"{label}, {len(variables)} variables"
     gathered = comm.all_gather([tf.constant(own)], label=label).tensors[0].numpy()
     differ = (gathered != gathered[:1, :, :1]).any((0, 2)).tolist()
-    take_chiefs(comm, [one for one, wanted in zip(variables, differ, strict=True) if wanted], label)
+    broadcast_from_chief(
+        comm, [one for one, wanted in zip(variables, differ, strict=True) if wanted], label
+    )
     return list(differ)
 
 
-def take_chiefs(comm: Communicator, variables: Sequence[Any], label: str) -> None:
+def broadcast_from_chief(comm: Communicator, variables: Sequence[Any], label: str) -> None:
     """Assigns the chief's values to all copies of the variables, eagerly or in a graph."""
     values = any_tensor.broadcast(comm, [one.values[0].value() for one in variables], label)
     for variable, value in zip(variables, values, strict=True):

@@ -15,8 +15,8 @@ from tf_crossdev.comm.process_group import ProcessGroup
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.data import distributing
+from tf_crossdev.data.config import InputClock, InputConfig, LatestBatchSize
 from tf_crossdev.data.datasets import DistributedDataset
-from tf_crossdev.data.setting import Clock, Latest, Setting
 from tf_crossdev.strategy import alone, variables
 from tf_crossdev.strategy.replica import Replica, current_replica
 from tf_crossdev.strategy.saving.failed_steps import FailedSteps
@@ -42,7 +42,11 @@ class Extended(_tf.MirroredExtended):
         _tf.StrategyExtendedV1.__init__(self, strategy)
         self._devices = devices
         self.scope_hook, self.settings = scope_hook, settings
-        self.input_clock, self.input_latest, self._divide_input = Clock(), Latest(), divide_input
+        self.input_clock, self.input_latest, self._divide_input = (
+            InputClock(),
+            LatestBatchSize(),
+            divide_input,
+        )
         self._is_users_input = True
         self._warned: set[str] = set()
         self._group_ops, self._lone_ops = ops, lone_ops
@@ -60,7 +64,7 @@ class Extended(_tf.MirroredExtended):
         return self.ops.comm
 
     @property
-    def group_of_workers(self) -> ProcessGroup:
+    def process_group(self) -> ProcessGroup:
         """The current group. Unlike `comm`, it can still be asked after `close()`."""
         return self.ops.group.current
 
@@ -99,12 +103,12 @@ class Extended(_tf.MirroredExtended):
         if self.is_alone:
             return contextlib.nullcontext()
         if trains is None:
-            return self.failed_steps.for_replicas(not tf.executing_eagerly())
+            return self.failed_steps.running_replicas(not tf.executing_eagerly())
         return self.failed_steps.running(trains=trains)
 
     def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         strategy = self._container_strategy()
-        with self.running_step(), self.group_of_workers.comm.own_errors():
+        with self.running_step(), self.process_group.comm.own_errors():
             if len(self._devices) == 1:
                 args, kwargs = _tf.distribute_utils.select_replica(0, (args, kwargs))
                 with Replica(strategy, 0), tf.device(self._devices[0]), self._own_random_seed():
@@ -144,7 +148,7 @@ class Extended(_tf.MirroredExtended):
         name = "_seed" if eager else "seed"
         seed = getattr(holder, name)
         if seed is not None:
-            setattr(holder, name, seed + 1_000_003 * self.group_of_workers.rank)
+            setattr(holder, name, seed + 1_000_003 * self.process_group.rank)
         try:
             yield
         finally:
@@ -210,8 +214,8 @@ class Extended(_tf.MirroredExtended):
     # Input
 
     @property
-    def input(self) -> Setting:
-        return Setting(
+    def input(self) -> InputConfig:
+        return InputConfig(
             self.comm,
             self._devices,
             self.input_clock,
@@ -219,7 +223,7 @@ class Extended(_tf.MirroredExtended):
             self._divide_input,
             self.warn_once,
             self._group_ops.group.current.cpus,
-            lambda: self.group_of_workers.size,
+            lambda: self.process_group.size,
             self._is_users_input,
         )
 
@@ -266,7 +270,7 @@ class Extended(_tf.MirroredExtended):
 
     @property
     def all_replicas(self) -> int:
-        return self.group_of_workers.size * len(self._devices)
+        return self.process_group.size * len(self._devices)
 
     @property
     def _num_replicas_in_sync(self) -> int:
@@ -275,13 +279,13 @@ class Extended(_tf.MirroredExtended):
         return replica.num_replicas_in_sync if replica and ours else self.all_replicas
 
     def _get_replica_id_in_sync_group(self, replica_id: int) -> int:
-        return self.group_of_workers.rank * len(self._devices) + replica_id
+        return self.process_group.rank * len(self._devices) + replica_id
 
     def _get_local_replica_id(self, replica_id_in_sync_group: int) -> int:
         return replica_id_in_sync_group % len(self._devices)
 
     def _in_multi_worker_mode(self) -> bool:
-        return self.group_of_workers.size > 1
+        return self.process_group.size > 1
 
     @property
     def experimental_between_graph(self) -> bool:
@@ -290,15 +294,15 @@ class Extended(_tf.MirroredExtended):
     @property
     def _task_id(self) -> int:
         """KerasTuner names a worker's temporary folder by it."""
-        return self.group_of_workers.rank
+        return self.process_group.rank
 
     @property
     def should_checkpoint(self) -> bool:
-        return self.group_of_workers.is_chief
+        return self.process_group.is_chief
 
     @property
     def should_save_summary(self) -> bool:
-        return self.group_of_workers.rank == 0
+        return self.process_group.rank == 0
 
 
 def current_strategy() -> Any:

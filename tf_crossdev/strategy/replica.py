@@ -112,9 +112,9 @@ class Replica(tf.distribute.ReplicaContext):
         for leaf in tf.nest.flatten(value):
             require_gatherable(leaf)
             tensor = leaf if rows.is_tensor(leaf) else tf.convert_to_tensor(leaf)
-            tensors.append(rows.rows_first(tensor, axis))
+            tensors.append(rows.swap_with_first_axis(tensor, axis))
         joined = self.differentiable_gather(tensors, f"axis {axis}")
-        return tf.nest.pack_sequence_as(value, [rows.rows_first(x, axis) for x in joined])
+        return tf.nest.pack_sequence_as(value, [rows.swap_with_first_axis(x, axis) for x in joined])
 
     def sum(
         self, values: Sequence[Value], label: str, *, mean: bool = False, **options: Any

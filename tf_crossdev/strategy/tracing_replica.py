@@ -63,7 +63,7 @@ class Understudy(Replica):
         return self._leave_meeting(values, add_up, lambda spec: spec)
 
     def gather(self, tensors: Sequence[Any], label: str) -> list[Any]:
-        return self._leave_meeting(tensors, rows.concat_rows, rows.any_rows_spec)
+        return self._leave_meeting(tensors, rows.concat_rows, rows.spec_with_unknown_rows)
 
     def from_first(self, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:
         return self._leave_meeting(tensors, lambda parts: parts[0], lambda spec: spec)

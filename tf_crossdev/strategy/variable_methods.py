@@ -25,7 +25,7 @@ def _updating(name: str) -> Callable[..., Any]:
     return method
 
 
-class LikePlain:
+class VariableMethods:
     """A mixin, which must precede `DistributedVariable` among a class's bases."""
 
     __int__, __float__, __complex__ = map(_as_number, (int, float, complex))

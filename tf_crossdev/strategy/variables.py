@@ -11,12 +11,12 @@ from tf_crossdev._util.tensors.arithmetic import Value, scaled
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.strategy.replica import Replica, current_replica
-from tf_crossdev.strategy.variable_methods import LikePlain
+from tf_crossdev.strategy.variable_methods import VariableMethods
 
 Aggregation = tf.VariableAggregation
 
 
-class MirroredVariable(LikePlain, _tf.MirroredVariable):
+class MirroredVariable(VariableMethods, _tf.MirroredVariable):
     @property
     def handle(self) -> tf.Tensor:
         return self._get_on_device_or_primary().handle
@@ -50,7 +50,7 @@ class MirroredVariable(LikePlain, _tf.MirroredVariable):
         return replica.sum([replica.counted(value)], label, mean=mean)[0]
 
 
-class SyncOnReadVariable(LikePlain, _tf.SyncOnReadVariable):
+class SyncOnReadVariable(VariableMethods, _tf.SyncOnReadVariable):
     """Reading it outside of `strategy.run` is a round, which all workers must take part in."""
 
     def _is_used_across_replicas(self) -> bool:

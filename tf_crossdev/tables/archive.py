@@ -22,7 +22,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util.tensors.arithmetic import widen
-from tf_crossdev.comm import outcomes
+from tf_crossdev.comm import shared_errors
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.tables import exchange
 from tf_crossdev.tables.shard import VALUES, by_owner, may_overlap
@@ -64,9 +64,9 @@ def arrays(table: Table, extra: Mapping[str, Any] | None = None) -> Iterator[Arr
     """Yields the arrays to save, in parts that fit a worker's memory. All workers must call it.
 
     `extra` are arrays that the caller saves beside them, and that get checksums too. A worker that
-    cannot write a part may stop, inside `outcomes.shared`.
+    cannot write a part may stop, inside `raising_on_all`.
     """
-    outcomes.check(table.comm)
+    shared_errors.raise_on_all(table.comm)
     names = list(table.shard.columns)
     ranks, parts = pieces(table, names)
     checksums = {name: _checksum(x) for name, x in (extra or {}).items()}
@@ -74,7 +74,7 @@ def arrays(table: Table, extra: Mapping[str, Any] | None = None) -> Iterator[Arr
         named = {f"{k}.{name}": widen(x) for name, x in part.items()}
         checksums.update((name, _checksum(x)) for name, x in named.items())
         yield named
-        outcomes.check(table.comm)
+        shared_errors.raise_on_all(table.comm)
     blanks = {f"blank.{i}": widen(x.blank) for i, x in enumerate(table.shard.columns.values())}
     manifest = {
         "format": FORMAT,
@@ -97,9 +97,9 @@ def _checksum(value: Any) -> int:
 
 def load(table: Table, fetch: Fetch, where: str, extra: Mapping[str, Any] | None = None) -> None:
     """Replaces the table's rows on all workers, or raises the same error on all and keeps them."""
-    with outcomes.shared(table.comm):
+    with shared_errors.raising_on_all(table.comm):
         check(table, fetch, where, extra)
-    take(table, fetch, where)
+    load_checked(table, fetch, where)
 
 
 def check(table: Table, fetch: Fetch, where: str, extra: Mapping[str, Any] | None = None) -> None:
@@ -115,7 +115,7 @@ def check(table: Table, fetch: Fetch, where: str, extra: Mapping[str, Any] | Non
             pass
 
 
-def take(table: Table, fetch: Fetch, where: str) -> None:
+def load_checked(table: Table, fetch: Fetch, where: str) -> None:
     """Loads this worker's rows from a file that has passed `check`, with no collective."""
     with _naming_the_file(table, where):
         reader, shard = _ArchiveReader(table, fetch), table.shard

@@ -41,7 +41,7 @@ def _save(trackables: Mapping[str, Table], file_prefix: Any) -> list[tf.Tensor]:
     return [tf.constant(name) for name in files]
 
 
-def assist(registered: Mapping[str, Mapping[str, Table]]) -> None:
+def send_rows_to_writer(registered: Mapping[str, Mapping[str, Table]]) -> None:
     """Sends this worker's rows to the writer. `registered` has the objects by saver and path."""
     for _, table in sorted(registered.get(SAVER, {}).items()):
         for _part in archive.arrays(table):
@@ -69,7 +69,7 @@ def _restore(trackables: Mapping[str, Table], merged_prefix: Any) -> None:
     prefix = tf.convert_to_tensor(merged_prefix).numpy().decode()
     reader = tf.compat.v1.train.NewCheckpointReader(prefix)
     for path, table in sorted(trackables.items()):
-        load = archive.take if table in (_checked.get() or ()) else archive.load
+        load = archive.load_checked if table in (_checked.get() or ()) else archive.load
         load(table, functools.partial(_read, reader, prefix, path), repr(prefix))
 
 

@@ -11,7 +11,7 @@ from tf_crossdev.tables.shard import VALUES, by_owner
 from tf_crossdev.tables.table import Table
 
 
-class Request(NamedTuple):
+class LookupRequest(NamedTuple):
     table: Table
     ids: tf.Tensor  # A vector of int64.
     texts: tf.Tensor | None = None  # The strings behind the ids, if their owners should keep them.
@@ -21,7 +21,7 @@ class Request(NamedTuple):
 _Outgoing = tuple[tf.Tensor, tf.Tensor]
 
 
-def look_up(requests: Sequence[Request]) -> list[tf.Tensor]:
+def look_up(requests: Sequence[LookupRequest]) -> list[tf.Tensor]:
     """Returns a row for each id, in two all-to-alls. Each distinct id of a table travels once."""
     comm, tables = requests[0].table.comm, list(dict.fromkeys(one.table for one in requests))
     outgoing, out_of_range = [], [tf.zeros([0, 2], tf.int64)]

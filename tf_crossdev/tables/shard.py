@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev import _native
-from tf_crossdev._util.tensors.rows import any_rows
-from tf_crossdev.comm.ordering import Order
+from tf_crossdev._util.tensors.rows import with_unknown_rows
+from tf_crossdev.comm.ordering import ProgramOrder
 
 VALUES = "values"  # The column that every table has. The others hold an optimizer's state.
 
@@ -25,7 +25,7 @@ class Shard:
         self._ops, self._native = _native.load("shm")
         self._id = self._native.crossdev_new_table()
         weakref.finalize(self, self._native.crossdev_release_table, self._id).atexit = False
-        self._order, self._numbers = Order(), itertools.count()
+        self._order, self._numbers = ProgramOrder(), itertools.count()
         self.blank, self.columns = blank, dict[str, Column]()
         # Returns the rows from which an id that was never written picks its value, by a hash.
         self.sample: Callable[[], tf.Tensor] = lambda: blank
@@ -59,7 +59,7 @@ class Shard:
         op, sample = self._ops.cross_dev_shm_read_rows, self.sample() if name == VALUES else blank
         rows = self._order.run(lambda handle: op(ids, sample, handle, self._id, number))
         if not tf.executing_eagerly():
-            rows.set_shape(any_rows(blank.shape))
+            rows.set_shape(with_unknown_rows(blank.shape))
         return rows
 
     def write(self, name: str, ids: tf.Tensor, rows: tf.Tensor, *, replaces: bool = False) -> None:

@@ -55,7 +55,7 @@ def watch_a_start(rank, gpu_names, home):
         patch.setattr(gpus, "open_only", lambda *_, **__: None)
         patch.setattr(collective, "devices_on", lambda _: collective.full_names(["/cpu:0"], ""))
         with contextlib.closing(tf_crossdev.MultiWorkerStrategy()) as strategy:
-            assert list(strategy.extended.group_of_workers.gpus) == [
+            assert list(strategy.extended.process_group.gpus) == [
                 *gpu_names[strategy.local_rank :][:1]
             ]
             total = int(strategy.reduce("SUM", rank + 1, None))

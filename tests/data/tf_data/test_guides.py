@@ -10,9 +10,9 @@ from tests.data.tf_data import guides
 from tests.marks import exhaustive
 from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm.engines.local import LocalCommunicator
-from tf_crossdev.data.aligning import Aligned
-from tf_crossdev.data.feeds import uncut
-from tf_crossdev.keras.loop import fingerprints
+from tf_crossdev.data.feeds import global_batch_of
+from tf_crossdev.data.tf_data.alignment import AlignedPipeline
+from tf_crossdev.keras.loop.backup import fingerprints
 
 QUICK = (
     "feature_space_of_a_string_and_an_integer",
@@ -49,7 +49,7 @@ def in_a_function(dataset, _):
 
 def as_keras_does(dataset, strategy):
     for feed in dataset.feeds(1, None, 0):
-        batch = uncut(strategy.extended.comm, feed)
+        batch = global_batch_of(strategy.extended.comm, feed)
         yield as_rows(rows.share_of(batch, strategy.rank, 2))
 
 
@@ -93,7 +93,7 @@ def test_the_other_kinds_of_loop_get_the_batches_of_one_process_too(name, root, 
 def test_a_restarted_script_has_the_same_fingerprint_for_its_backup(name, root, tmp_path):
     def fingerprint():
         keras.utils.set_random_seed(1)
-        aligned = Aligned(guides.PIPELINES[name](root, tmp_path), LocalCommunicator())
+        aligned = AlignedPipeline(guides.PIPELINES[name](root, tmp_path), LocalCommunicator())
         return list(fingerprints.of_pipeline(aligned)), aligned.shuffles.counts()
 
     assert fingerprint() == fingerprint()

@@ -12,12 +12,12 @@ from tests import workers
 from tests.data import files
 from tests.data.divided.test_pipelines import passes, put_together
 from tests.marks import exhaustive
-from tf_crossdev.cluster.cores import usable
+from tf_crossdev.cluster.cores import usable_cpus
 from tf_crossdev.data.tf_data import interleaving
 
 Dataset, AUTOTUNE = tf.data.Dataset, tf.data.AUTOTUNE
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not 1 < len(usable()) == interleaving.unpinned_cores(),
+    sys.platform != "linux" or not 1 < len(usable_cpus()) == interleaving.unpinned_cores(),
     reason="needs several cores, and not to be pinned itself",
 )
 
@@ -57,7 +57,7 @@ def test_the_default_length_of_a_cycle_is_tensorflows(calls):
     numbers = Dataset.range(9999).interleave(
         lambda x: Dataset.from_tensors(x).repeat(), num_parallel_calls=calls
     )
-    cores = len(usable())
+    cores = len(usable_cpus())
     length = [int(x) for x in numbers.take(cores + 1)].index(0, 1)
     assert interleaving.default_cycle_length(cores, calls) == length
 
@@ -114,7 +114,7 @@ def test_a_saved_order_restores_the_cycle_length_of_the_host_that_saved_it(tmp_p
         return order["cores"], *found
 
     cores, on_eight, as_pinned = zip(*on_pinned_workers(work), strict=True)
-    assert cores == (len(usable()),) * 2
+    assert cores == (len(usable_cpus()),) * 2
     assert put_together(on_eight) == passes(make(3), 1)
     assert put_together(as_pinned) == passes(make(1), 1)
 

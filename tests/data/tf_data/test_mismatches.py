@@ -14,7 +14,7 @@ from tests import workers
 from tests.data.divided.test_pipelines import passes, put_together
 from tests.keras.loop.test_input import Batches
 from tests.keras.parity import assert_equals_one_process, assert_identical, data, network, trained
-from tf_crossdev.data import arrays
+from tf_crossdev.data.divided import arrays
 
 Dataset = tf.data.Dataset
 REMEDIES = "seed", "distribute_datasets_from_function", "divide_input=False"

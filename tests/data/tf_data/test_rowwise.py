@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_crossdev.data.stages import Stage
 from tf_crossdev.data.tf_data.rowwise import is_rowwise
+from tf_crossdev.data.tf_data.stages import Stage
 
 X = np.random.default_rng(0).normal(size=(4, 4, 4)).astype("float32")
 ROWWISE = {

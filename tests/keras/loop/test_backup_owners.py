@@ -15,8 +15,7 @@ from tests import workers
 from tests.keras.loop.resuming import STORED, Restartable, contents, pipeline
 from tests.keras.loop.test_models_and_callbacks import compiled_network
 from tests.keras.parity import assert_close, data, trained
-from tf_crossdev.keras.loop import backup_files, fingerprints
-from tf_crossdev.keras.loop.backup import csv_logs
+from tf_crossdev.keras.loop.backup import csv_logs, fingerprints, storage
 
 callbacks = keras.callbacks
 
@@ -136,7 +135,7 @@ def test_a_backup_of_format_3_needs_its_checksum_also_once_there_is_a_later_form
 
     def work(strategy):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(backup_files, "FORMAT", 4)
+            patch.setattr(storage, "FORMAT", 4)
             return workers.error_of(fit, strategy.scope, weights.parent, pipeline(16), epochs=0)
 
     ((kind, message),) = workers.run_strategy(work, 1)

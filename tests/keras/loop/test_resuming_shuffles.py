@@ -12,8 +12,8 @@ from tests import workers
 from tests.keras.loop.resuming import Restartable, interruption
 from tests.keras.loop.test_models_and_callbacks import compiled_network
 from tests.keras.parity import assert_close, data, trained
-from tf_crossdev.data.shuffles import counter_of
-from tf_crossdev.data.stages import Stage
+from tf_crossdev.data.tf_data.shuffles import counter_of
+from tf_crossdev.data.tf_data.stages import Stage
 
 
 def shuffled(count, seed=0):

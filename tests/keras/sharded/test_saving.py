@@ -125,7 +125,10 @@ def test_a_kill_during_a_save_leaves_the_one_before_whole(scheme, tmp_path):
 
     def work(rank):
         model = adam_model(tf_crossdev.MultiWorkerStrategy().scope)
-        pieces, filesystem.plain = archive.pieces, os.fspath  # So `file://` counts as remote.
+        pieces, filesystem.strip_file_scheme = (
+            archive.pieces,
+            os.fspath,
+        )  # So `file://` counts as remote.
         with watching.commits() as commits:
             model.save(f"{scheme}{path}")
         assert len(commits) == (rank == 0)

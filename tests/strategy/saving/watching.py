@@ -34,7 +34,7 @@ def unsupported(*_, **__):
 def remote_store():
     """Has `file://` URLs count as remote. Unlike `ram://`, processes share them."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(filesystem, "plain", os.fspath)
+        patch.setattr(filesystem, "strip_file_scheme", os.fspath)
         yield
 
 

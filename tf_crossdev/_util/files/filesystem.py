@@ -23,10 +23,10 @@ def gfile() -> Any:
 
 
 def is_remote(path: AnyPath) -> bool:
-    return "://" in plain(path)
+    return "://" in strip_file_scheme(path)
 
 
-def plain(path: AnyPath) -> str:
+def strip_file_scheme(path: AnyPath) -> str:
     """Returns the path as a string, without "file://", which stands for a local file."""
     return os.fspath(path).removeprefix("file://")
 
@@ -103,7 +103,7 @@ def version(path: str) -> tuple[int, ...] | None:
 @contextlib.contextmanager
 def local_copy(path: AnyPath, name: str | None = None) -> Iterator[str]:
     """Gives a local path to read the file at, which ends in `name` if that is given."""
-    path = plain(path)
+    path = strip_file_scheme(path)
     name = name or os.path.basename(path)
     if not is_remote(path) and os.path.basename(path) == name:
         yield path

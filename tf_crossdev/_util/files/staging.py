@@ -35,7 +35,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, path: filesystem.AnyPath, *, is_folder: bool = False) -> "Target":
-        path = filesystem.plain(path)
+        path = filesystem.strip_file_scheme(path)
         folder, name = (path, None) if is_folder else os.path.split(path)
         if filesystem.is_remote(path):
             return cls(folder.rstrip("/") if "://" in folder else f"{folder}//", name)

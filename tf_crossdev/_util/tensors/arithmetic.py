@@ -9,7 +9,7 @@ from tf_crossdev._util import _tf
 
 Value = Any  # A tf.Tensor or a tf.IndexedSlices.
 
-HALVES = (tf.float16, tf.bfloat16)
+HALF_DTYPES = (tf.float16, tf.bfloat16)
 
 
 def as_value(value: Any) -> Value:
@@ -19,7 +19,7 @@ def as_value(value: Any) -> Value:
     return tf.IndexedSlices(*(x if x is None else tf.convert_to_tensor(x) for x in fields))
 
 
-def map_numbers(function: Callable[[tf.Tensor], tf.Tensor], value: Value) -> Value:
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], value: Value) -> Value:
     """Applies an element-wise function to a tensor, or to the rows of `IndexedSlices`."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(function(value.values), value.indices, value.dense_shape)
@@ -27,19 +27,21 @@ def map_numbers(function: Callable[[tf.Tensor], tf.Tensor], value: Value) -> Val
 
 
 def scaled(value: Value, factor: Any) -> Value:
-    return map_numbers(lambda x: x * tf.cast(factor, x.dtype), value)
+    return map_values(lambda x: x * tf.cast(factor, x.dtype), value)
 
 
 def widen(value: Value) -> Value:
     """Casts 16-bit floats to float32, in which they are summed."""
-    return map_numbers(lambda x: tf.cast(x, tf.float32), value) if value.dtype in HALVES else value
+    return (
+        map_values(lambda x: tf.cast(x, tf.float32), value) if value.dtype in HALF_DTYPES else value
+    )
 
 
-def finish(total: Value, divisor: int | None, dtype: tf.DType) -> Value:
+def divide_and_narrow(total: Value, divisor: int | None, dtype: tf.DType) -> Value:
     """Divides a sum, then narrows it to `dtype`. A mean of integers is a float, as with `/`."""
     if divisor is not None and (divisor != 1 or dtype.is_integer):
-        total = map_numbers(lambda x: _divide(x, divisor), total)
-    return map_numbers(lambda x: tf.cast(x, dtype), total) if dtype in HALVES else total
+        total = map_values(lambda x: _divide(x, divisor), total)
+    return map_values(lambda x: tf.cast(x, dtype), total) if dtype in HALF_DTYPES else total
 
 
 def _divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:

@@ -72,7 +72,7 @@ def slice_rows(batch: Any, begin: Count, end: Count) -> Any:
             first_axis = tf.one_hot(0, tf.size(tensor.dense_shape), dtype=tf.int64)
             size = first_axis * (end - begin) + (1 - first_axis) * tensor.dense_shape
             part = tf.sparse.slice(tensor, first_axis * begin, size)
-            part.set_shape(any_rows(tensor.shape))
+            part.set_shape(with_unknown_rows(tensor.shape))
             return part
         if isinstance(tensor, tf.Tensor) and tf.executing_eagerly() and tensor.ndim:
             first, last, stride = map(_eager_index, (int(begin), int(end), 1))
@@ -113,11 +113,11 @@ def concat_rows(parts: Sequence[Any]) -> Any:
     return tf.concat(list(parts), 0)
 
 
-def any_rows(shape: tf.TensorShape) -> tf.TensorShape:
+def with_unknown_rows(shape: tf.TensorShape) -> tf.TensorShape:
     return tf.TensorShape([None]).concatenate(shape[1:]) if shape.rank else shape
 
 
-def any_rows_spec(spec: Any) -> Any:
+def spec_with_unknown_rows(spec: Any) -> Any:
     """Returns the spec of a batch like `spec` with any number of rows."""
 
     def one(leaf: Any) -> Any:
@@ -125,9 +125,9 @@ def any_rows_spec(spec: Any) -> Any:
             return leaf
         if isinstance(leaf, tf.RaggedTensorSpec):
             return tf.RaggedTensorSpec(
-                any_rows(leaf.shape), leaf.dtype, leaf.ragged_rank, leaf.row_splits_dtype
+                with_unknown_rows(leaf.shape), leaf.dtype, leaf.ragged_rank, leaf.row_splits_dtype
             )
-        return type(leaf)(any_rows(leaf.shape), leaf.dtype)
+        return type(leaf)(with_unknown_rows(leaf.shape), leaf.dtype)
 
     return tf.nest.map_structure(one, spec)
 
@@ -151,13 +151,13 @@ def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(map(of_leaf, leaves))
 
 
-def no_rows(spec: Any) -> Any:
+def empty_batch(spec: Any) -> Any:
     """Returns an empty batch of `spec`. Unknown dimensions are 0, and scalars are zeros."""
 
     def one(leaf: Any) -> Any:
         if not isinstance(leaf, SPECS):
             return None
-        dims = [0] if leaf.shape.rank is None else [d or 0 for d in any_rows(leaf.shape)]
+        dims = [0] if leaf.shape.rank is None else [d or 0 for d in with_unknown_rows(leaf.shape)]
         if isinstance(leaf, tf.SparseTensorSpec):
             indices = tf.zeros([0, len(dims)], tf.int64)
             return tf.SparseTensor(indices, tf.zeros([0], leaf.dtype), dims)
@@ -170,7 +170,7 @@ def no_rows(spec: Any) -> Any:
     return tf.nest.map_structure(one, spec)
 
 
-def rows_first(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+def swap_with_first_axis(tensor: tf.Tensor, axis: int) -> tf.Tensor:
     """Swaps `axis` with the first axis; doing it twice restores the tensor."""
     rank = tensor.shape.rank
     if axis == 0 and rank != 0:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_crossdev import _native
-from tf_crossdev._util.tensors.arithmetic import Value, finish, widen
-from tf_crossdev._util.tensors.rows import any_rows
+from tf_crossdev._util.tensors.arithmetic import Value, divide_and_narrow, widen
+from tf_crossdev._util.tensors.rows import with_unknown_rows
 
 
 def sorted_unique(indices: tf.Tensor, *, native: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
@@ -38,10 +38,10 @@ def sum_rows(
     if native and rows.dtype.is_floating:
         arguments = widen(rows), tf.cast(positions, tf.int64), tf.cast(count, tf.int64)
         total = _native.load("shm").ops.cross_dev_shm_sum_rows(*arguments)
-        total.set_shape(any_rows(rows.shape))
+        total.set_shape(with_unknown_rows(rows.shape))
     else:
         total = tf.math.unsorted_segment_sum(widen(rows), positions, count)
-    return finish(total, divisor, rows.dtype)
+    return divide_and_narrow(total, divisor, rows.dtype)
 
 
 def merge(slices: tf.IndexedSlices, *, sort: bool = True, native: bool = False) -> tf.IndexedSlices:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tf_crossdev.cli.arguments import script_and_arguments, whole_number
 from tf_crossdev.cli.verify import verdict
-from tf_crossdev.cluster.spec import MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.spec import MAX_WORKERS_PER_HOST
 from tf_crossdev.launcher.supervisor import supervise
 from tf_crossdev.launcher.workers import local_workers
 
@@ -26,7 +26,7 @@ def add_command(commands: Any) -> None:
         "its first fit or of its own loop, and compares losses and variables after each. The "
         "status is 0 if they differ by rounding only, and 1 otherwise.",
     )
-    workers = whole_number(2, MAX_WORKERS_A_HOST)
+    workers = whole_number(2, MAX_WORKERS_PER_HOST)
     parser.add_argument("-n", "--workers", type=workers, default=2, metavar="N", help="default: 2")
     steps = whole_number(1, 10_000)
     parser.add_argument("--steps", type=steps, default=10, metavar="K", help="default: 10")

@@ -10,7 +10,7 @@ from tf_crossdev.cli.verify.recorder import Recorder
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop.callbacks import WRITERS
-from tf_crossdev.strategy.consistency import Named
+from tf_crossdev.strategy.consistency import NamedVariable
 
 
 def fit(original: Original, model: Any, recorder: Recorder, /, *args: Any, **kwargs: Any) -> None:
@@ -27,7 +27,7 @@ class _RecordingCallback(keras.callbacks.Callback):
         super().__init__()
         self._recorder, self._first_batch = recorder, 0
 
-    def _watched(self) -> list[Named]:
+    def _watched(self) -> list[NamedVariable]:
         model = self.model
         metrics = {id(variables.inner(variable)) for variable in model.metrics_variables}
         named = variables.mirrored([model, *optimizers.held_by(model)])

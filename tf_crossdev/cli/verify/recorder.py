@@ -16,7 +16,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev.cli.verify import tolerances
 from tf_crossdev.cluster import Cluster
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.strategy.consistency import Named
+from tf_crossdev.strategy.consistency import NamedVariable
 
 
 class Recorder:
@@ -41,12 +41,12 @@ class Recorder:
     def stop_clock(self) -> None:
         self._elapsed = time.perf_counter() - self._started
 
-    def begin(self, watched: Callable[[], list[Named]]) -> None:
+    def begin(self, watched: Callable[[], list[NamedVariable]]) -> None:
         """Records the variables if no step has been taken yet. The first step may create more."""
         if not self._seconds:
             self._initial = {id(variable): _value(variable) for _, variable in watched()}
 
-    def step(self, watched: list[Named], losses: dict[str, float], count: int = 1) -> None:
+    def step(self, watched: list[NamedVariable], losses: dict[str, float], count: int = 1) -> None:
         """Records the state after `count` more steps. After the last one it ends the process."""
         self._seconds.append(self._elapsed / count)
         self._report["steps"] += count
@@ -74,14 +74,14 @@ class Recorder:
     def _file(self, index: int) -> Path:
         return self._folder / f"step {index}.npz"
 
-    def _store(self, index: int, watched: list[Named], losses: dict[str, float]) -> None:
+    def _store(self, index: int, watched: list[NamedVariable], losses: dict[str, float]) -> None:
         values = {id(variable): _value(variable) for _, variable in watched}
         if index == 1:
             np.savez(self._file(0), *(self._initial.get(key, 0 * x) for key, x in values.items()))
         np.savez(self._file(index), *values.values(), losses=json.dumps(losses))
 
     def _compare(
-        self, watched: list[Named], losses: dict[str, float], before: Any, alone: Any
+        self, watched: list[NamedVariable], losses: dict[str, float], before: Any, alone: Any
     ) -> None:
         if len(alone) != len(watched) + 1:
             return self._record_difference("the number of variables", "model")

@@ -18,14 +18,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util import _tf, log
-from tf_crossdev._util.patching import Original, Patch, Patches, definer
+from tf_crossdev._util.patching import Original, Patch, Patches, defining_class
 from tf_crossdev._util.tensors import checksums
 from tf_crossdev.cli.verify.recorder import Recorder
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.errors import MismatchError
 from tf_crossdev.multi_worker_strategy import MultiWorkerStrategy
 from tf_crossdev.strategy import variables
-from tf_crossdev.strategy.consistency import Named
+from tf_crossdev.strategy.consistency import NamedVariable
 
 
 class StepDetector:
@@ -39,7 +39,10 @@ class StepDetector:
     def patches(self) -> list[Patch]:
         import keras
 
-        trainer, run = definer(keras.Model, "fit"), definer(MultiWorkerStrategy, "run")
+        trainer, run = (
+            defining_class(keras.Model, "fit"),
+            defining_class(MultiWorkerStrategy, "run"),
+        )
         return [
             Patch(MultiWorkerStrategy, "__init__", self._new_strategy),
             Patch(variables, "create", self._new_variable),
@@ -95,9 +98,9 @@ class StepDetector:
                 recorder.step(self._watched(), _first_scalar(result) if is_global else {})
         return result
 
-    def _watched(self) -> list[Named]:
+    def _watched(self) -> list[NamedVariable]:
         alive = [x for x in (reference() for reference in self._variables) if x is not None]
-        return [Named(variable.name.removesuffix(":0"), variable) for variable in alive]
+        return [NamedVariable(variable.name.removesuffix(":0"), variable) for variable in alive]
 
     def _checksums(self) -> dict[int, int]:
         weights = [variable for _, variable in self._watched() if variable.trainable]

@@ -12,7 +12,7 @@ from tf_crossdev.cluster import Address, Cluster, job_keys
 from tf_crossdev.cluster.control import connections, handshake, listening, messages, schemas
 from tf_crossdev.cluster.control.coordinator import Coordinator
 from tf_crossdev.cluster.control.startup_wait import StartupWait
-from tf_crossdev.cluster.spec import derive
+from tf_crossdev.cluster.spec import derive_key
 from tf_crossdev.errors import (
     ClusterConfigError,
     CrossDevError,
@@ -78,7 +78,7 @@ class Channel:
 
     def key_for(self, purpose: str) -> str:
         """Returns a key that this generation's workers share without sending it."""
-        return derive(self._key, purpose, self.token)
+        return derive_key(self._key, purpose, self.token)
 
     def _accept_workers(self, coordinator: Coordinator, local: bool, number: int) -> list[int]:
         acceptor, unreachable, refusal = coordinator.acceptor, "", ""
@@ -92,7 +92,7 @@ class Channel:
             if acceptor.refused and not refusal:  # It may be a stranger, so we go on waiting.
                 refusal = (
                     f"A process on {acceptor.refused} was refused, since it has another key. It "
-                    f"may be a worker of this job. {job_keys.how_to_share(self.cluster)}"
+                    f"may be a worker of this job. {job_keys.key_sharing_advice(self.cluster)}"
                 )
                 log.warning(refusal)
             wait.hint = f"{unreachable} {refusal}".strip()
@@ -127,7 +127,7 @@ class Channel:
             if is_refused and not refusal:
                 refusal = (
                     f"{self.names[0]} has another key than {self.names[cluster.rank]}, or what "
-                    f"answers there belongs to another job. {job_keys.how_to_share(cluster)}"
+                    f"answers there belongs to another job. {job_keys.key_sharing_advice(cluster)}"
                 )
                 log.warning(refusal)
             # A refusal proves nothing. It is final only if worker 0 has no other place to go to.

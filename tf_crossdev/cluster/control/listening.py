@@ -10,7 +10,7 @@ import psutil
 from tf_crossdev.cluster import Address, Cluster
 from tf_crossdev.cluster.control.acceptor import Acceptor
 from tf_crossdev.cluster.control.startup_wait import running_twice
-from tf_crossdev.cluster.spec import derive
+from tf_crossdev.cluster.spec import derive_key
 from tf_crossdev.errors import ClusterConfigError
 
 LISTEN_VARIABLE = "TF_CROSSDEV_LISTEN"
@@ -53,7 +53,7 @@ def ports_with_keys(cluster: Cluster, first: int, key: str) -> list[tuple[int, s
     Each has its own key, or a stranger on one could pass callers on to worker 0 on the next.
     """
     ports = range(first, min(first + cluster.spare_ports, 65535) + 1)
-    return [(port, derive(key, "port", port - first)) for port in ports]
+    return [(port, derive_key(key, "port", port - first)) for port in ports]
 
 
 def listen_locally(acceptor: Acceptor, cluster: Cluster, key: str) -> None:

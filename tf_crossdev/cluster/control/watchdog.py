@@ -25,7 +25,7 @@ _LEAVING_SECONDS = 10.0
 
 
 class Progress(NamedTuple):
-    rounds: int = 0  # The collectives that have finished.
+    collectives: int = 0  # The collectives that have finished.
     bytes_sent: int = 0
     waited: Sequence[float] = ()  # Seconds, by the rank waited for; our own if that is unknown.
     steps: int = 0  # Grows whenever data moves.
@@ -112,7 +112,7 @@ class Watchdog:
     def _status(self, progress: Progress, seconds: float, others: dict[int, Any]) -> dict[str, Any]:
         """Returns this worker's status. It is constant during training, so little is sent."""
         failure = self._comm.failure()
-        done = None if self._network is None else self._network.progress().rounds
+        done = None if self._network is None else self._network.progress().collectives
 
         def may_leave(theirs: dict[str, Any]) -> bool:
             needed = done is not None and (theirs.get("collectives") or 0) > done
@@ -138,7 +138,7 @@ class Watchdog:
         for rank, status in others.items():
             if status.get("state") == "left":
                 done = status["collectives"]
-                if network and network.busy and done is not None and done <= network.rounds:
+                if network and network.busy and done is not None and done <= network.collectives:
                     return WorkerLostError(
                         f"{self._names[rank]} has exited, or closed its strategy, after "
                         f"{status['place']}; {needs}\nEvery worker must run the same reductions; "

@@ -20,7 +20,7 @@ from tf_crossdev.cluster.control.watchdog import Progress, interruption
 from tf_crossdev.comm import labels
 from tf_crossdev.comm.communicator import Communicator, Tensors
 from tf_crossdev.comm.engines.collective_ops import CollectiveOps
-from tf_crossdev.comm.ordering import Order
+from tf_crossdev.comm.ordering import ProgramOrder
 from tf_crossdev.errors import ClusterConfigError, CrossDevError, WorkerLostError
 
 PORT_VARIABLE = "TF_CROSSDEV_ENGINE_PORT"
@@ -95,7 +95,7 @@ class CollectiveCommunicator(_TensorFlowCommunicator):
 
     def __init__(self, rank: int, names: Sequence[str]) -> None:
         self.rank, self.size, self._names = rank, len(names), names
-        self._order = Order()
+        self._order = ProgramOrder()
         self._running = threading.Lock()
         self._failed = threading.Event()
         self._failure: CrossDevError | None = None
@@ -134,9 +134,9 @@ class CollectiveCommunicator(_TensorFlowCommunicator):
         if self._failure:
             raise self._failure
         before, start = self._progress, time.monotonic()
-        place = f"collective {before.rounds + 1} ({title})"
+        place = f"collective {before.collectives + 1} ({title})"
         self._progress = before._replace(steps=before.steps + 1, busy=True, place=place)
-        ops, completed = CollectiveOps(self.rank, self._names, before.rounds + 1), False
+        ops, completed = CollectiveOps(self.rank, self._names, before.collectives + 1), False
         try:
             results = body(ops, tensors)
             completed = not (optional and results[-1][0, 0] < 0)
@@ -152,7 +152,7 @@ class CollectiveCommunicator(_TensorFlowCommunicator):
         finally:
             waited = list(before.waited)
             waited[self.rank] += time.monotonic() - start
-            count, sent = before.rounds + completed, before.bytes_sent + ops.bytes_sent
+            count, sent = before.collectives + completed, before.bytes_sent + ops.bytes_sent
             self._progress = Progress(count, sent, waited, before.steps + 2, False, place)
             self._running.release()
         assert self._failure is not None

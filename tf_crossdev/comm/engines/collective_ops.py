@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import encoding, packing
-from tf_crossdev._util.tensors.arithmetic import HALVES, finish
+from tf_crossdev._util.tensors.arithmetic import HALF_DTYPES, divide_and_narrow
 from tf_crossdev.comm import labels, size_checks
 from tf_crossdev.comm.communicator import Tensors
 from tf_crossdev.errors import MismatchError
@@ -57,10 +57,10 @@ class CollectiveOps:
         floats = {i: x for i, x in enumerate(tensors) if gpu and x.dtype.is_floating}
         others = {i: x for i, x in enumerate(tensors) if i not in floats}
         with tf.control_dependencies([self._agree("all-reduce", label, tensors)]):
-            sums = self._sums(others, divisor, HALVES if widen else (), _Use.SUM, "ring")
+            sums = self._sums(others, divisor, HALF_DTYPES if widen else (), _Use.SUM, "ring")
             with tf.device(gpu) if gpu else contextlib.nullcontext():
                 # TensorFlow's NCCL path takes no bfloat16.
-                widened = HALVES if widen else [tf.bfloat16]
+                widened = HALF_DTYPES if widen else [tf.bfloat16]
                 sums |= self._sums(floats, divisor, widened, _Use.SUM_ON_GPU, "nccl")
         return [sums[i] for i in range(len(tensors))]
 
@@ -228,5 +228,5 @@ def _as_summable(tensor: tf.Tensor, widened: Collection[tf.DType]) -> tf.Tensor:
 def _from_summable(total: tf.Tensor, like: tf.Tensor, divisor: int) -> tf.Tensor:
     if like.dtype.is_integer:
         return tf.cast(total, like.dtype)
-    total = finish(total, divisor, like.dtype)
+    total = divide_and_narrow(total, divisor, like.dtype)
     return tf.bitcast(total, like.dtype) if like.dtype.is_complex else total

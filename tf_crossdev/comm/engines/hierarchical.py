@@ -4,10 +4,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_crossdev._util.tensors.arithmetic import HALVES, widen
+from tf_crossdev._util.tensors.arithmetic import HALF_DTYPES, widen
 from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.comm import size_checks
-from tf_crossdev.comm.communicator import Communicator, Crossing, PendingAllReduce, Tensors
+from tf_crossdev.comm.communicator import (
+    Communicator,
+    CrossHostAllReduce,
+    PendingAllReduce,
+    Tensors,
+)
 from tf_crossdev.errors import CrossDevError
 
 
@@ -37,7 +42,7 @@ class HierarchicalCommunicator(Communicator):
         return self._all_reduce_through(Communicator.all_reduce, tensors, divisor, label)
 
     def _all_reduce_through(
-        self, crossing: Crossing, tensors: list[tf.Tensor], divisor: int, label: str
+        self, crossing: CrossHostAllReduce, tensors: list[tf.Tensor], divisor: int, label: str
     ) -> Tensors:
         sums = self._local.all_reduce([widen(x) for x in tensors], label=_tagged(label, tensors))
         if self._network is not None:
@@ -45,7 +50,7 @@ class HierarchicalCommunicator(Communicator):
         return self._from_leader(sums, tensors, label)
 
     def start_all_reduce(
-        self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
+        self, tensors: Tensors, *, divisor: int, label: str, crossing: CrossHostAllReduce | None
     ) -> PendingAllReduce:
         tagged = _tagged(label, tensors)
         of_host = self._local.all_reduce([widen(x) for x in tensors], label=tagged)
@@ -155,7 +160,7 @@ class HierarchicalCommunicator(Communicator):
             waited[self.rank] = sum(levels[0].waited)
         return Progress(
             # Compression can take two collectives on the network, which only leaders see.
-            levels[-1].rounds // 2 if len(self._own_host) > 1 else levels[0].rounds,
+            levels[-1].collectives // 2 if len(self._own_host) > 1 else levels[0].collectives,
             sum(level.bytes_sent for level in levels),
             waited,
             sum(level.steps for level in levels),
@@ -178,5 +183,5 @@ def _histogram(numbers: tf.Tensor, count: int) -> tf.Tensor:
 
 def _tagged(label: str, tensors: Tensors) -> str:
     """Adds the 16-bit dtypes to a label, since widening would hide a disagreement on them."""
-    halves = [(i, x.dtype.name) for i, x in enumerate(tensors, 1) if x.dtype in HALVES]
+    halves = [(i, x.dtype.name) for i, x in enumerate(tensors, 1) if x.dtype in HALF_DTYPES]
     return label + "".join(f"\ttensor {i} is {name}" for i, name in halves)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_crossdev._util.tensors.arithmetic import finish, widen
+from tf_crossdev._util.tensors.arithmetic import divide_and_narrow, widen
 from tf_crossdev.comm.communicator import Communicator, Tensors
 
 
@@ -12,7 +12,10 @@ class LocalCommunicator(Communicator):
     size = 1
 
     def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
-        return [x if x.dtype.is_integer else finish(widen(x), divisor, x.dtype) for x in tensors]
+        return [
+            x if x.dtype.is_integer else divide_and_narrow(widen(x), divisor, x.dtype)
+            for x in tensors
+        ]
 
     def _all_gather(
         self, tensors: list[tf.Tensor], optional: bool, label: str

@@ -12,8 +12,13 @@ import tensorflow as tf
 from tf_crossdev import _native
 from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.cluster.spec import MAX_WORKERS
-from tf_crossdev.comm.communicator import Communicator, Crossing, PendingAllReduce, Tensors
-from tf_crossdev.comm.ordering import Order
+from tf_crossdev.comm.communicator import (
+    Communicator,
+    CrossHostAllReduce,
+    PendingAllReduce,
+    Tensors,
+)
+from tf_crossdev.comm.ordering import ProgramOrder
 from tf_crossdev.errors import CrossDevError, Fault
 
 
@@ -29,7 +34,7 @@ class NativeCommunicator(Communicator):
         )
         self._start_op = getattr(ops, f"cross_dev_{library}_start_all_reduce")
         self._finish_op = getattr(ops, f"cross_dev_{library}_finish_all_reduce")
-        self.order = Order()
+        self.order = ProgramOrder()
         self.group_id = 0  # The library's number for this group.
         self._progress = Progress(waited=[0.0] * self.size)
 
@@ -58,7 +63,7 @@ class NativeCommunicator(Communicator):
         return self._run(self._all_reduce_op, tensors, divisor, label)
 
     def start_all_reduce(
-        self, tensors: Tensors, *, divisor: int, label: str, crossing: Crossing | None
+        self, tensors: Tensors, *, divisor: int, label: str, crossing: CrossHostAllReduce | None
     ) -> PendingAllReduce:
         tickets, waits = [], []
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tf_crossdev.cluster.control import schemas
 from tf_crossdev.cluster.control.rendezvous import Rendezvous
-from tf_crossdev.cluster.spec import MAX_WORKERS_A_HOST
+from tf_crossdev.cluster.spec import MAX_WORKERS_PER_HOST
 from tf_crossdev.comm.engines.native import NativeCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
 
@@ -40,9 +40,9 @@ class ShmCommunicator(NativeCommunicator):
     def __init__(self, rendezvous: Rendezvous) -> None:
         """Joins this worker's host. All workers call it, before the rendezvous finishes."""
         ranks = rendezvous.own_host
-        if len(ranks) > MAX_WORKERS_A_HOST:
+        if len(ranks) > MAX_WORKERS_PER_HOST:
             raise ClusterConfigError(
-                f"The shm engine joins at most {MAX_WORKERS_A_HOST} workers on a host, "
+                f"The shm engine joins at most {MAX_WORKERS_PER_HOST} workers on a host, "
                 f"not {len(ranks)}."
             )
         super().__init__("shm", ranks.index(rendezvous.rank), [rendezvous.names[r] for r in ranks])

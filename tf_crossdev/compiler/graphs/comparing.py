@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import rows
-from tf_crossdev._util.tensors.arithmetic import HALVES
+from tf_crossdev._util.tensors.arithmetic import HALF_DTYPES
 from tf_crossdev.compiler.graphs import effects, replay
 
 _FEWEST_ROWS, _MOST_ROWS, _FEATURES = 5, 16, 16
@@ -56,7 +56,7 @@ def broken_claims(
     if any([c.what for c in part.claims] != [c.what for c in whole.claims] for part in parts):
         return []
     tensors = tf.nest.flatten([claim.value for claim in whole.claims], expand_composites=True)
-    coarse = any(x.dtype in HALVES for op in effects.needed_for(tensors) for x in op.outputs)
+    coarse = any(x.dtype in HALF_DTYPES for op in effects.needed_for(tensors) for x in op.outputs)
     (expected,) = _values_of([whole])
     try:
         by_part = _values_of(parts)

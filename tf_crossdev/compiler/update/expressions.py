@@ -63,7 +63,7 @@ def is_reading_a_rule() -> bool:
     return any(isinstance(graph, RuleGraph) for graph in _tf.graphs_being_built())
 
 
-class Rule:
+class UpdateRule:
     def __init__(self, apply: Callable[[list[Any]], Any], gradients: Sequence[Any]) -> None:
         """Traces `apply(gradients)`, which assigns to variables. May raise `NotFusableError`."""
         self._known: dict[Any, Node] = {}

@@ -13,12 +13,12 @@ from tf_crossdev._util.tensors import sparse
 from tf_crossdev.comm.engines.native import op_name
 from tf_crossdev.comm.engines.shm import ShmCommunicator
 from tf_crossdev.compiler.update import programs
-from tf_crossdev.compiler.update.expressions import Node, NotFusableError, Rule
+from tf_crossdev.compiler.update.expressions import Node, NotFusableError, UpdateRule
 from tf_crossdev.compiler.update.slots import SharedSlot
 
 
-class Update:
-    def __init__(self, rule: Rule, state: Sequence[Sequence[Any]], rate: tf.Tensor) -> None:
+class FusedUpdate:
+    def __init__(self, rule: UpdateRule, state: Sequence[Sequence[Any]], rate: tf.Tensor) -> None:
         """Each item of `state` is a weight and its slots. May raise `NotFusableError`."""
         self._rule, self._rate = rule, rate
         self._state = [own for own in state if any(id(one) in rule.results for one in own)]

@@ -45,7 +45,7 @@ class SharedSlot(_tf.ResourceVariable):
         """Returns its value without a copy. The next update changes the array."""
         return self._shared() if self._is_empty() else np.asarray(super()._read_variable_op())
 
-    def is_as_shared(self) -> bool:
+    def equals_shared_copy(self) -> bool:
         """Returns whether its value is that in shared memory, and so the same across the host."""
         if self._is_empty():
             return True

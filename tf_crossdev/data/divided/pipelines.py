@@ -9,13 +9,13 @@ import tensorflow as tf
 from tf_crossdev._util import _tf, log
 from tf_crossdev._util.tensors import checksums, rows
 from tf_crossdev.data import errors
-from tf_crossdev.data.aligning import base_names
-from tf_crossdev.data.setting import Setting
+from tf_crossdev.data.config import InputConfig
 from tf_crossdev.data.sources import DividedSource, Part, branch
-from tf_crossdev.data.stages import Dataset
+from tf_crossdev.data.tf_data.alignment import base_names
 from tf_crossdev.data.tf_data.mismatches import MismatchPolicy
 from tf_crossdev.data.tf_data.splitting import Split
 from tf_crossdev.data.tf_data.stage_functions import mapped
+from tf_crossdev.data.tf_data.stages import Dataset
 
 _MAX_NAMES = 256
 _NAME = re.compile(r"[^\x00-\x1f\ufffd]{1,1024}")
@@ -25,7 +25,12 @@ class DividedPipeline(DividedSource):
     """Its dataset yields packed `Part`s: for speed, all the numbers of one are one tensor."""
 
     def __init__(
-        self, spec: Any, setting: Setting, policy: MismatchPolicy, split: Split, by_base_name: bool
+        self,
+        spec: Any,
+        setting: InputConfig,
+        policy: MismatchPolicy,
+        split: Split,
+        by_base_name: bool,
     ) -> None:
         """With `by_base_name`, the folders of files do not count in the checksums."""
         super().__init__(spec, setting, policy)
@@ -70,7 +75,7 @@ class DividedPipeline(DividedSource):
             return batch, raw, tf.stack([tf.cast(x, tf.int64) for x in numbers])
 
         loaded = mapped(self._build(raw_rows).take(wanted), packed).ignore_errors()
-        empty = rows.no_rows(loaded.element_spec[0])
+        empty = rows.empty_batch(loaded.element_spec[0])
         return loaded.concatenate(Dataset.from_tensors(packed(empty, wanted))).take(1)
 
     def _next(self, elements: Any) -> tuple[Any, Part]:
@@ -79,7 +84,7 @@ class DividedPipeline(DividedSource):
 
     def _empty(self) -> Any:
         *specs, numbers = self._parts.element_spec
-        return *rows.no_rows(specs), tf.zeros(numbers.shape, tf.int64)
+        return *rows.empty_batch(specs), tf.zeros(numbers.shape, tf.int64)
 
     def _load_whole(self, raw: Any) -> Part:
         return _unpacked(*self._load_whole_packed(raw))

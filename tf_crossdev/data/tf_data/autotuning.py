@@ -10,7 +10,7 @@ stay as they are, or their checkpoints would not fit; `cores.schedule_as_batch` 
 
 import tensorflow as tf
 
-from tf_crossdev.data.stages import ends_with_prefetch
+from tf_crossdev.data.tf_data.stages import ends_with_prefetch
 
 
 def for_worker(dataset: tf.data.Dataset, cpus: int) -> tf.data.Dataset:

@@ -12,11 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.cluster.cores import usable
+from tf_crossdev.cluster.cores import usable_cpus
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.data.stages import Stage
 from tf_crossdev.data.tf_data.stage_functions import StageFunction
+from tf_crossdev.data.tf_data.stages import Stage
 
 _THREADS_FOR_EACH_INPUT = 3  # By TensorFlow's estimate, if it is to tune the parallel calls.
 _MAX_CPUS = 8192
@@ -34,7 +34,7 @@ def unpinned_cores() -> int:
     def count() -> int:
         if sys.platform == "linux":
             os.sched_setaffinity(0, range(_MAX_CPUS))
-        return len(usable())
+        return len(usable_cpus())
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(count).result()
@@ -42,7 +42,9 @@ def unpinned_cores() -> int:
 
 def set_cycle_lengths(top: Stage, comm: Communicator, saved: Any) -> int:
     """Marks the stages, and returns the number of cores used. `saved` is an earlier `order()`."""
-    by_rank = any_tensor.share(comm, (len(usable()), unpinned_cores()), "a dataset's cycle lengths")
+    by_rank = any_tensor.share(
+        comm, (len(usable_cpus()), unpinned_cores()), "a dataset's cycle lengths"
+    )
     pinned, cores = by_rank[0]
     if saved:  # A run that did not save the number used the cores of a worker.
         cores = saved.get("cores", pinned)

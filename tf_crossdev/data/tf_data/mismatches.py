@@ -13,10 +13,11 @@ import tensorflow as tf
 from tf_crossdev._util.tensors import checksums, rows
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.data import contents, errors
-from tf_crossdev.data.setting import Setting
-from tf_crossdev.data.stages import Dataset, Stage, cached_on, followed_by
+from tf_crossdev.data import errors
+from tf_crossdev.data.config import InputConfig
+from tf_crossdev.data.tf_data import input_files
 from tf_crossdev.data.tf_data.stage_functions import StageFunction, mapped
+from tf_crossdev.data.tf_data.stages import Dataset, Stage, cached_on, followed_by
 from tf_crossdev.errors import MismatchError
 
 _RANDOM_STAGES = re.compile("shuffle|random|data_service")
@@ -104,10 +105,10 @@ class MismatchPolicy:
         return np.array([found], np.int64)
 
 
-def policy_for(top: Stage, setting: Setting, probes: bool) -> MismatchPolicy:
+def policy_for(top: Stage, setting: InputConfig, probes: bool) -> MismatchPolicy:
     """With `probes`, it marks each generator with one, for the pipeline to be rebuilt with."""
     comm, stages = setting.comm, top.walk()
-    if comm.size == 1 or setting.takes_chiefs:
+    if comm.size == 1 or setting.accepts_chiefs_batches:
         return MismatchPolicy(comm, is_random=True)
     generators = _generators_among(stages) if probes else []
     own = any(map(_is_random, stages)), _selection_checksum(stages), len(generators)
@@ -158,7 +159,7 @@ def _selection_checksum(stages: list[Stage]) -> int:
             if _varies(function):
                 continue
             if stage.kind in _SELECTING_STAGES:
-                numbers.append(function.digest())
+                numbers.append(function.checksum())
             numbers += [
                 checksums.of_tensor(x)
                 for x in function.fixed_tensors()
@@ -167,13 +168,13 @@ def _selection_checksum(stages: list[Stage]) -> int:
     return sum(numbers)
 
 
-def hold_other_examples(dataset: Dataset, setting: Setting) -> bool:
+def hold_other_examples(dataset: Dataset, setting: InputConfig) -> bool:
     """Returns whether the workers' sources differ by more than their order and files' names."""
     total = 0
     for tensor in (x for stage in Stage(dataset).walk() for x in stage.source_tensors()):
         names = tf.reshape(tensor, [-1]).numpy() if tensor.dtype == tf.string else []
-        if any(map(contents.identity, names[:1])):
-            total += sum(map(contents.sample_of, names))
+        if any(map(input_files.identity, names[:1])):
+            total += sum(map(input_files.sampled_checksum, names))
         else:
             total += int(checksums.of_rows(tensor if tensor.ndim else tensor[None]).sum())
     return len(set(any_tensor.share(setting.comm, total, "comparing a dataset's examples"))) > 1

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tf_crossdev.data.stages import CannotRebuildError, Dataset, Stage, cached_on
+from tf_crossdev.data.tf_data.stages import CannotRebuildError, Dataset, Stage, cached_on
 from tf_crossdev.errors import CrossDevError
 
 

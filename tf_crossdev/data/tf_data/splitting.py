@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
-from tf_crossdev.data.stages import CONTENT_BLIND_STAGES, CannotRebuildError, Dataset, Stage
 from tf_crossdev.data.tf_data import tfrecords
 from tf_crossdev.data.tf_data.rowwise import is_rowwise
 from tf_crossdev.data.tf_data.stage_functions import StageFunction, mapped
+from tf_crossdev.data.tf_data.stages import CONTENT_BLIND_STAGES, CannotRebuildError, Dataset, Stage
 
 _MAX_SIZE_TO_REPEAT = 256  # Elements of a tensor.
 _ADVICE = {

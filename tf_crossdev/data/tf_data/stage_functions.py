@@ -97,7 +97,7 @@ class StageFunction:
             return "uses a variable"
         return f"has the stateful op {stateful[0]}" if stateful else ""
 
-    def digest(self) -> int:
+    def checksum(self) -> int:
         """Returns a checksum of its ops, constants and lookup tables, but not of their names."""
         parts = sorted(
             node.op.encode()

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util import _tf, files
-from tf_crossdev.data.stages import CONTENT_BLIND_STAGES, Dataset, Stage
+from tf_crossdev.data.tf_data.stages import CONTENT_BLIND_STAGES, Dataset, Stage
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _RECORDS_AT_A_TIME = 1024

@@ -55,7 +55,7 @@ def next_seed(original: Original, generator: Any, ordered: bool = True) -> tf.Te
     with replica.in_unison():
         seed = original(generator, ordered)
     if step := step_of(replica):
-        state = compat.inner(generator.state)
+        state = compat.tf_variable(generator.state)
         step.seeds.add(id(state))
         # A worker's replicas take turns at a generator that is not the strategy's.
         is_shared = len(step.extended.worker_devices) > 1 and not hasattr(state, "values")

@@ -71,7 +71,9 @@ def moments(original: Original, layer: Any, inputs: tf.Tensor, mask: Any) -> Any
     if not is_global and extended.all_replicas > 1:
         extended.warn_once(_UNSYNCHRONIZED)
     if step and not is_global:
-        step.statistics.update({id(v): v for v in map(compat.inner, layer.non_trainable_weights)})
+        step.statistics.update(
+            {id(v): v for v in map(compat.tf_variable, layer.non_trainable_weights)}
+        )
         if step.is_rehearsal:  # That they differ from one process's is known.
             step.provenance.mark(moving := [tf.identity(x) for x in moving], common=False)
             return moving

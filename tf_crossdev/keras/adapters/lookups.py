@@ -15,16 +15,16 @@ from tf_crossdev.compiler.graphs import staging
 from tf_crossdev.keras.step.state import step_of
 from tf_crossdev.strategy.replica import Replica, current_replica
 from tf_crossdev.tables import exchange
-from tf_crossdev.tables.exchange import Request
+from tf_crossdev.tables.exchange import LookupRequest
 from tf_crossdev.tables.shard import VALUES
 
 
 class _Promises:
     def __init__(self, replica: Replica) -> None:
         self.graph, self._replica = tf.compat.v1.get_default_graph(), replica
-        self._open: list[tuple[Request, tf.Tensor]] = []
+        self._open: list[tuple[LookupRequest, tf.Tensor]] = []
 
-    def make(self, request: Request) -> tf.Tensor:
+    def make(self, request: LookupRequest) -> tf.Tensor:
         if staging.depends_on(request.ids, [rows for _, rows in self._open]):
             self.keep()
         blank = request.table.shard.columns[VALUES].blank
@@ -57,7 +57,7 @@ def shared_rounds() -> Iterator[None]:
         replica.postponed = None
 
 
-def rows_for(request: Request) -> tf.Tensor:
+def rows_for(request: LookupRequest) -> tf.Tensor:
     replica = current_replica()
     if replica is None:
         return exchange.look_up([request])[0]
@@ -70,7 +70,7 @@ def rows_for(request: Request) -> tf.Tensor:
     return _of_all_replicas(replica, [request])[0]
 
 
-def _of_all_replicas(replica: Replica, requests: Sequence[Request]) -> list[tf.Tensor]:
+def _of_all_replicas(replica: Replica, requests: Sequence[LookupRequest]) -> list[tf.Tensor]:
     def combine(parts: list[list[Any]]) -> list[list[Any]]:
         rows = iter(exchange.look_up([request for own in parts for request in own]))
         return [[next(rows) for _ in own] for own in parts]

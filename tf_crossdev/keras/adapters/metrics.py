@@ -151,7 +151,9 @@ def _weighed(metric: Any, step: Step, values: Any, sample_weight: Any = None) ->
 
 
 def _sums_of(candidates: Iterable[Any]) -> dict[int, Any]:
-    return {id(v): v for v in candidates if isinstance(compat.inner(v), _tf.SyncOnReadVariable)}
+    return {
+        id(v): v for v in candidates if isinstance(compat.tf_variable(v), _tf.SyncOnReadVariable)
+    }
 
 
 def _result(original: Original, metric: Any) -> Any:

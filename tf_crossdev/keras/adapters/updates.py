@@ -9,9 +9,9 @@ import tensorflow as tf
 from tf_crossdev import _native
 from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original
-from tf_crossdev._util.tensors.rows import any_rows
-from tf_crossdev.compiler.update.expressions import NotFusableError, Rule
-from tf_crossdev.compiler.update.fused import Update
+from tf_crossdev._util.tensors.rows import with_unknown_rows
+from tf_crossdev.compiler.update.expressions import NotFusableError, UpdateRule
+from tf_crossdev.compiler.update.fused import FusedUpdate
 from tf_crossdev.compiler.update.slots import SharedSlot
 from tf_crossdev.cross_device.devices import is_gpu
 from tf_crossdev.keras import compat
@@ -83,7 +83,7 @@ def apply(original: Original, optimizer: Any, gradients: Sequence[Any], variable
         _apply(original, optimizer, gradients, variables, update)
 
 
-def _is_checked_natively(replica: Replica, update: Update | None) -> bool:
+def _is_checked_natively(replica: Replica, update: FusedUpdate | None) -> bool:
     """The divided update compares the weights among the workers of its host."""
     comm = replica.strategy.extended.comm
     return update is not None and update.can_be_divided() and comm.host is comm
@@ -108,7 +108,11 @@ def _compare_weights(
 
 
 def _apply(
-    original: Original, optimizer: Any, gradients: list[Any], variables: Any, update: Update | None
+    original: Original,
+    optimizer: Any,
+    gradients: list[Any],
+    variables: Any,
+    update: FusedUpdate | None,
 ) -> None:
     replica = current_replica()
     step = step_of(replica)
@@ -147,7 +151,7 @@ def _parts_of(gradients: list[Any]) -> list[tf.Tensor]:
 
 def _read(
     original: Original, optimizer: Any, gradients: list[Any], variables: Any
-) -> Update | None:
+) -> FusedUpdate | None:
     """None if Keras's own path has to serve."""
     is_sparse = any(isinstance(x, tf.IndexedSlices) for x in gradients)
     if is_sparse and not getattr(optimizer, "epsilon", 1) > 0:  # Rows without a gradient get 0 / 0.
@@ -159,8 +163,8 @@ def _read(
     state = {id(x): [x, *slots.get(_tf.key_of(x), ())] for x in weights}
     try:
         with compat.learning_rate_fixed(optimizer):
-            rule = Rule(lambda given: original(optimizer, given, variables), gradients)
-            return Update(rule, list(state.values()), optimizer.learning_rate)
+            rule = UpdateRule(lambda given: original(optimizer, given, variables), gradients)
+            return FusedUpdate(rule, list(state.values()), optimizer.learning_rate)
     except NotFusableError:
         return None
 
@@ -169,6 +173,8 @@ def _standing_for(gradient: Any, variable: Any) -> Any:
     """With tensors of its own, even if two weights have one gradient, and with known shapes."""
     if not isinstance(gradient, tf.IndexedSlices):
         return tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
-    values = tf.compat.v1.placeholder_with_default(gradient.values, any_rows(variable.shape))
+    values = tf.compat.v1.placeholder_with_default(
+        gradient.values, with_unknown_rows(variable.shape)
+    )
     indices = tf.compat.v1.placeholder_with_default(gradient.indices, [None])
     return tf.IndexedSlices(values, indices, tf.constant(list(variable.shape), indices.dtype))

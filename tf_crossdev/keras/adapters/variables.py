@@ -13,7 +13,7 @@ from tf_crossdev.strategy import consistency
 
 
 def inner(variable: Any) -> Any:
-    return compat.inner(variable) if isinstance(variable, keras.Variable) else variable
+    return compat.tf_variable(variable) if isinstance(variable, keras.Variable) else variable
 
 
 def adopt(strategy: tf.distribute.Strategy, variables: Iterable[Any]) -> bool:
@@ -26,18 +26,20 @@ def adopt(strategy: tf.distribute.Strategy, variables: Iterable[Any]) -> bool:
         with tf.init_scope():
             value = getattr(old, "values", [old])[0].read_value()
         with strategy.scope():
-            compat.remake(variable, value)
+            compat.reinitialize(variable, value)
         _tf.give_key(inner(variable).values[0], _tf.key_of(old))
         adopted = True
     return adopted
 
 
-def mirrored(owners: Iterable[Any], more: Iterable[Any] = ()) -> list[consistency.Named]:
+def mirrored(owners: Iterable[Any], more: Iterable[Any] = ()) -> list[consistency.NamedVariable]:
     """The owners' variables and `more`, each once, but for those that are kept by replica."""
-    names: dict[int, consistency.Named] = {}
+    names: dict[int, consistency.NamedVariable] = {}
     for variable in [*(variable for owner in owners for variable in owner.variables), *more]:
         if isinstance(own := inner(variable), _tf.MirroredVariable):
-            names.setdefault(id(own), consistency.Named(getattr(variable, "path", own.name), own))
+            names.setdefault(
+                id(own), consistency.NamedVariable(getattr(variable, "path", own.name), own)
+            )
     return list(names.values())
 
 

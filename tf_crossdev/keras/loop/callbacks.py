@@ -10,7 +10,7 @@ from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import variables
 from tf_crossdev.keras.adapters.gathering import is_built_in
 from tf_crossdev.keras.loop import passes
-from tf_crossdev.keras.loop.backups import Backups
+from tf_crossdev.keras.loop.backup.training_state import Backups
 from tf_crossdev.keras.sharded import placeholders
 from tf_crossdev.strategy.chief_only_callback import ChiefOnlyCallback
 from tf_crossdev.strategy.extended import Extended
@@ -37,7 +37,7 @@ class _SyncWorkers(keras.callbacks.Callback):
     def before_train_begin(self) -> None:
         if (loop := passes.current_loop()) is not None:
             self.backups = Backups(self.model, self._others, loop)
-            loop.ending.callback(setattr, self, "backups", None)
+            loop.exit_stack.callback(setattr, self, "backups", None)
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self.backups is not None:
@@ -93,12 +93,12 @@ class _SyncWorkers(keras.callbacks.Callback):
         flags = [bool(getattr(model, flag, False)) for flag in _STOP_FLAGS]
         flags += self.backups.flags() if self.backups else []
         own = [*flags, *(check.numbers if check else ())]
-        feeds = function and function.source()
+        feeds = function and function.feed_iterator()
         ahead = feeds.offer() if feeds else []
         label = f"the end of {ended}" + (" and the next input batch" if ahead else "")
         sums = model.distribute_strategy.extended.comm.count([*own, *ahead], label)
         if check:
-            check.judge(sums[len(flags) : len(own)], when)
+            check.raise_if_different(sums[len(flags) : len(own)], when)
         if ahead:
             feeds.accept(sums[len(own) :])
         for flag, count in zip(_STOP_FLAGS, sums, strict=False):

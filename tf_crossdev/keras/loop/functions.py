@@ -15,8 +15,8 @@ from tf_crossdev.data.feeds import Feed
 from tf_crossdev.data.sources import GlobalSource
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
-from tf_crossdev.keras.loop.backups import Place
-from tf_crossdev.keras.loop.inputs import Pace
+from tf_crossdev.keras.loop.backup.training_state import EpochProgress
+from tf_crossdev.keras.loop.inputs import SlowInputMonitor
 from tf_crossdev.keras.loop.runner import Runner
 from tf_crossdev.strategy import consistency
 
@@ -30,7 +30,7 @@ class _Function:
         self._runners: dict[Any, Runner] = {}  # Inside `alone()` the step has other rounds.
         self._sources: dict[Any, GlobalSource] = {}
         self._calls: dict[Any, int] = {}  # Of `_on_batch` methods.
-        self.source: Callable[[], FeedIterator | None] = lambda: None  # Of the latest feed.
+        self.feed_iterator: Callable[[], FeedIterator | None] = lambda: None  # Of the latest feed.
 
     def _run(self, given: list[Any]) -> Any:
         """On feeds of one of the loops, or on the batch of an `_on_batch` method."""
@@ -38,7 +38,7 @@ class _Function:
         if comm not in self._runners:
             self._runners[comm] = Runner(self._model, self._method)
         if isinstance(given[0], Feed):
-            self.source = given[0].iterator
+            self.feed_iterator = given[0].iterator
             return self._runners[comm](given)
         if comm not in self._sources:  # No callback does these two things for it.
             self._sources[comm] = GlobalSource(None, self._extended.input)
@@ -50,21 +50,21 @@ class _Function:
         if calls == 1 or (self._method == "train_step" and calls % self._calls_a_check == 0):
             check = self.check()
             when = "After the first step" if calls == 1 else f"After step {calls}"
-            check.judge(comm.count(check.numbers, "variables"), when)
+            check.raise_if_different(comm.count(check.numbers, "variables"), when)
         return results
 
     @functools.cached_property
     def _calls_a_check(self) -> int:
         return 1 + sum(math.prod(x.shape) for x in self._model.weights) // _WEIGHTS_TO_CHECK_A_CALL
 
-    def check(self) -> consistency.Check:
+    def check(self) -> consistency.VariableCheck:
         """Of all that must be the same everywhere. Metrics and generators need not be."""
         model = self._model
         seeds = compat.seed_states(model)
         free = {id(variables.inner(variable)) for variable in [*seeds, *model.metrics_variables]}
         used = [variable for runner in self._runners.values() for variable in runner.used]
         named = variables.mirrored([model, *optimizers.held_by(model)], used)
-        return consistency.Check(
+        return consistency.VariableCheck(
             self._extended.comm, [one for one in named if id(one.variable) not in free]
         )
 
@@ -76,7 +76,7 @@ def _as_tensor(leaf: Any) -> Any:
 class StepFunction(_Function):
     """Trains or tests on the next `steps_per_execution` batches, and returns the last logs."""
 
-    resumed: Place | None = None  # While the loop repeats the last step before a backup.
+    resumed: EpochProgress | None = None  # While the loop repeats the last step before a backup.
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         given = list(itertools.islice(iterator, self._model.steps_per_execution))
@@ -90,10 +90,10 @@ class StepFunction(_Function):
         return logs
 
     @functools.cached_property
-    def _pace(self) -> Pace:
-        return Pace(self._extended)
+    def _pace(self) -> SlowInputMonitor:
+        return SlowInputMonitor(self._extended)
 
-    def _skip(self, place: Place, feeds: list[Feed]) -> Any:
+    def _skip(self, place: EpochProgress, feeds: list[Feed]) -> Any:
         if len(self._model.metrics_variables) != len(place.metrics):
             compat.build_metrics(self._model, feeds[0].batches[0])
         if len(self._model.metrics_variables) == len(place.metrics):

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from tf_crossdev._util import log
 from tf_crossdev._util.patching import Original
-from tf_crossdev.data import distributing, randomness
-from tf_crossdev.data.arrays import DividedArrays
+from tf_crossdev.data import distributing, random_seeds
+from tf_crossdev.data.config import InputConfig
 from tf_crossdev.data.datasets import DistributedDataset
-from tf_crossdev.data.round_robin import DividedSequence
-from tf_crossdev.data.setting import Setting
+from tf_crossdev.data.divided.arrays import DividedArrays
+from tf_crossdev.data.divided.sequences import DividedSequence
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.loop.passes import Passes
 from tf_crossdev.strategy.extended import Extended
@@ -43,32 +43,34 @@ def init_epochs(
     if not isinstance(extended := getattr(distribute_strategy, "extended", None), Extended):
         original(epochs, distribute_strategy, *args, **kwargs)
         return
-    compat.start_epochs(epochs, distribute_strategy, *args, **kwargs)
+    compat.init_epoch_iterator(epochs, distribute_strategy, *args, **kwargs)
     setting, adapter = extended.input, epochs.data_adapter
     is_arrays, is_sequence = compat.arrays_of(adapter) is not None, hasattr(adapter, "py_dataset")
     data: Any = _divided_arrays(adapter, setting) if setting.divide else None
     if is_sequence and setting.comm.size > 1 and setting.divide:
-        if setting.divide is True and compat.can_shard(adapter):
+        if setting.divide is True and compat.can_shard_py_dataset(adapter):
             epochs.data_adapter = _RoundRobinAdapter(adapter, setting)
             data = epochs.data_adapter.source
         else:
-            why = _MAY_KEEP_STATE if compat.can_shard(adapter) else _KERAS_TOO_OLD
+            why = _MAY_KEEP_STATE if compat.can_shard_py_dataset(adapter) else _KERAS_TOO_OLD
             distributing.report_undivided(setting, why)
-    if is_sequence and adapter.shuffle and not compat.can_shard(adapter):
-        randomness.take_chiefs_python_state(setting.comm)  # An older Keras shuffles with that.
+    if is_sequence and adapter.shuffle and not compat.can_shard_py_dataset(adapter):
+        random_seeds.broadcast_python_random_state(
+            setting.comm
+        )  # An older Keras shuffles with that.
     if data is None:
         data = adapter.get_tf_dataset()
         if is_arrays or is_sequence:  # Keras's own pipeline has no work to divide.
-            setting = setting._replace(is_users=False)
+            setting = setting._replace(is_users_pipeline=False)
         if is_sequence or hasattr(adapter, "generator"):
             data = distributing.from_python(data, setting)
         elif not isinstance(data, tf.distribute.DistributedDataset):
             data = distributing.from_global(data, setting)
         compat.count_batches_of(epochs, data)
-    compat.read_from(epochs, Passes(epochs, adapter, data, is_by_index=is_arrays or is_sequence))
+    compat.set_batches(epochs, Passes(epochs, adapter, data, is_by_index=is_arrays or is_sequence))
 
 
-def _divided_arrays(adapter: Any, setting: Setting) -> DividedArrays | None:
+def _divided_arrays(adapter: Any, setting: InputConfig) -> DividedArrays | None:
     """Returns None unless the input is nothing but NumPy arrays of numbers, with some rows."""
     given = keras.tree.lists_to_tuples(compat.arrays_of(adapter))
     arrays = [leaf for leaf in tf.nest.flatten(given) if leaf is not None]
@@ -82,12 +84,12 @@ def _divided_arrays(adapter: Any, setting: Setting) -> DividedArrays | None:
 class _RoundRobinAdapter:
     """Wraps Keras's adapter of a `PyDataset`, and has that load only every Nth batch."""
 
-    def __init__(self, adapter: Any, setting: Setting) -> None:
+    def __init__(self, adapter: Any, setting: InputConfig) -> None:
         self.adapter = adapter
         if self.num_batches == 0:
             raise ValueError("The PyDataset has length 0")
         first = compat.first_batch(adapter)
-        compat.shard(adapter, setting.comm.rank, setting.comm.size, first)
+        compat.shard_py_dataset(adapter, setting.comm.rank, setting.comm.size, first)
         own = distributing.without_optionals(adapter.get_tf_dataset())
         self.source = DividedSequence(adapter.py_dataset, own, setting)
         self.source.require_same_order()
@@ -105,11 +107,11 @@ class _RoundRobinAdapter:
         self.adapter.on_epoch_end()
 
 
-class Pace:
+class SlowInputMonitor:
     """Warns, once for each worker, if the steps of `fit` wait long for their input."""
 
     def __init__(self, extended: Extended) -> None:
-        self._clock, self._rank = extended.input_clock, extended.group_of_workers.rank
+        self._clock, self._rank = extended.input_clock, extended.process_group.rank
         self._last: tuple[Any, float, float] = None, 0.0, 0.0
         self._steps, self._seconds, self._waited = 0, 0.0, 0.0
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from tf_crossdev.data.feed_iterator import FeedIterator
 from tf_crossdev.data.feeds import Feed
-from tf_crossdev.data.shuffles import DrawCounts, Shuffles
+from tf_crossdev.data.tf_data.shuffles import DrawCounts, Shuffles
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
-from tf_crossdev.keras.loop import fingerprints
+from tf_crossdev.keras.loop.backup import fingerprints
 from tf_crossdev.keras.loop.py_datasets import EpochHooks
 
 _UNREADABLE_SHUFFLE = (
@@ -28,7 +28,7 @@ class Loop:
     """One call of `fit`, `evaluate` or `predict`."""
 
     model: Any
-    ending: contextlib.ExitStack  # Is closed when the call ends.
+    exit_stack: contextlib.ExitStack  # Is closed when the call ends.
     inputs: list["Passes"] = dataclasses.field(default_factory=list)  # Training, then validation.
     validation: Any = None  # A backup's record of that input, which Keras makes only later.
 
@@ -63,7 +63,7 @@ class Passes:
         if (loop := current_loop()) is not None:
             loop.inputs.append(self)
             if len(loop.inputs) == 2 and loop.inputs[0].is_backed_up:
-                self.back_up(loop)
+                self.start_recording(loop)
                 self._begin_validation(loop.inputs[0], loop.validation)
 
     def __iter__(self) -> Iterator[Feed]:
@@ -86,7 +86,7 @@ class Passes:
             self._counts_at_open, self._resumed = shuffles.begin_pass(), None
         if not self._is_in_a_loop and (loop := current_loop()):
             self._is_in_a_loop = True
-            loop.ending.push(functools.partial(self._end_loop, shuffles, self._counts_at_open))
+            loop.exit_stack.push(functools.partial(self._end_loop, shuffles, self._counts_at_open))
         return self._data.feeds(self._group, self._period, skip)
 
     def _end_loop(self, shuffles: Shuffles | None, start: DrawCounts, error: Any, *_: Any) -> None:
@@ -109,12 +109,12 @@ class Passes:
         shuffles = self._aligned and self._aligned.shuffles
         return shuffles if shuffles and (self.is_backed_up or shuffles.are_repeated) else None
 
-    def back_up(self, loop: Loop) -> None:
+    def start_recording(self, loop: Loop) -> None:
         """Starts to keep what `record` needs."""
         self.is_backed_up = True
         if (dataset := getattr(self._adapter, "py_dataset", None)) is not None:
             self.hooks = EpochHooks(self._epochs.data_adapter, dataset)
-            loop.ending.enter_context(self.hooks.watched())
+            loop.exit_stack.enter_context(self.hooks.watched())
 
     def fingerprint(self, model: Any, folder: str) -> fingerprints.Fingerprint:
         steps = self._epochs.steps_per_epoch
@@ -128,7 +128,7 @@ class Passes:
             record |= {"counts": shuffles.counts(), "opened": self._counts_at_open, "gaps": gaps}
         return record | ({"hooks": self.hooks.record()} if self.hooks else {})
 
-    def go_to(self, record: dict[str, Any], epochs: int, steps: int) -> None:
+    def resume_at(self, record: dict[str, Any], epochs: int, steps: int) -> None:
         """Takes Keras's iterator through so many epochs and steps, but for the last step's call."""
         self._restore_order(record, record.get("gaps"))
         hooks = self.hooks if "hooks" in record else None

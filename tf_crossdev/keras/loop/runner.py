@@ -12,7 +12,7 @@ from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.compiler.graphs import effects
 from tf_crossdev.data.errors import describe_unequal_rows
-from tf_crossdev.data.feeds import Feed, joined, lend_rows, uncut
+from tf_crossdev.data.feeds import Feed, first_batch_with_rows, gather_batches, global_batch_of
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop import survey
@@ -91,12 +91,12 @@ class Runner:
         plan, idle, given = self._plan_for(feed, eager), (False,) * self._devices, feed.batches
         if not (feed.is_global or feed.all_have_rows):
             idle = tuple(not rows.count_rows(batch) for batch in given)
-            loan = lend_rows(self._comm, given)
+            loan = first_batch_with_rows(self._comm, given)
             given = [loan if is_idle else own for is_idle, own in zip(idle, given, strict=True)]
         if plan.whole_batch and not (feed.is_global or self._lone):
-            given, idle = [joined(self._comm, given, idle)], (False,) * self._devices
+            given, idle = [gather_batches(self._comm, given, idle)], (False,) * self._devices
         if plan.whole_batch and feed.is_sliced:
-            given = [uncut(self._comm, feed)]
+            given = [global_batch_of(self._comm, feed)]
         return (
             _Cast(plan, idle, feed.is_sliced and not plan.whole_batch),
             given,
@@ -145,7 +145,7 @@ class Runner:
                 jit_compile=self._lone and bool(self._model.jit_compile),
             )
         specs = rows.map_tensors(tf.type_spec_from_value, tf.nest.flatten(given))
-        specs = rows.any_rows_spec(specs) if plan.open_rows else specs
+        specs = rows.spec_with_unknown_rows(specs) if plan.open_rows else specs
         return self._functions[key].get_concrete_function(specs, sizes)
 
     def _on_worker(self, cast: _Cast, given: list[Any], sizes: Any) -> Any:
@@ -180,7 +180,7 @@ class Runner:
         else:
             writes = effects.writes(tf.compat.v1.get_default_graph())
             changed = list({id(variable): variable for _, variable in writes}.values())
-        consistency.take_chiefs(self._comm, changed, "weights")
+        consistency.broadcast_from_chief(self._comm, changed, "weights")
         leaves = keras.tree.flatten(results)
         own = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
         chiefs = dict(

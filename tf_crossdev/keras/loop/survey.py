@@ -11,7 +11,7 @@ from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.compiler.graphs import chance, comparing, constants, effects
 from tf_crossdev.compiler.graphs.lookups import Lookup, lookups_in
-from tf_crossdev.data.feeds import Feed, lend_rows, uncut
+from tf_crossdev.data.feeds import Feed, first_batch_with_rows, global_batch_of
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import gathering, optimizers
 from tf_crossdev.keras.loop.stepping import overrides, take_step
@@ -59,7 +59,11 @@ def decide(model: Any, method: str, feed: Feed, eager: bool) -> Plan:
     plan = dataclasses.replace(
         undivided(model, method), whole_batch=False, same_widths=feed.is_global
     )
-    batch = uncut(extended.comm, feed) if feed.is_global else lend_rows(extended.comm, feed.batches)
+    batch = (
+        global_batch_of(extended.comm, feed)
+        if feed.is_global
+        else first_batch_with_rows(extended.comm, feed.batches)
+    )
     if eager:  # Its Python code may do anything, so it runs once for each step and no more.
         consistency.require_same_constants(extended.comm, list(constants.tables_of(layers)))
         if any(isinstance(x, tf.SparseTensor) for x in rows.tensors_of(batch)):
@@ -79,7 +83,7 @@ class _Survey:
         self._model, self._method, self._batch = model, method, batch
         self._strategy, self._share = model.distribute_strategy, share
         self._plan = dataclasses.replace(plan, open_rows=True)
-        spec = rows.any_rows_spec(rows.map_tensors(tf.type_spec_from_value, batch))
+        spec = rows.spec_with_unknown_rows(rows.map_tensors(tf.type_spec_from_value, batch))
         traced = self._try_to_rehearse(spec)
         # The code may need to know its rows. If that is not why it has failed, this raises.
         if traced is None or effects.picks_a_row(traced[0].graph):

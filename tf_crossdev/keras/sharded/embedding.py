@@ -17,7 +17,7 @@ from tf_crossdev.keras.adapters import lookups
 from tf_crossdev.keras.sharded import initialization, placeholders
 from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.tables import archive, checkpoints, exchange
-from tf_crossdev.tables.exchange import Request
+from tf_crossdev.tables.exchange import LookupRequest
 from tf_crossdev.tables.shard import VALUES
 from tf_crossdev.tables.table import Table, id_of
 
@@ -78,7 +78,7 @@ class ShardedEmbedding(keras.Layer):
         )
         self.table = Table(f"the layer {self.name!r}", blank, self.input_dim, _comm_for(self.name))
         variable = self.sample  # The table must not refer to the layer, which would keep it alive.
-        self.table.shard.sample = lambda: tf.convert_to_tensor(compat.inner(variable))
+        self.table.shard.sample = lambda: tf.convert_to_tensor(compat.tf_variable(variable))
         placeholders.register(self.stand_in, self.table)
 
     def call(self, inputs: Any, training: Any = None) -> Any:
@@ -130,18 +130,18 @@ class ShardedEmbedding(keras.Layer):
             upstream = tf.convert_to_tensor(upstream)
             return [tf.IndexedSlices(upstream, request.ids, tf.constant(shape, tf.int64))]
 
-        placeholder = tf.convert_to_tensor(compat.inner(self.stand_in))
+        placeholder = tf.convert_to_tensor(compat.tf_variable(self.stand_in))
         (rows,) = _tf.identity_with_gradient([rows], [placeholder], backward)
         rows = tf.reshape(rows, tf.concat([tf.shape(given), [self.output_dim]], 0))
         return tf.cast(tf.ensure_shape(rows, given.shape + [self.output_dim]), self.compute_dtype)  # noqa: RUF005
 
-    def _request(self, given: tf.Tensor, *, keeps_texts: bool) -> Request:
+    def _request(self, given: tf.Tensor, *, keeps_texts: bool) -> LookupRequest:
         flat = tf.reshape(given, [-1])
         if flat.dtype != tf.string:
-            return Request(self.table, tf.cast(flat, tf.int64))
+            return LookupRequest(self.table, tf.cast(flat, tf.int64))
         if self.input_dim is not None:
             raise TypeError(f"To look up strings, {self.table.name} needs input_dim=None.")
-        return Request(self.table, id_of(flat), flat if keeps_texts else None)
+        return LookupRequest(self.table, id_of(flat), flat if keeps_texts else None)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if not self.mask_zero or self.combiner or isinstance(inputs, tf.RaggedTensor):
@@ -189,14 +189,14 @@ class ShardedEmbedding(keras.Layer):
         values = {name: variable.numpy() for name, variable in self._saved_variables().items()}
         for name, value in values.items():
             store[name] = value
-        if placeholders.takes_rows.get():
+        if placeholders.includes_rows.get():
             for part in archive.arrays(self.table, values):
                 for name, tensor in part.items():
                     store[name] = tensor.numpy()
 
     def load_own_variables(self, store: Any) -> None:
         variables = self._saved_variables()
-        if placeholders.takes_rows.get():
+        if placeholders.includes_rows.get():
             load = placeholders.row_loader.get()
             load(self.table, store.__getitem__, compat.file_of(store), variables)
         for name, variable in variables.items():

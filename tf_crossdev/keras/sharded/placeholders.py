@@ -16,19 +16,19 @@ from tf_crossdev.tables.table import Table
 
 _tables: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
 # Whether a layer that is saved or loaded includes its rows, which takes all workers.
-takes_rows = contextvars.ContextVar("takes_rows", default=True)
+includes_rows = contextvars.ContextVar("includes_rows", default=True)
 # How a layer loads its rows from a file. `load_weights` checks all layers before any loads.
 row_loader: contextvars.ContextVar[Callable[..., None]]
 row_loader = contextvars.ContextVar("row_loader", default=archive.load)
 
 
 def register(placeholder: Any, table: Table) -> None:
-    _tables[_tf.key_of(compat.inner(placeholder))] = table
+    _tables[_tf.key_of(compat.tf_variable(placeholder))] = table
 
 
 def table_of(variable: Any) -> Table | None:
     """Returns the table for which a Keras variable or a `tf.Variable` is the placeholder."""
-    own = compat.inner(variable) if isinstance(variable, keras.Variable) else variable
+    own = compat.tf_variable(variable) if isinstance(variable, keras.Variable) else variable
     return _tables.get(_tf.key_of(own)) if _tables and isinstance(own, tf.Variable) else None
 
 

@@ -27,7 +27,7 @@ class RowOptimizer:
                 raise self._refusal(f"{option} would move every row")
         self._scalars, self._is_sharded = _scalars_of(optimizer), isinstance(shard, Shard)
         self.columns: dict[str, Any] = {}  # Those of the shard that hold the optimizer state.
-        no_decay = {} if compat.decays(optimizer, placeholder) else {"weight_decay": 0.0}
+        no_decay = {} if compat.has_weight_decay(optimizer, placeholder) else {"weight_decay": 0.0}
         config = compat.config_without_rate(optimizer) | no_decay
         outside_of_scopes(lambda: self._build(type(optimizer), config, shard.blank))
 
@@ -52,12 +52,12 @@ class RowOptimizer:
 
         def step(inputs: list[tf.Tensor], gradient: Any, positions: Any = None) -> list[tf.Tensor]:
             variables = [copy.learning_rate, *self._copy_scalars, *state]
-            for variable, value in zip(map(compat.inner, variables), inputs, strict=True):
+            for variable, value in zip(map(compat.tf_variable, variables), inputs, strict=True):
                 variable.assign(tf.cast(value, variable.dtype))
             if positions is not None:
                 gradient = tf.IndexedSlices(gradient, positions, tf.shape(inputs[-1], tf.int64))
             copy.apply([gradient], [weight])
-            return [compat.inner(x).read_value() for x in state]
+            return [compat.tf_variable(x).read_value() for x in state]
 
         self._step = step
         if self._is_sharded:
@@ -106,7 +106,7 @@ class RowOptimizer:
         if self._is_sharded:
             ids, positions = sparse.sorted_unique(ids, native=True)
         rate = tf.cast(tf.convert_to_tensor(rate), self._copy.learning_rate.dtype)
-        inputs = [rate, *(tf.convert_to_tensor(compat.inner(x)) for x in self._scalars)]
+        inputs = [rate, *(tf.convert_to_tensor(compat.tf_variable(x)) for x in self._scalars)]
         inputs += [shard.read(name, ids) for name in names]
         with _tf.stop_recording():
             updated = self._step(inputs, gradient.values, positions)
@@ -116,7 +116,7 @@ class RowOptimizer:
     def count_step(self) -> None:
         """Counts the latest `update` in an original that makes no step of its own."""
         for original, copied in zip(self._scalars, self._copy_scalars, strict=True):
-            compat.inner(original).assign(compat.inner(copied))
+            compat.tf_variable(original).assign(compat.tf_variable(copied))
 
 
 def _scalars_of(optimizer: Any) -> list[Any]:

@@ -11,7 +11,7 @@ def fits_in_memory(original: Original, model: Any) -> bool:
     return not placeholders.tables_in(model) and original(model)
 
 
-def refusing(what: str, advice: str) -> Original:
+def refuse_if_sharded(what: str, advice: str) -> Original:
     """Returns a replacement for a layer's method, which raises if the layer has a table."""
 
     def refuse(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -21,7 +21,7 @@ def refusing(what: str, advice: str) -> Original:
     return refuse
 
 
-def watch_early_stopping(original: Original, callback: Any, *args: Any, **kwargs: Any) -> Any:
+def check_early_stopping(original: Original, callback: Any, *args: Any, **kwargs: Any) -> Any:
     if callback.restore_best_weights:
         advice = "Use ModelCheckpoint(save_best_only=True), and load its file afterwards."
         placeholders.refuse_tables(callback.model, "restore_best_weights", advice)

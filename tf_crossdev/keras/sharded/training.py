@@ -136,7 +136,7 @@ def _row_optimizer(optimizer: Any, placeholder: Any, table: Table) -> RowOptimiz
         own[table] = RowOptimizer(optimizer, placeholder, table.shard, table.name)
         if own[table].blanks:  # An optimizer without state leaves that of another in place.
             with tf.init_scope():  # One that has made steps has been restored, with its state.
-                is_restored = bool(compat.inner(optimizer.iterations).numpy())
+                is_restored = bool(compat.tf_variable(optimizer.iterations).numpy())
                 own[table].allocate_state(table.shard, keep=is_restored)
     if any(table.shard.columns.get(name) is not x for name, x in own[table].columns.items()):
         raise CrossDevError(

@@ -49,9 +49,11 @@ class _SyncWorkers(tf_keras.callbacks.Callback):
     def _sync(self, label: str, when: str = "") -> None:
         """Stops all workers if a callback has stopped one. With `when`, compares the variables."""
         comm, variables = self._extended.comm, self._variables() if when else []
-        check = consistency.Check(comm, [consistency.Named(x.name, x) for x in variables])
+        check = consistency.VariableCheck(
+            comm, [consistency.NamedVariable(x.name, x) for x in variables]
+        )
         stops, *sums = comm.count([bool(self.model.stop_training), *check.numbers], label)
-        check.judge(sums, when)
+        check.raise_if_different(sums, when)
         self.model.stop_training = bool(stops)
 
 

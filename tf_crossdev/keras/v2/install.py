@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original, Patch, Patches, override
-from tf_crossdev.data import randomness
+from tf_crossdev.data import random_seeds
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras.v2 import saving, step
 from tf_crossdev.strategy.extended import current_strategy
@@ -90,7 +90,7 @@ def _data_handler(original: Original, *args: Any, **kwargs: Any) -> Any:
         if not getattr(kind, name).__module__.startswith("tf_keras."):
             _refuse(f"{kind.__name__}'s own {name}", "Override the step instead.")
     if kwargs.get("shuffle") and hasattr(kwargs["x"], "on_epoch_end"):  # A Sequence.
-        randomness.take_chiefs_python_state(strategy.extended.comm)
+        random_seeds.broadcast_python_random_state(strategy.extended.comm)
     is_users = isinstance(kwargs["x"], tf.data.Dataset)
     with contextlib.nullcontext() if is_users else strategy.extended.input_undivided():
         return original(*args, **kwargs)

@@ -38,7 +38,7 @@ class Step:
         chosen = tf.cond(self.has_rows, lambda: given, borrowed, name="batch")
         chosen = tf.nest.flatten(chosen)
         for one, like in zip(chosen, given, strict=True):
-            one.set_shape(rows.any_rows(like.shape) if like.shape.rank else like.shape)
+            one.set_shape(rows.with_unknown_rows(like.shape) if like.shape.rank else like.shape)
         self.batch = rows.replace_tensors(batch, tf.nest.pack_sequence_as(tensors, chosen, True))
         self._before = {id(x): x.read_value() for x in self._metric_variables()}
 

@@ -17,12 +17,12 @@ import tensorflow as tf
 from tf_crossdev._util import _tf, context
 from tf_crossdev._util.files import Target, filesystem
 from tf_crossdev._util.patching import Original, Patch, Patches
-from tf_crossdev.comm import outcomes
+from tf_crossdev.comm import shared_errors
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.strategy.saving import checkpoint_checks, load_retries, writing
 from tf_crossdev.strategy.saving.failed_steps import unwrap
-from tf_crossdev.strategy.saving.writing import FileLayout, Team
+from tf_crossdev.strategy.saving.writing import CollectiveSave, FileLayout
 from tf_crossdev.strategy.variables import SyncOnReadVariable
 from tf_crossdev.tables import checkpoints as table_checkpoints
 from tf_crossdev.tables.table import Table
@@ -45,7 +45,7 @@ def _patches() -> list[Patch]:
     ]
 
 
-served = Patches(_patches).applied
+patched = Patches(_patches).applied
 
 
 def group_that_holds(objects: Iterable[Any]) -> Communicator:
@@ -111,9 +111,11 @@ def _write(
     stock = [x for x in callbacks if str(getattr(x, "__module__", "")).startswith("tensorflow.")]
 
     def take_part() -> None:
-        table_checkpoints.assist(checkpoint._saver._gather_serialized_tensors()[2])
+        table_checkpoints.send_rows_to_writer(checkpoint._saver._gather_serialized_tensors()[2])
 
-    if not _save(prefix, write, objects, Team(group_that_holds(objects), take_part), stock):
+    if not _save(
+        prefix, write, objects, CollectiveSave(group_that_holds(objects), take_part), stock
+    ):
         with context.setting(_leaves_files_alone, True):  # A manager still updates its own list.
             _call(stock, prefix)
     _call([x for x in callbacks if x not in stock], prefix)
@@ -130,7 +132,11 @@ def _call(callbacks: list[Any], prefix: str) -> None:
 
 
 def _save(
-    prefix: str, write: Callable[[str], Any], objects: list[Any], team: Team | None, stock: Any
+    prefix: str,
+    write: Callable[[str], Any],
+    objects: list[Any],
+    collective: CollectiveSave | None,
+    stock: Any,
 ) -> bool:
     """Saves a checkpoint, and has its writer call TensorFlow's `stock` callbacks."""
     folder, name = Target.of(prefix).folder, os.path.basename(prefix)
@@ -150,7 +156,7 @@ def _save(
 
     main_file, kind = (_STATE_FILE, name.rpartition("-")[0]) if stock else (f"{name}.index", "")
     layout = FileLayout(makes_folder=True, main_file=main_file, kind=kind)
-    return writing.save(prefix, write_staged, layout, team, objects, after_commit)
+    return writing.save(prefix, write_staged, layout, collective, objects, after_commit)
 
 
 def _data_files(prefix: str) -> set[str]:
@@ -205,7 +211,7 @@ def _read(original: Original, checkpoint: Any, save_path: Any, options: Any = No
 
     def load() -> Any:
         with table_checkpoints.checking_once():
-            with outcomes.shared(comm):
+            with shared_errors.raising_on_all(comm):
                 checkpoint_checks.check(checkpoint, prefix, options.experimental_io_device)
             return original(checkpoint, prefix, options)
 
@@ -237,5 +243,7 @@ def _export(
     # A sharded table refuses to be exported, so it must not make the workers wait for each other.
     comm = group_that_holds(x for x in objects if not isinstance(x, Table))
     with _tf.without_strategy():  # Keras creates a variable for each one that it exports.
-        writing.save(export_dir, write, FileLayout(is_folder=True), Team(comm, take_part), objects)
+        writing.save(
+            export_dir, write, FileLayout(is_folder=True), CollectiveSave(comm, take_part), objects
+        )
     return results[-1]

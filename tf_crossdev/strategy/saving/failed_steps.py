@@ -31,7 +31,7 @@ class FailedSteps:
         finally:
             self._depth -= 1
 
-    def for_replicas(self, is_traced: bool) -> contextlib.AbstractContextManager[None]:
+    def running_replicas(self, is_traced: bool) -> contextlib.AbstractContextManager[None]:
         """Encloses `strategy.run`. A traced step may later run and fail unseen by Python."""
         if self._depth:
             return contextlib.nullcontext()

@@ -11,7 +11,7 @@ _ATTEMPTS = 100
 
 def until_unchanged(main_file: str, load: Callable[[], Any]) -> Any:
     """Calls `load`, and again if a worker that is ahead has replaced `main_file` meanwhile."""
-    main_file = filesystem.plain(main_file)
+    main_file = filesystem.strip_file_scheme(main_file)
     for _ in range(_ATTEMPTS):
         before = filesystem.version(main_file)
         try:

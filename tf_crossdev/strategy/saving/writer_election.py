@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from tf_crossdev._util import log
 from tf_crossdev._util.files import StagingFolder, Target, staging
 from tf_crossdev.cluster.control.startup_wait import WARN_EVERY_SECONDS
-from tf_crossdev.comm import outcomes
+from tf_crossdev.comm import shared_errors
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.errors import WorkerTimeoutError
 
@@ -80,10 +80,10 @@ def _wait_for_writer(folder: str, timeout: float) -> None:
 def lowest_rank(target: Target, tag: str, comm: Communicator) -> Iterator[StagingFolder | None]:
     """Gives a staging folder to the lowest rank among those that share the target. All call it."""
     with StagingFolder(target, f"{tag}.{comm.rank}") as staged:
-        outcomes.check(comm)
+        shared_errors.raise_on_all(comm)
         ranks = (int(claim.rpartition(".")[2]) for claim in target.tags(f"{tag}.").values())
         is_lowest = min(ranks, default=comm.rank) >= comm.rank
         if not is_lowest:
             staged.close()
-        outcomes.check(comm)
+        shared_errors.raise_on_all(comm)
         yield staged if is_lowest else None

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from tf_crossdev._util import context
 from tf_crossdev._util.files import StagingFolder, Target, filesystem
-from tf_crossdev.comm import outcomes
+from tf_crossdev.comm import shared_errors
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.strategy.saving import failed_steps, receipts, writer_election
+from tf_crossdev.strategy.saving import completion_markers, failed_steps, writer_election
 
 # Whether this thread is inside `save`, so that what it writes goes into a staging folder already.
 is_saving = contextvars.ContextVar("is_saving", default=False)
@@ -30,7 +30,7 @@ class FileLayout(NamedTuple):
     kind: str = ""  # Tells apart the saves of different things that have the same main file.
 
 
-class Team(NamedTuple):
+class CollectiveSave(NamedTuple):
     """Describes a save that all workers must call, since reading its values takes collectives."""
 
     comm: Communicator
@@ -41,15 +41,16 @@ def save(
     path: Any,
     write: Callable[[Any], Any],
     layout: FileLayout = FileLayout(),  # noqa: B008
-    team: Team | None = None,
+    collective: CollectiveSave | None = None,
     objects: Iterable[Any] = (),
     after_commit: Callable[[], Any] = lambda: None,
 ) -> bool:
     """Has one worker call `write` with a path in a staging folder. Returns whether this one did.
 
-    On every worker that calls it, it returns when the files are in place. Without a `team`, any
-    workers may call it, and none waits for one that does not. It refuses `objects` that a failed
-    step may have left half updated. The writer calls `after_commit` before another worker returns.
+    On every worker that calls it, it returns when the files are in place. Without a `collective`,
+    any workers may call it, and none waits for one that does not. It refuses `objects` that a
+    failed step may have left half updated. The writer calls `after_commit` before another worker
+    returns.
     """
     failed_steps.refuse_half_updated(objects)
     writes_directly = is_saving.get() or not is_path(path)
@@ -66,14 +67,16 @@ def save(
             after_commit()
             return True
         target = Target.of(path, is_folder=layout.is_folder)
-        if team is None or team.comm.size == 1:
+        if collective is None or collective.comm.size == 1:
             return _save_unless_done(target, layout, commit)
-        outcomes.check(team.comm)  # A worker that calls by itself fails before it stages anything.
-        with outcomes.shared(team.comm):
+        shared_errors.raise_on_all(
+            collective.comm
+        )  # A worker that calls by itself fails before it stages anything.
+        with shared_errors.raising_on_all(collective.comm):
             _, tag = _prepare(target, layout)
-            with writer_election.lowest_rank(target, tag, team.comm) as staged:
+            with writer_election.lowest_rank(target, tag, collective.comm) as staged:
                 if staged is None:
-                    team.take_part()
+                    collective.take_part()
                 else:
                     commit(staged)
         return staged is not None
@@ -86,12 +89,14 @@ def _prepare(target: Target, layout: FileLayout) -> tuple[str, str]:
     target.remove_abandoned()
     name = layout.main_file or target.name
     main_file = target.folder if name is None else os.path.join(target.folder, name)
-    return main_file, receipts.short_hash(receipts.counter.job_id, os.path.basename(main_file))
+    return main_file, completion_markers.short_hash(
+        completion_markers.counter.job_id, os.path.basename(main_file)
+    )
 
 
 def _save_unless_done(target: Target, layout: FileLayout, commit: Callable[..., bool]) -> bool:
     main_file, tag = _prepare(target, layout)
-    counter = receipts.counter
+    counter = completion_markers.counter
     marker = counter.next_marker(target, main_file, layout.kind)
     is_done = marker.exists if marker else lambda: False
     # The head start makes workers that call at about the same time save the chief's values.

@@ -19,7 +19,7 @@ import tensorflow as tf
 from tf_crossdev._util import files, log
 from tf_crossdev._util.files import filesystem
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.keras.loop import fingerprints
+from tf_crossdev.keras.loop.backup import fingerprints
 
 WEIGHTS, METADATA, PREVIOUS = "latest.weights.h5", "training_metadata.json", ".bkp"
 _OWNER_FILE = "fit.json"
@@ -95,7 +95,7 @@ class BackupFolder:
         for folder in (self.path, self._root):
             if not filesystem.is_remote(folder):
                 with contextlib.suppress(OSError):  # It holds something else.
-                    os.rmdir(filesystem.plain(folder))
+                    os.rmdir(filesystem.strip_file_scheme(folder))
             elif not filesystem.names_in(folder):
                 filesystem.remove(folder)
         fingerprints.note_finished(self._root, self.fingerprint)

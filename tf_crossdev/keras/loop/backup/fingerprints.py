@@ -16,8 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import checksums
-from tf_crossdev.data import arrays, contents, round_robin
-from tf_crossdev.data.aligning import Aligned, base_names
+from tf_crossdev.data.divided import arrays, sequences
+from tf_crossdev.data.tf_data import input_files
+from tf_crossdev.data.tf_data.alignment import AlignedPipeline, base_names
 from tf_crossdev.keras import compat
 
 Fingerprint = dict[str, int]
@@ -33,7 +34,7 @@ _optimizer_entries: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyD
 
 
 def of_fit(
-    model: Any, adapter: Any, aligned: Aligned | None, steps: int | None, folder: str
+    model: Any, adapter: Any, aligned: AlignedPipeline | None, steps: int | None, folder: str
 ) -> Fingerprint:
     """Returns the fingerprint, without a collective. `adapter` is Keras's for the training data."""
     found = collections.defaultdict[str, list[Any]](list)
@@ -98,18 +99,20 @@ def _settings(topic: str, owner: Any) -> Iterator[tuple[str, Any]]:
             yield f"{topic}.{key}", value
 
 
-def _of_data(model: Any, adapter: Any, aligned: Aligned | None) -> Iterator[tuple[str, Any]]:
+def _of_data(
+    model: Any, adapter: Any, aligned: AlignedPipeline | None
+) -> Iterator[tuple[str, Any]]:
     if (given := compat.arrays_of(adapter)) is not None:
         yield "batch size: of arrays", int(adapter.batch_size)
         yield "data: arrays", [_of_array(x) for x in keras.tree.flatten(given) if x is not None]
     elif (sequence := getattr(adapter, "py_dataset", None)) is not None:
         yield "data: sequence", (type(sequence).__name__, sequence.num_batches)
         for name, value in vars(sequence).items():  # A sum, since it may shuffle the rows.
-            if (rows := round_robin.row_digests(value)) is not None:
+            if (rows := sequences.row_checksums(value)) is not None:
                 yield f"data: attribute {name}", int(rows.sum())
     elif batches := compat.first_batches_of(adapter):
         setting = model.distribute_strategy.extended.input
-        if setting.comm.size > 1 and not setting.takes_chiefs:  # Else it may be random.
+        if setting.comm.size > 1 and not setting.accepts_chiefs_batches:  # Else it may be random.
             yield "data: first batch", [_of_array(x) for x in keras.tree.flatten(batches[0])]
     elif aligned is not None:
         yield from of_pipeline(aligned)
@@ -128,20 +131,20 @@ def _of_array(array: Any) -> Any:
     return array.shape, [checksum(rows[i : i + step]) for i in range(0, len(rows), step)]
 
 
-def of_pipeline(aligned: Aligned) -> Iterator[tuple[str, Any]]:
+def of_pipeline(aligned: AlignedPipeline) -> Iterator[tuple[str, Any]]:
     """Yields a pipeline's entries, without seeds and file order, which a backup restores."""
-    yield "data: listing", int(aligned.listed_rows().sum())
+    yield "data: listing", int(aligned.listing_checksums().sum())
     for stage in aligned.top.walk():
         if stage.kind in ("prefetch", "options"):
             continue
         yield "data: stages", stage.kind
         yield "batch size: of a dataset" if "batch" in stage.kind else "data: sizes", stage.size
-        if not aligned.lists(stage):
+        if not aligned.is_in_listing(stage):
             sources = map(base_names, stage.source_tensors())
             yield "data: sources", [checksums.of_tensor(x) for x in sources]
         yield "data: ragged and sparse sources", checksums.of_batch(stage.composite_sources())
-        yield "data: functions", [f.digest() for f in stage.functions if not f.impurity()]
+        yield "data: functions", [f.checksum() for f in stage.functions if not f.impurity()]
         for strings in stage.source_strings():
             names = sorted(sorted(tf.reshape(strings, [-1]).numpy()), key=os.path.basename)
             some = names[:: 1 + len(names) // _FILES_TO_SAMPLE]
-            yield "data: files", sum(map(contents.sample_of, some))
+            yield "data: files", sum(map(input_files.sampled_checksum, some))

@@ -16,7 +16,7 @@ _LABEL = "saving or loading sync-on-read variables or a sharded table, which eve
 _IS_SHARED = "is_raised_by_all_workers"
 
 
-def check(comm: Communicator, error: Exception | None = None, label: str = _LABEL) -> None:
+def raise_on_all(comm: Communicator, error: Exception | None = None, label: str = _LABEL) -> None:
     """Waits for all workers, and raises on all of them the error of the lowest rank with one."""
     if comm.size == 1:
         if error is not None:
@@ -29,10 +29,10 @@ def check(comm: Communicator, error: Exception | None = None, label: str = _LABE
 
 
 @contextlib.contextmanager
-def shared(comm: Communicator) -> Iterator[None]:
+def raising_on_all(comm: Communicator) -> Iterator[None]:
     """Raises on all workers an error that any of them raises inside the block.
 
-    Inside, a `check` must precede each collective that follows code which can fail. The worker
+    Inside, `raise_on_all` must precede each collective after code which can fail. The worker
     that has failed skips that collective, so the others must learn of its error first.
     """
     try:
@@ -40,8 +40,8 @@ def shared(comm: Communicator) -> Iterator[None]:
     except Exception as error:
         if comm.size == 1 or hasattr(error, _IS_SHARED) or comm.failure():
             raise
-        check(comm, error)
-    check(comm)
+        raise_on_all(comm, error)
+    raise_on_all(comm)
 
 
 def _error_classes() -> dict[str, type]:

@@ -16,7 +16,7 @@ from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.data import errors
-from tf_crossdev.data.stages import Stage
+from tf_crossdev.data.tf_data.stages import Stage
 
 _FILES_TO_IDENTIFY = 4096
 _FILES_TO_SAMPLE, _BYTES_TO_SAMPLE = 64, 256
@@ -40,7 +40,7 @@ class InputFiles:
     def require_same_sample(self) -> None:
         """Compares the sizes and a few bytes of some files. Raises `MismatchError`."""
         if self._may_be_copies:
-            self._compare(_sample(self._names, _FILES_TO_SAMPLE), sample_of)
+            self._compare(_sample(self._names, _FILES_TO_SAMPLE), sampled_checksum)
 
     def require_same(self, warn: Callable[[str], None]) -> None:
         """Compares every byte, unless all workers see the very same files."""
@@ -114,7 +114,7 @@ def identity(name: Any) -> Any:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def sample_of(name: bytes) -> int:
+def sampled_checksum(name: bytes) -> int:
     """Returns a checksum of a file's size and a few of its bytes; 0 if it cannot be read."""
     if (size := _size(name)) >= 0:
         with contextlib.suppress(OSError), open(name, "rb", buffering=0) as file:

@@ -15,8 +15,8 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.data.stages import CannotRebuildError, Stage, cached_on, ends_with_prefetch
 from tf_crossdev.data.tf_data.seed_counter import SeedCounter
+from tf_crossdev.data.tf_data.stages import CannotRebuildError, Stage, cached_on, ends_with_prefetch
 
 DrawCounts = list[int | None]  # By shuffle. None if it cannot be read, or never changes.
 

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.data import arrays, errors
+from tf_crossdev.data import errors
+from tf_crossdev.data.config import InputConfig
+from tf_crossdev.data.divided import arrays
 from tf_crossdev.data.feed_iterator import FeedIterator
-from tf_crossdev.data.setting import Setting
 from tf_crossdev.data.sources import DividedSource, Part
 from tf_crossdev.data.tf_data import autotuning
 from tf_crossdev.errors import MismatchError
@@ -23,7 +24,7 @@ _MAX_BYTES_TO_COMPARE = 64 << 20
 class DividedSequence(DividedSource):
     is_round_robin = True
 
-    def __init__(self, sequence: Any, own: tf.data.Dataset, setting: Setting) -> None:
+    def __init__(self, sequence: Any, own: tf.data.Dataset, setting: InputConfig) -> None:
         """`own` yields this worker's batches. `sequence.num_batches` is None if they never end."""
         super().__init__(own.element_spec, setting)
         self._sequence, self._own = sequence, autotuning.for_worker(own, setting.cpus)
@@ -48,7 +49,7 @@ class DividedSequence(DividedSource):
         own = {
             name: (int(by_row.sum()), checksums.of_array(by_row))
             for name, value in vars(self._sequence).items()
-            if (by_row := row_digests(value)) is not None
+            if (by_row := row_checksums(value)) is not None
         }
         chief, *others = any_tensor.share(self.comm, own, "comparing the order of a PyDataset")
         for name, (contents, order) in chief.items():
@@ -70,7 +71,7 @@ class DividedSequence(DividedSource):
             errors.require_same(self.comm, own[0] if is_random else own)
 
 
-def row_digests(value: Any) -> np.ndarray | None:
+def row_checksums(value: Any) -> np.ndarray | None:
     """Returns a checksum for each row of a list or a small array, and None for anything else."""
     if hasattr(value, "iloc"):  # A table of pandas.
         value = value.index.to_numpy()

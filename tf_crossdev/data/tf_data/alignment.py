@@ -12,12 +12,12 @@ from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.data import errors
-from tf_crossdev.data.shuffles import Shuffles
-from tf_crossdev.data.stages import Dataset, Stage
 from tf_crossdev.data.tf_data import interleaving
+from tf_crossdev.data.tf_data.shuffles import Shuffles
+from tf_crossdev.data.tf_data.stages import Dataset, Stage
 
 
-class Aligned:
+class AlignedPipeline:
     """A pipeline whose stages are marked with worker 0's seeds, order of files and cycle lengths.
 
     Its *listing* is its longest source of strings, such as file names, together with the sources
@@ -59,7 +59,7 @@ class Aligned:
         self._reseed(by_rank, saved)
         if saved and not self.obstacle and saved["listing"] != self._encoded_listing:
             wanted = np.frombuffer(base64.b64decode(saved["listing"]), np.int64)
-            if (permutation := _permutation(self.listed_rows(), wanted)) is not None:
+            if (permutation := _permutation(self.listing_checksums(), wanted)) is not None:
                 self._permute(permutation)
         if saved and saved.get("gaps"):
             self.shuffles.skip_gaps_when_repeating(saved["gaps"])
@@ -73,18 +73,18 @@ class Aligned:
             "cores": self._cores,
         }
 
-    def listed_rows(self, by_base_name: bool = True) -> np.ndarray:
+    def listing_checksums(self, by_base_name: bool = True) -> np.ndarray:
         """Returns a checksum for each example of the listing."""
         tensors = [x for stage in self._listing for x in stage.source_tensors()]
         columns = [checksums.of_rows(base_names(x) if by_base_name else x) for x in tensors]
         return checksums.of_rows(np.stack(columns, 1)) if columns else np.zeros(0, np.int64)
 
-    def lists(self, stage: Stage) -> bool:
+    def is_in_listing(self, stage: Stage) -> bool:
         return stage in self._listing
 
     @functools.cached_property
     def _encoded_listing(self) -> str:
-        return base64.b64encode(self.listed_rows()[self._permutation]).decode()
+        return base64.b64encode(self.listing_checksums()[self._permutation]).decode()
 
     def _source_checksums(self, stages: list[Stage], cardinality: int) -> dict[str, int]:
         found: dict[str, list[int]] = {"listing": [], "rest": [], "unordered": []}
@@ -119,7 +119,7 @@ class Aligned:
     def _order_as_chief(self) -> bool:
         """Takes worker 0's order, if all listings hold the same examples. Returns whether so."""
         for by_base_name in (False, True):
-            own, label = self.listed_rows(by_base_name), "agreeing on the order of a dataset"
+            own, label = self.listing_checksums(by_base_name), "agreeing on the order of a dataset"
             (wanted,) = any_tensor.from_worker(self._comm, [tf.constant(own)], label)
             permutation = _permutation(own, np.asarray(wanted))
             if not self._comm.count([permutation is None], label)[0]:

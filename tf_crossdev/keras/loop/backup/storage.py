@@ -28,8 +28,8 @@ from tf_crossdev.compiler.update.slots import SharedSlot
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop.backup import folders
+from tf_crossdev.keras.loop.backup.fingerprints import differences
 from tf_crossdev.keras.loop.backup.folders import METADATA, PREVIOUS, WEIGHTS, BackupError
-from tf_crossdev.keras.loop.fingerprints import differences
 from tf_crossdev.keras.sharded import placeholders
 
 FORMAT = 3
@@ -62,7 +62,7 @@ def unpack(packed: Any) -> Any:
         return json.loads(arrays["text"].tobytes(), object_hook=to_array)
 
 
-class Folder:
+class BackupStorage:
     """Writes one fit's backups on a background thread, and restores the latest."""
 
     def __init__(self, folder: folders.BackupFolder, keeps_previous: bool) -> None:
@@ -181,7 +181,7 @@ class Folder:
                 raise ValueError("its checksum is missing")
             if topics := differences(self.folder.fingerprint, state.get("fingerprint", {})):
                 raise ValueError(f"another fit has written it, which differs in {topics}")
-            with context.setting(placeholders.takes_rows, False):  # Tables need all workers.
+            with context.setting(placeholders.includes_rows, False):  # Tables need all workers.
                 model.load_weights(path)
         with folders.reporting_damage(metadata):
             return (state or _state_of_format_1(metadata)) | {"file": weights}
@@ -189,7 +189,7 @@ class Folder:
 
 def load_weights(model: Any, weights: str, *, with_tables: bool) -> None:
     """Loads a file that `restore` has verified. With sharded tables, all workers must call it."""
-    tables = context.setting(placeholders.takes_rows, with_tables)
+    tables = context.setting(placeholders.includes_rows, with_tables)
     with tables, folders.reporting_damage(weights), files.local_copy(weights, WEIGHTS) as path:
         model.load_weights(path)
 

@@ -61,7 +61,7 @@ class SaveCounter:
         if self._comm is None or not self.users:
             return None
         with self._lock:
-            if (collectives := self._comm.progress().rounds) != self._collectives:
+            if (collectives := self._comm.progress().collectives) != self._collectives:
                 self._collectives = collectives
                 self._saves.clear()
                 self.remove_marker_files()
@@ -93,7 +93,7 @@ counter = SaveCounter(None, secrets.randbits(62))
 
 
 @contextlib.contextmanager
-def joined(
+def coordinating_saves(
     comm: Communicator, label: str, timeout: float, *, compresses: bool = False
 ) -> Iterator[None]:
     """Coordinates this process's saves with those of the group. Entering it is a collective."""

@@ -18,7 +18,7 @@ def plain_variable(dtype: tf.DType) -> Any:
         return _tf.ResourceVariable(0, False, dtype=dtype)
 
 
-class Latest:
+class LatestBatchSize:
     """The size of the global batch that a user's loop has read last."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Latest:
         return None if variable is None else variable.value()
 
 
-class Clock:
+class InputClock:
     """Adds up how long this worker has waited for its own input."""
 
     def __init__(self) -> None:
@@ -77,19 +77,21 @@ def _now() -> tf.Tensor:
     return tf.timestamp()
 
 
-class Setting(NamedTuple):
+class InputConfig(NamedTuple):
     comm: Communicator
     devices: Sequence[str]
-    clock: Clock
-    latest: Latest
+    clock: InputClock
+    latest: LatestBatchSize
     divide: bool | str  # The strategy's `divide_input`.
     warn_once: Callable[[str], None]  # For what all workers find alike.
     cpus: int  # How many this worker has to itself.
     workers_now: Callable[[], int]  # `comm` may be older, and from inside `alone()`.
-    is_users: bool = True  # False for a pipeline that Keras has made: it has no work to divide.
+    is_users_pipeline: bool = (
+        True  # False for a pipeline that Keras has made: it has no work to divide.
+    )
 
     @property
-    def takes_chiefs(self) -> bool:
+    def accepts_chiefs_batches(self) -> bool:
         """Whether the user accepts worker 0's batches in place of any others."""
         return self.divide is False
 

@@ -14,7 +14,7 @@ _SEED_OFFSET = 1_000_003
 _GENERATOR_STATE = re.compile("seed_generator_state|StateVar")  # Keras's, and TensorFlow's.
 
 
-def take_chiefs_python_state(comm: Communicator) -> None:
+def broadcast_python_random_state(comm: Communicator) -> None:
     """Gives the `random` module the state that it has on worker 0."""
     version, numbers, rest = any_tensor.share(comm, random.getstate(), "shuffling the input")[0]
     random.setstate((version, tuple(numbers), rest))

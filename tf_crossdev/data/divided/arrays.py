@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
-from tf_crossdev.data import contents, errors
+from tf_crossdev.data import errors
+from tf_crossdev.data.config import InputConfig
 from tf_crossdev.data.feed_iterator import FeedIterator
-from tf_crossdev.data.setting import Setting
 from tf_crossdev.data.sources import DividedSource, Part
-from tf_crossdev.data.tf_data import autotuning
+from tf_crossdev.data.tf_data import autotuning, input_files
 from tf_crossdev.data.tf_data.mismatches import MismatchPolicy
 
 _BATCHES_AT_A_TIME = 128
@@ -28,7 +28,9 @@ _CHANGED = (
 
 
 class DividedArrays(DividedSource):
-    def __init__(self, given: Any, floatx: str, order: tf.data.Dataset, setting: Setting) -> None:
+    def __init__(
+        self, given: Any, floatx: str, order: tf.data.Dataset, setting: InputConfig
+    ) -> None:
         """`given` is a structure of arrays and None. `order` yields each batch's row numbers."""
         self._given, self._floatx, self._arrays = given, floatx, tf.nest.flatten(given)
         padded = order.padded_batch(_BATCHES_AT_A_TIME, [None], np.int64(-1))
@@ -119,4 +121,4 @@ def _location_in_file(array: Any) -> Any:
     if whole is None or not whole.filename or whole.mode == "c":
         return None
     start = whole.offset + array.ctypes.data - whole.ctypes.data
-    return (file := contents.identity(whole.filename)) and (file, start, array.strides)
+    return (file := input_files.identity(whole.filename)) and (file, start, array.strides)

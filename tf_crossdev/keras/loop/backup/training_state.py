@@ -17,17 +17,17 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf, log
 from tf_crossdev.cluster import preemption
-from tf_crossdev.comm import any_tensor, outcomes
+from tf_crossdev.comm import any_tensor, shared_errors
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.backup.csv_logs import CsvLogs
 from tf_crossdev.keras.loop.backup.folders import BackupFolder
-from tf_crossdev.keras.loop.backup_files import Folder, load_weights, pack, unpack
+from tf_crossdev.keras.loop.backup.storage import BackupStorage, load_weights, pack, unpack
 from tf_crossdev.keras.sharded import placeholders
 
 
-class Place(NamedTuple):
+class EpochProgress(NamedTuple):
     """The logs and metrics of an unfinished epoch, as of the last step before its backup."""
 
     logs: dict[str, Any]
@@ -44,24 +44,26 @@ class Backups:
         self._first_epoch: int | None = None
         self._epoch, self._is_due = 0, False
         self._restored: Any = None
-        self._storage: Folder | None = None  # Only on the chief, and with a `BackupAndRestore`.
+        self._storage: BackupStorage | None = (
+            None  # Only on the chief, and with a `BackupAndRestore`.
+        )
         self._error: Exception | None = None
-        self._csv_logs, self._preemption = CsvLogs(callbacks), preemption.Notice()
+        self._csv_logs, self._preemption = CsvLogs(callbacks), preemption.SigtermHandler()
         for callback in callbacks:
             if isinstance(callback, keras.callbacks.BackupAndRestore):
                 self._take_over(callback)
                 break
 
     def _take_over(self, callback: Any) -> None:
-        ending, root = self._loop.ending, str(callback.backup_dir)
+        ending, root = self._loop.exit_stack, str(callback.backup_dir)
         # Keras would delete the whole folder, with other fits' backups.
         self._deletes, callback.delete_checkpoint = callback.delete_checkpoint, False
         ending.callback(setattr, callback, "delete_checkpoint", self._deletes)
-        ending.enter_context(compat.taken_over(callback, self._load, self._request_save))
+        ending.enter_context(compat.backup_io_replaced(callback, self._load, self._request_save))
         folder = None
         with self._deferring_errors():
             folder = BackupFolder(root, self._loop.inputs[0].fingerprint(self._model, root))
-            self._storage = Folder(folder, callback.double_checkpoint)
+            self._storage = BackupStorage(folder, callback.double_checkpoint)
             ending.callback(self._storage.close)
             if not folder.has_backup() and (csv_logs := self._csv_logs.snapshot_at_start()):
                 folder.claim(csv_logs)
@@ -83,10 +85,10 @@ class Backups:
         with self._deferring_errors():
             self._restored = self._storage and self._storage.restore(self._model)
 
-    def resume(self, epochs: int) -> Place | None:
+    def resume(self, epochs: int) -> EpochProgress | None:
         """Gives all workers the chief's state. Returns an epoch's progress, if it is unfinished."""
         model, optimizer = self._model, self._model.optimizer
-        outcomes.check(self._comm, self._error, "the start of fit")
+        shared_errors.raise_on_all(self._comm, self._error, "the start of fit")
         csv_logs = self._restored and self._restored.pop("csv_logs", None)  # Only the chief logs.
         is_built = optimizer is not None and optimizer.built
         own = [self._storage is not None, self._restored, compat.epoch_to_resume(model), is_built]
@@ -94,7 +96,7 @@ class Backups:
         (packed,) = any_tensor.from_worker(self._comm, [packed], "the start of fit")
         has_backups, state, epoch, is_built = unpack(packed)
         if has_backups:
-            self._loop.inputs[0].back_up(self._loop)
+            self._loop.inputs[0].start_recording(self._loop)
         if is_built and not optimizer.built:
             optimizer.build(model.trainable_variables)
         variables.copy_from_chief(model, optimizers.held_by(model))
@@ -103,9 +105,9 @@ class Backups:
         else:
             self._resume_from(state, csv_logs, epochs)
         if has_backups:
-            self._loop.ending.enter_context(self._preemption)
+            self._loop.exit_stack.enter_context(self._preemption)
         self._restored = state if state and state["steps"] else None
-        return Place(state["logs"], state["metrics"]) if self._restored else None
+        return EpochProgress(state["logs"], state["metrics"]) if self._restored else None
 
     def _resume_from(self, state: dict[str, Any], csv_logs: Any, epochs: int) -> None:
         model, epoch = self._model, state["epoch"]
@@ -117,10 +119,10 @@ class Backups:
         self._set_state(state)
         self._loop.validation = state.get("validation")
         record = state.get("training", {"served": [], "order": None})
-        self._loop.inputs[0].go_to(record, epoch - self._first_epoch, state["steps"])
+        self._loop.inputs[0].resume_at(record, epoch - self._first_epoch, state["steps"])
         has_stopped = any(getattr(x, "stopped_epoch", 0) for _, x, _ in self._stateful_callbacks())
         compat.resume_at(model, max(epochs, epoch) if has_stopped else epoch)
-        self._loop.ending.callback(compat.resume_at, model, 0)
+        self._loop.exit_stack.callback(compat.resume_at, model, 0)
 
     def undo_repeated_callbacks(self) -> None:
         """Restores the backup again, since callbacks saw its epoch's start and last step twice."""
@@ -174,7 +176,7 @@ class Backups:
                 self._storage.folder.delete()
                 self._storage = None
         failure = self._storage.failure() if self._storage else None
-        outcomes.check(self._comm, failure, "the end of fit")
+        shared_errors.raise_on_all(self._comm, failure, "the end of fit")
 
     def _save(self, epoch: int, steps: int, logs: Any) -> None:
         self._is_due = False
@@ -182,11 +184,11 @@ class Backups:
         state = {"epoch": epoch, "steps": steps, "logs": dict(logs or {}), "metrics": metrics}
         state["residuals"] = self._gather_residuals()
         has_tables = placeholders.tables_in(self._model)
-        with outcomes.shared(self._comm) if has_tables else contextlib.nullcontext():
+        with shared_errors.raising_on_all(self._comm) if has_tables else contextlib.nullcontext():
             if self._storage is not None:
                 self._storage.save(self._model, state | self._local_state())
             elif has_tables:
-                compat.pretend_to_save(self._model)
+                compat.dry_run_save(self._model)
 
     def _local_state(self) -> dict[str, Any]:
         """Returns the part of a backup that needs no other worker."""
