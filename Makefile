@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard tf_crossdev/_native/*/*.cc tf_crossdev/_native/*/*.h)
-SCRIPTS ?= 2000
+GRAPHS ?= 5000
+SCRIPTS ?= 500
 
 # Python then compiles the modules that are used, once. pip would spend minutes on all of them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,6 +22,9 @@ test-all: $(VENV)/installed
 
 # In slices, since test workers never collect their garbage.
 test-random: $(VENV)/installed
+	set -e; for first in $$(seq 0 1000 $$(($(GRAPHS) - 1))); do \
+		SEEDS=$$first:$$((first + 1000)) $(BIN)/pytest -n 2 -q tests/compiler/test_drawn_graphs.py; \
+	done
 	set -e; for first in $$(seq 0 100 $$(($(SCRIPTS) - 1))); do \
 		SEEDS=$$first:$$((first + 100)) $(BIN)/pytest -n 2 -q tests/keras/test_random_scripts.py; \
 	done

@@ -6,7 +6,6 @@ from pathlib import Path
 from benchmarks import (
     all_reduce,
     chart,
-    dropout,
     growth,
     memory,
     one_process,
@@ -20,7 +19,6 @@ all_reduce.sharing_cores()
 growth.main()
 training.main()
 whole_fit.main()
-dropout.main()
 memory.main()
 sharded.main()
 one_process.main()

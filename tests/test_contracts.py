@@ -96,7 +96,6 @@ KERAS_LAYERS = [
     {"compat"},
     {"pickling", "sharded.placeholders", "sharded.row_optimizer"},
     {"loading", "saving"},
-    {"step"},
     {"adapters"},
     {"loop"},
     {"sharded"},

@@ -1,4 +1,4 @@
-"""Ways to send gradients between hosts in fewer bytes, for the `compression` argument."""
+"""Re-exports the public compression options. `comm/compression.py` implements them."""
 
 from tf_crossdev.comm.compression import TwoBit
 

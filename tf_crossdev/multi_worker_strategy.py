@@ -12,14 +12,15 @@ from tf_crossdev._util import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.comm.process_group import GroupHandle
+from tf_crossdev.compiler.report import Explanation
 from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
 from tf_crossdev.cross_device.in_process import choose_the_best
+from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import install
-from tf_crossdev.keras.step.plan import Settings
 from tf_crossdev.keras.v2 import install as legacy
-from tf_crossdev.strategy.extended import Extended
+from tf_crossdev.strategy.extended import Extended, Settings
 from tf_crossdev.strategy.saving import checkpoints, completion_markers
 
 
@@ -41,11 +42,10 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         of Keras's optimizers.
       merge_rows: Whether the duplicate rows of an optimizer's sparse gradients are summed before
         they are sent. "auto" does so only where the update stays that of one process.
-      own_loss: How a loss written by hand in a Keras model reduces over its rows: "mean", or
-        "sum". None assumes "mean" and says so when it meets such a loss.
       divide_input: Whether only one worker reads and decodes an example. "auto" does so where the
         batches provably stay the same; True also where that cannot be proved, or else fails.
-      sync_batch_norm: Whether every `BatchNormalization` takes the statistics of the global batch.
+      sync_batch_norm: Whether `BatchNormalization` takes the statistics of the global batch, as in
+        one process. With False it takes each replica's own, which saves two collectives a layer.
       timeout: Seconds to wait for a worker that is alive but does not come.
     """
 
@@ -59,9 +59,8 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         hierarchical: bool = True,
         compression: Any = None,
         merge_rows: bool | str = "auto",
-        own_loss: str | None = None,
         divide_input: bool | str = "auto",
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool = True,
         timeout: float = 600.0,
     ) -> None:
         if merge_rows not in ("auto", True, False):
@@ -70,8 +69,6 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             raise ValueError(f'divide_input must be "auto", True or False, not {divide_input!r}.')
         if not isinstance(sync_batch_norm, bool):
             raise ValueError(f"sync_batch_norm must be True or False, not {sync_batch_norm!r}.")
-        if own_loss not in (None, "mean", "sum"):
-            raise ValueError(f'own_loss must be "mean", "sum" or None, not {own_loss!r}.')
         if isinstance(cross_device_ops, GroupOps) or not isinstance(
             cross_device_ops, tf.distribute.CrossDeviceOps | None
         ):
@@ -95,7 +92,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             local_ops = cross_device_ops or choose_the_best(names)
             ops = GroupOps(self._group, local_ops, bool(merge_rows), compressor)
             lone_ops = GroupOps(GroupHandle(Cluster()), local_ops, bool(merge_rows))
-            settings = Settings(merge_rows, own_loss, sync_batch_norm)
+            settings = Settings(merge_rows, sync_batch_norm)
             extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
@@ -156,6 +153,15 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
     def alone(self) -> AbstractContextManager[None]:
         """Inside this context, this thread's loops and reductions leave out the other workers."""
         return self.extended.alone()
+
+    def explain(self, model: Any) -> Explanation:
+        """Returns how the model's latest step was divided. It prints as a short report."""
+        if (explanation := self.extended.explanations.get(model)) is None:
+            raise CrossDevError(
+                "This model has made no step under this strategy. Call fit, evaluate or predict "
+                "first."
+            )
+        return explanation
 
     def stats(self) -> dict[str, Any]:
         """Returns what the group of workers has done so far, as this worker saw it."""

@@ -21,7 +21,8 @@ START = """
     import sys, keras, numpy as np, tensorflow as tf, tf_crossdev
     from keras import layers
 
-    strategy, fault = tf_crossdev.MultiWorkerStrategy(), sys.argv[1]
+    fault = sys.argv[1]
+    strategy = tf_crossdev.MultiWorkerStrategy(sync_batch_norm=fault != "norm")
     x, y = np.random.default_rng(0).normal(size=(2, 70, 4)).astype("float32")
     if fault == "split":
         chosen = np.random.permutation(70)[:60]
@@ -29,12 +30,11 @@ START = """
     middle = {
         "norm": lambda: layers.BatchNormalization(),
         "mixing": lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)),
-        "noise": lambda: layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))),
     }.get(fault, lambda: layers.Dropout(0.2))
     with strategy.scope():
         first = keras.Input([4]), layers.Dense(8, "tanh")
         model = keras.Sequential([*first, middle(), layers.Dense(4)])
-        model.compile("adam", "mse")
+        model.compile("adam", "mse", run_eagerly=fault == "eager")
 """
 SCALED_RATE = """
     import keras, numpy as np, tf_crossdev
@@ -69,7 +69,7 @@ OWN_LOOP = """
 APPLICATION = """
     import sys, keras, numpy as np, tf_crossdev
 
-    strategy = tf_crossdev.MultiWorkerStrategy(sync_batch_norm=sys.argv[2] == "True")
+    strategy = tf_crossdev.MultiWorkerStrategy()
     with strategy.scope():
         make = getattr(keras.applications, sys.argv[1])
         model = make(weights=None, input_shape=(32, 32, 3), classes=10)
@@ -131,6 +131,7 @@ def test_a_right_script_passes_with_both_speeds_and_writes_nothing(verify, tmp_p
     status, text = verify(START + FIT, "none", options=["--steps", "7"])
     assert status == 0 and "SAME, but for rounding, over 7 steps on 2 workers" in text
     assert "largest difference" in text and "ms alone" in text
+    assert "100% of the step's arithmetic is divided" in text
     assert [path.name for path in tmp_path.iterdir()] == ["my script.py"]
 
 
@@ -144,9 +145,8 @@ def test_a_right_loop_of_ones_own_passes(verify):
 @pytest.mark.parametrize(
     ("loop", "fault", "cause", "step"),
     [
-        exhaustive(FIT, "norm", "sync_batch_norm=True", 1, id="norm"),
+        exhaustive(FIT, "norm", "sync_batch_norm=False", 1, id="norm"),
         exhaustive(FIT, "split", "an unseeded split", None, id="split"),
-        exhaustive(FIT, "noise", "keras.random", 1, id="noise"),
         exhaustive(OWN_LOOP, "mixing", "mixes examples", 1, id="mixing in a loop"),
         exhaustive(OWN_LOOP, "scale", "not divided by the global batch", 1, id="scale in a loop"),
     ],
@@ -154,15 +154,15 @@ def test_a_right_loop_of_ones_own_passes(verify):
 def test_a_planted_fault_fails_and_is_named(loop, fault, cause, step, verify):
     status, result = verify(START + loop, fault)
     assert (status, result["ok"]) == (1, False)
-    assert cause in " ".join([result["cause"], *result["notices"]])
+    assert cause in result["cause"]
     assert (result["first_difference"] or {}).get("step") == step
 
 
 @pytest.mark.exhaustive
-def test_a_step_that_is_not_divided_passes_with_the_notice_of_it(verify):
-    status, result = verify(START + FIT, "mixing")
-    assert (status, result["first_difference"]) == (0, None)
-    assert "the output of the layer 'lambda'" in " ".join(result["notices"])
+def test_a_step_that_is_not_divided_at_all_agrees_but_does_not_pass(verify):
+    status, result = verify(START + FIT, "eager")
+    assert (status, result["first_difference"], result["divided"]) == (1, None, 0)
+    assert "run_eagerly" in result["explanation"] and "whole batch" in result["cause"]
 
 
 @pytest.mark.exhaustive
@@ -173,8 +173,8 @@ def test_a_script_that_trains_nothing_does_not_pass(verify):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["MobileNetV2", "EfficientNetB0"])
-def test_a_stock_application_passes_with_sync_batch_norm(name, verify):
-    status, result = verify(APPLICATION, name, "True")
+def test_a_stock_application_passes(name, verify):
+    status, result = verify(APPLICATION, name)
     assert (status, result["steps"]) == (0, 3), result
 
 

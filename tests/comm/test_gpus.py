@@ -7,21 +7,21 @@ from tests import workers
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.comm import gpus
 from tf_crossdev.comm.engine_choice import EngineRequest
-from tf_crossdev.comm.engines.collective_ops import CollectiveOps
-from tf_crossdev.comm.gpus import Offer
+from tf_crossdev.comm.engines.collective_ops import CollectiveOpBuilder
+from tf_crossdev.comm.gpus import UsableGpus
 from tf_crossdev.comm.process_group import ProcessGroup
 
 
 @pytest.mark.parametrize(
     ("offers", "shares", "by_nccl"),
     [
-        ([Offer("a")] * 4, ["a"] * 4, False),
-        ([Offer("abcd")] * 4, ["a", "b", "c", "d"], True),
-        ([Offer("abcde")] * 2, ["ab", "cd"], True),
-        ([Offer("ab")] * 3, ["a", "b", "a"], False),
-        ([Offer("ab"), Offer("cd")], ["ab", "cd"], True),
-        ([Offer("ab", is_chosen=True)] * 2, ["ab", "ab"], False),
-        ([Offer("a"), Offer()], ["a", ""], False),
+        ([UsableGpus("a")] * 4, ["a"] * 4, False),
+        ([UsableGpus("abcd")] * 4, ["a", "b", "c", "d"], True),
+        ([UsableGpus("abcde")] * 2, ["ab", "cd"], True),
+        ([UsableGpus("ab")] * 3, ["a", "b", "a"], False),
+        ([UsableGpus("ab"), UsableGpus("cd")], ["ab", "cd"], True),
+        ([UsableGpus("ab", is_chosen=True)] * 2, ["ab", "ab"], False),
+        ([UsableGpus("a"), UsableGpus()], ["a", ""], False),
     ],
 )
 def test_a_hosts_gpus_are_divided(offers, shares, by_nccl):
@@ -36,7 +36,7 @@ def test_only_the_collective_engine_by_name_leaves_host_memory_and_it_says_what_
         for engine, visible in [("collective", "ab"), ("auto", "a"), ("auto", "ab")]:
             with workers.logged() as said:
                 request = EngineRequest(engine, True)
-                group = ProcessGroup(find_cluster(), request, Offer(list(visible)), 30)
+                group = ProcessGroup(find_cluster(), request, UsableGpus(list(visible)), 30)
             assert int(group.comm.all_reduce([tf.constant(1)])[0]) == 2
             group.close()
             seen[-1] += (group.comm.engine, any("runs any graph" in line for line in said))
@@ -83,7 +83,7 @@ def test_mig_slices_are_divided_but_count_as_one_gpu(monkeypatch, driver, listed
     monkeypatch.setattr(gpus.ctypes, "CDLL", lambda name: driver)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     first, second, other = gpus.visible()
-    assert gpus.divide([Offer([first, second])] * 2) == [[first], [second]]
+    assert gpus.divide([UsableGpus([first, second])] * 2) == [[first], [second]]
     assert not gpus.have_one_owner([[first], [second]])
     assert gpus.have_one_owner([[first], [other]])
 
@@ -92,7 +92,9 @@ def test_floats_stay_on_their_device_and_bfloat16_does_not_reach_nccl():
     with tf.Graph().as_default() as graph, tf.device("/cpu:0"):
         with tf.device("/gpu:1"):
             own = [tf.ones([3], dtype) for dtype in (tf.float32, tf.float16, tf.bfloat16)]
-        sums = CollectiveOps(0, ["a", "b"], 1).all_reduce(own, 2, "", widen=False, gpu="/gpu:1")
+        sums = CollectiveOpBuilder(0, ["a", "b"], 1).all_reduce(
+            own, 2, "", widen=False, gpu="/gpu:1"
+        )
     touching = [op for op in graph.get_operations() if any(x.dtype.is_floating for x in op.inputs)]
     assert {op.device for op in touching} == {"/device:GPU:1"}
     sent = {op.inputs[0].dtype for op in touching if op.type == "CollectiveReduceV2"}

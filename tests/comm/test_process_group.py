@@ -3,7 +3,7 @@ import tensorflow as tf
 import tf_crossdev
 from tests import workers
 from tf_crossdev.cluster import find_cluster
-from tf_crossdev.comm.gpus import Offer
+from tf_crossdev.comm.gpus import UsableGpus
 from tf_crossdev.comm.process_group import ProcessGroup
 
 
@@ -13,7 +13,7 @@ def test_all_users_follow_when_a_group_is_replaced_by_its_next_generation():
         old = ops.group.current
         users = set(old.users)
         old.close()
-        new = ProcessGroup(find_cluster(), old.request, Offer(), old.timeout)
+        new = ProcessGroup(find_cluster(), old.request, UsableGpus(), old.timeout)
         for user in users:
             user.current = new
         own = tf.constant(rank + 1)

@@ -15,14 +15,14 @@ from tf_crossdev.cluster import find_cluster
 from tf_crossdev.cluster.control import connections
 from tf_crossdev.comm.engine_choice import EngineRequest
 from tf_crossdev.comm.engines.local import LocalCommunicator
-from tf_crossdev.comm.gpus import Offer
+from tf_crossdev.comm.gpus import UsableGpus
 from tf_crossdev.comm.process_group import ProcessGroup
 
 NOBODY = 65534
 
 
 def connect(timeout=60, chunk_bytes=None):
-    comm = ProcessGroup(find_cluster(), EngineRequest("shm", True), Offer(), timeout).comm
+    comm = ProcessGroup(find_cluster(), EngineRequest("shm", True), UsableGpus(), timeout).comm
     if chunk_bytes:
         comm.set_chunk_bytes(chunk_bytes)
     return comm

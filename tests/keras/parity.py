@@ -1,13 +1,24 @@
 """Runs one Keras script in a plain process and on workers, and compares what it returns."""
 
 import contextlib
+import os
 import re
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests import workers
+from tests.hosts import Hosts
+from tf_crossdev._util.patching import Patch, Patches
+from tf_crossdev.compiler import rules
+from tf_crossdev.strategy.compiled_step import CompiledStep
+
+# With this variable set, every op takes the compiler's fallback.
+WITHOUT_RULES = bool(os.environ.get("WITHOUT_RULES"))
+# With this one, worker 0 has a host of its own.
+ACROSS_HOSTS = bool(os.environ.get("ACROSS_HOSTS"))
 
 
 def data(count, features=4, outputs=1, seed=0):
@@ -60,35 +71,51 @@ _expected = {}
 _plain = workers.Pool()
 
 
+@contextlib.contextmanager
+def explanations():
+    """Collects the explanation of each step that is compiled, or run eagerly, in this process."""
+    found = []
+
+    def keep(original, step, explanation):
+        found.append(original(step, explanation))
+        return found[-1]
+
+    with Patches(lambda: [Patch(CompiledStep, "_note", keep)]).applied():
+        yield found
+
+
 def _on_workers(script, strategy):
-    with workers.logged() as lines:
-        return _seeded(script, strategy.scope), lines
+    with explanations() as found, pytest.MonkeyPatch.context() as patch:
+        if WITHOUT_RULES:
+            patch.setattr(rules, "RULES", {})
+        return _seeded(script, strategy.scope), found
 
 
-def assert_equals_one_process(script, layout, rtol=1e-4, atol=1e-5, undivided=(), **options):
+def _on_hosts(work, count):
+    with Hosts(2).made() as hosts:
+        return hosts.run(work, [min(rank, 1) for rank in range(count)])
+
+
+def assert_equals_one_process(script, layout, rtol=1e-4, atol=1e-5, divided=0.99, **options):
     """`script(scope)` makes its model under `with scope():`. Returns the chief's result.
 
-    The work must be divided, but for one warning to the contrary for each text in `undivided`.
-    None allows any.
+    At least the share `divided` of each compiled step must be divided, if its batch allows.
     """
     work = workers.with_strategy(lambda s: _on_workers(script, s), layout[1], options)
-    workers.pool.start(work, workers.environments(layout[0]))
+    if not ACROSS_HOSTS:
+        workers.pool.start(work, workers.environments(layout[0]))
     try:
         if script not in _expected:
             _plain.start(lambda _: _in_one_process(script), [{}])
             (_expected[script],) = _plain.results()
     finally:
-        results, lines = zip(*workers.pool.results(), strict=True)
+        outcomes = _on_hosts(work, layout[0]) if ACROSS_HOSTS else workers.pool.results()
+        results, found = zip(*outcomes, strict=True)
     assert_close(results[0], _expected[script], rtol, atol)
     assert_identical(results)
-    if undivided is not None:
-        doubts = [
-            x
-            for x in lines[0]
-            if re.search("no faster|may not be|different models|draws its own", x)
-        ]
-        assert len(doubts) == len(undivided), doubts
-        assert all(text in line for text, line in zip(undivided, doubts, strict=True)), doubts
+    for explanation in () if WITHOUT_RULES else found[0]:
+        is_excused = re.search("fewer rows|run_eagerly", explanation.reason)
+        assert explanation.divided >= divided or is_excused, explanation
     return results[0]
 
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, assert_identical, data, network, trained
-from tests.keras.test_losses import OwnStep, Penalty
+from tests.keras.test_losses import Penalty
 
 BatchNormalization = keras.layers.BatchNormalization
 
@@ -127,7 +127,7 @@ def test_metrics_with_much_state_and_metrics_made_of_others():
     assert_equals_one_process(script, (2, 2))
 
 
-def test_rounds_do_not_grow_with_variables_or_metrics():
+def test_collectives_do_not_grow_with_variables_or_metrics():
     def work(strategy):
         rounds = []
         for count in (1, 3):
@@ -152,7 +152,7 @@ def test_rounds_do_not_grow_with_variables_or_metrics():
             rounds.append(seen[2] - seen[1])
         return rounds
 
-    few, many = workers.run_strategy(work, 2)[0]
+    few, many = workers.run_strategy(work, 2, sync_batch_norm=False)[0]
     assert few == many <= 4
 
 
@@ -192,7 +192,7 @@ def state_and_assignments(scope):
 
 
 def test_steps_that_assign_and_layers_that_keep_state(layout):
-    assert_equals_one_process(state_and_assignments, layout, undivided=["the step sets"])
+    assert_equals_one_process(state_and_assignments, layout)
 
 
 @pytest.mark.exhaustive
@@ -214,29 +214,7 @@ def test_a_stateful_rnn_a_row_counter_and_a_running_mean():
             *(trained(model, x, y, batch_size=4) for model in others),
         ]
 
-    assert_equals_one_process(script, (3, 1), undivided=["keeps a state", "the step sets"])
-
-
-def test_only_state_that_depends_on_the_rows_costs_the_speed_up():
-    def work(strategy):
-        def warnings(make, **options):
-            with strategy.scope(), workers.logged() as lines:
-                model = make()
-                model.compile("sgd", "mse", **options)
-                trained(model, *data(4))
-            return sum("whole batch" in line for line in lines)
-
-        spectral = lambda: keras.layers.SpectralNormalization(keras.layers.Dense(2))  # noqa: E731
-        return [
-            warnings(lambda: network(Total(lambda _: 1), keras.layers.Dropout(0.5), spectral())),
-            warnings(lambda: ByHand(network().layers)),
-            warnings(lambda: network(Total())),
-            workers.error_of(warnings, lambda: network(Total()), run_eagerly=True),
-        ]
-
-    *counts, (kind, message) = workers.run_strategy(work, 2, fresh=True)[0]
-    assert counts == [0, 0, 1]
-    assert kind == "MismatchError" and "its copies differ" in message
+    assert_equals_one_process(script, (3, 1))
 
 
 def test_code_that_needs_a_static_batch_size():
@@ -264,35 +242,40 @@ def compiled(scope):
     return trained(model, x, y, batch_size=8), model.predict(x, verbose=0)
 
 
-@pytest.mark.exhaustive
 def test_jit_compile(layout):
     assert_equals_one_process(compiled, layout)
 
 
-def test_xla_compiles_both_passes_or_says_why_not():
+def test_xla_compiles_the_segmentes_between_collectives():
     def work(strategy):
-        def compiled_calls(make, *arrays):
-            with strategy.scope(), workers.logged() as lines:
+        def uncompiled_products(make, *arrays):
+            with strategy.scope():
                 model = make()
                 model.compile("sgd", "mse", jit_compile=True)
-                trained(model, *arrays, batch_size=4)
-            (runner,) = model.train_function._runners.values()
-            (trace,) = runner._traces.values()
-            calls = sum(
-                "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
-                for op in trace.graph.get_operations()
-            )
-            return calls, sum("jit_compile=True is ignored" in line for line in lines)
+                trained(model, *arrays, batch_size=4, epochs=1)
+            (compiled,) = model.train_function.step._compiled.values()
+            ops = compiled.function.graph.get_operations()
+            calls = sum("_XlaMustCompile" in op.node_def.attr for op in ops)
+            return calls > 1, sum(op.type == "MatMul" for op in ops)
 
         return [
-            compiled_calls(
-                lambda: network(BatchNormalization(), keras.layers.Dropout(0.1)), *data(8)
-            ),
-            compiled_calls(lambda: network(BatchNormalization(synchronized=True)), *data(8)),
-            compiled_calls(lambda: OwnStep(tf.reduce_mean), data(8)[0]),
+            uncompiled_products(lambda: network(BatchNormalization()), *data(8)),
+            uncompiled_products(lambda: ByHand(network().layers), *data(8)),
         ]
 
-    assert workers.run_strategy(work, 2, fresh=True) == [[(1, 0), (0, 1), (0, 1)]] * 2
+    assert workers.run_strategy(work, 2) == [[(True, 0)] * 2] * 2
+
+
+def test_the_default_of_jit_compile_on_a_host_with_a_gpu_is_that_of_one_process():
+    def script(scope):
+        with pytest.MonkeyPatch.context() as patch, scope():
+            model = network(keras.layers.Dropout(0.5))
+            gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+            patch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
+            model.compile("sgd", "mse")
+        return model.jit_compile, trained(model, *data(8), batch_size=4, epochs=1)
+
+    assert assert_equals_one_process(script, (2, 1))[0]
 
 
 def test_a_lone_worker_is_plain_keras():

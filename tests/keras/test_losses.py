@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import workers
 from tests.keras.parity import assert_equals_one_process, data, network, trained
 from tests.marks import exhaustive
 
@@ -95,9 +94,9 @@ class Penalty(keras.Layer):
         return x
 
 
-@pytest.mark.parametrize("own_loss", ["mean", "sum"])
-def test_added_and_computed_losses_follow_own_loss(own_loss):
-    reduce = getattr(keras.ops, own_loss)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_added_and_computed_losses(reduction):
+    reduce = getattr(keras.ops, reduction)
 
     class Computing(keras.Sequential):
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
@@ -112,7 +111,7 @@ def test_added_and_computed_losses_follow_own_loss(own_loss):
             results.append(trained(model, *data(9), batch_size=4, validation_data=data(5)))
         return results
 
-    assert_equals_one_process(script, (2, 2), own_loss=own_loss)
+    assert_equals_one_process(script, (2, 2))
 
 
 class OwnStep(keras.Model):
@@ -151,18 +150,26 @@ def test_a_hand_written_mean(layout):
 
 
 def test_a_hand_written_sum(layout):
-    assert assert_equals_one_process(own_sum, layout, own_loss="sum")[0]["weights"] == [-10]
+    assert assert_equals_one_process(own_sum, layout)[0]["weights"] == [-10]
 
 
-@pytest.mark.parametrize(("own_loss", "notices"), [(None, 1), ("mean", 0)])
-def test_assuming_a_mean_is_said_once(own_loss, notices):
-    def work(strategy):
-        with workers.logged() as lines:
-            own_mean(strategy.scope)
-        return lines
+def test_eager_sums_and_penalties_as_wide_as_the_batch():
+    class Penalized(keras.layers.Dense):
+        def call(self, x):
+            self.add_loss(tf.square(self.kernel))
+            return super().call(x)
 
-    for lines in workers.run_strategy(work, 2, fresh=True, own_loss=own_loss):
-        assert sum("written by hand" in line for line in lines) == notices
+    def script(scope):
+        with scope():
+            summing, penalized = OwnStep(tf.reduce_sum), keras.Sequential([Penalized(3)])
+            summing.compile(SGD(1.0), run_eagerly=True)
+            penalized.compile(SGD(0.1), "mse", run_eagerly=True)
+        return [
+            trained(summing, np.float32([1, 2, 3, 4])),
+            trained(penalized, *data(8, 8, 3), batch_size=8),
+        ]
+
+    assert_equals_one_process(script, (2, 1))
 
 
 class Gan(keras.Model):

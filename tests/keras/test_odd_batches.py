@@ -26,7 +26,7 @@ def ctc(scope):
 
 
 def test_no_replica_runs_on_no_rows(cluster):
-    assert_equals_one_process(ctc, cluster)
+    assert_equals_one_process(ctc, cluster, divided=0.95)
 
 
 def test_a_worker_that_has_run_out_adds_nothing_whatever_the_others_shapes():
@@ -84,7 +84,7 @@ def table_beside_rows(scope):
 
 
 def test_a_tensor_without_rows_is_not_cut(cluster):
-    assert_equals_one_process(table_beside_rows, cluster, undivided=["['weights'] has 5"])
+    assert_equals_one_process(table_beside_rows, cluster, divided=0)
 
 
 def count_batches(dataset):

@@ -177,7 +177,7 @@ def test_a_gradient_that_is_none_on_one_worker_is_a_mismatch():
 
     for kind, message in workers.run_strategy(work, 2):
         assert kind == "MismatchError"
-        assert "None at [0]" in message and "None at [1]" in message
+        assert "no gradients at [0]" in message and "no gradients at [1]" in message
 
 
 def test_a_custom_loop_refuses_what_was_made_outside_the_scope():

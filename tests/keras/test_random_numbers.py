@@ -1,5 +1,6 @@
 """A replica's random numbers, against those that its rows get in one process."""
 
+import contextlib
 import inspect
 
 import hypothesis
@@ -11,7 +12,14 @@ import tensorflow as tf
 from keras import layers, ops
 
 from tests import workers
-from tests.keras.parity import assert_equals_one_process, assert_identical, data, network, trained
+from tests.keras.parity import (
+    assert_close,
+    assert_equals_one_process,
+    assert_identical,
+    data,
+    network,
+    trained,
+)
 from tests.marks import exhaustive
 from tf_crossdev._util.tensors import philox
 
@@ -124,14 +132,14 @@ GROUPS = [*(OTHERS[i::8] for i in range(8)), *([name] for name in ALONE)]
 @pytest.mark.parametrize("jit_compile", [False, exhaustive(True)], ids=["graph", "XLA"])
 @pytest.mark.parametrize("names", [QUICK, *map(exhaustive, GROUPS)], ids="+".join)
 def test_every_random_layer_of_keras_equals_one_process(names, jit_compile, cluster):
-    assert_equals_one_process(with_layers(names, jit_compile), cluster, 1e-3, 1e-4)
+    assert_equals_one_process(with_layers(names, jit_compile), cluster, 1e-3, 1e-4, divided=0)
 
 
 @pytest.mark.parametrize("jit_compile", [False, exhaustive(True)], ids=["graph", "XLA"])
 @pytest.mark.parametrize("name", [exhaustive("CutMix"), "MixUp", exhaustive("Mosaic")])
-def test_layers_that_pick_other_examples_get_the_whole_batch(name, jit_compile, cluster):
+def test_layers_that_pick_other_examples_equal_one_process(name, jit_compile, cluster):
     script = with_layers([name], jit_compile)
-    assert_equals_one_process(script, cluster, undivided=["picks other examples"])
+    assert_equals_one_process(script, cluster, divided=0)
 
 
 class Sampling(keras.Layer):
@@ -170,7 +178,7 @@ def own_sampling(scope):
 
 
 def test_a_users_own_sampling_equals_one_process(cluster):
-    assert_equals_one_process(own_sampling, cluster)
+    assert_equals_one_process(own_sampling, cluster, divided=0.5)
 
 
 @pytest.mark.parametrize(
@@ -201,28 +209,90 @@ def test_dropout_equals_one_process_in_a_loop_of_ones_own(cluster):
     assert_equals_one_process(script, cluster)
 
 
-def test_without_a_seed_the_workers_agree_and_what_cannot_be_matched_is_named(cluster):
+STATEFUL = [
+    lambda x, n, _: tf.random.normal(tf.shape(x)),
+    lambda x, n, _: tf.random.uniform([n, 1], seed=3),
+    lambda x, n, _: tf.random.uniform([3], 0, 2, tf.int32),
+    lambda x, n, _: tf.random.truncated_normal([n, 3]),
+    lambda x, n, _: tf.random.shuffle(tf.stop_gradient(x)),
+    lambda x, n, _: tf.random.categorical(x, 3),
+    lambda x, n, _: tf.nn.dropout(x, 0.5),
+    lambda x, n, _: tf.function(lambda: tf.random.normal([3]))(),
+]
+
+
+@pytest.mark.parametrize("steps", [1, exhaustive(2)])
+def test_bare_random_ops_draw_the_numbers_of_one_process(steps, cluster):
+    def script(scope):
+        with scope():
+            generator = tf.random.Generator.from_seed(1)
+            draws = [*STATEFUL, lambda x, n, _: generator.normal([n, 3])]
+            model = network(*map(Sampling, draws))
+            model.compile(keras.optimizers.SGD(0.001), "mse", steps_per_execution=steps)
+        return trained(model, *data(18), batch_size=7), model.predict(data(8)[0], verbose=0)
+
+    assert_equals_one_process(script, cluster, divided=0.5)
+
+
+def test_a_draw_that_is_as_long_as_the_batch_by_coincidence():
+    def script(scope):
+        with scope():
+            model = keras.Sequential(
+                [Sampling(lambda x, n, seed: random.normal((2, 1), seed=seed))]
+            )
+            wide = keras.Sequential([Sampling(lambda x, n, seed: random.normal((4, 1), seed=seed))])
+        return model.predict(data(2)[0], verbose=0), wide.predict(data(4)[0], verbose=0)
+
+    assert_equals_one_process(script, (2, 1))
+
+
+def test_without_a_seed_the_workers_agree(cluster):
     def twice(x, n, seed):
         return random.uniform(ops.shape(ops.concatenate([x, x])), seed=seed)[:n]
 
     def work(strategy):
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(strategy.rank)
+        tf.random.set_seed(None)
         found = []
         for draw in (
             lambda *_: random.normal([9]),
             twice,
             lambda x, *_: tf.random.normal(tf.shape(x)),
+            lambda x, *_: tf.random.gamma([9], 1.0),
+            lambda x, *_: tf.ensure_shape(tf.numpy_function(np.random.rand, [9], tf.float64), [9]),
         ):
-            with strategy.scope(), workers.logged() as lines:
+            with strategy.scope():
                 model = keras.Sequential([Sampling(draw)])
-                noise = model.predict(np.zeros([6, 9], "float32"), verbose=0)
-            found.append((len(np.unique(noise, axis=0)), sum("draws its own" in x for x in lines)))
+                found.append(model.predict(np.zeros([6, 9], "float32"), verbose=0))
         return found
 
     results = workers.run_strategy(work, *cluster)
-    assert results[0] == [(1, 0), (6, 1), (6, 1)]
+    assert [len(np.unique(noise, axis=0)) for noise in results[0]] == [1, 6, 6, 1, 1]
     assert_identical(results)
+
+
+def test_bare_random_ops_resume_exactly_on_another_number_of_workers(tmp_path):
+    def fit(scope, folder, stop=None):
+        def interrupt(batch, logs=None):
+            if int(model.optimizer.iterations) == stop:
+                raise InterruptedError
+
+        keras.utils.set_random_seed(1)
+        with scope():
+            model = network(*map(Sampling, STATEFUL[:5]))
+            model.compile(keras.optimizers.SGD(0.01), "mse")
+        callbacks = [
+            keras.callbacks.BackupAndRestore(str(tmp_path / folder), save_freq=1),
+            keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt),
+        ]
+        with contextlib.suppress(InterruptedError):
+            return trained(model, *data(17), batch_size=7, epochs=3, callbacks=callbacks)["weights"]
+
+    workers.run_strategy(lambda strategy: fit(strategy.scope, "stopped", 5), 2)
+    resumed = workers.run_strategy(lambda strategy: fit(strategy.scope, "stopped"), 3)
+    (undisturbed,) = workers.run(lambda _: fit(contextlib.nullcontext, "plain"), 1)
+    assert_close(resumed[0], undisturbed)
 
 
 @hypothesis.given(
@@ -238,7 +308,12 @@ def test_skipping_gives_the_very_rows_of_the_whole_draw(kind, dtype, begin, coun
     arguments = {"key": key, "counter": counter, "alg": 1, "dtype": dtype}
     whole = draw(shape=[begin + count + 1, width], **arguments)
     skipped = tf.constant(begin * width, tf.int64)
-    part = philox.by_skipping(draw, arguments | {"shape": [count, width]}, skipped, width)
+    part = philox.by_skipping(
+        lambda shape, counter: draw(**arguments | {"shape": shape, "counter": counter}),
+        *(tf.constant([count, width]), counter, dtype),
+        skipped=skipped,
+        multiple=width,
+    )
     assert part.numpy().tobytes() == whole[begin : begin + count].numpy().tobytes()
 
 
@@ -250,21 +325,46 @@ def normalised(scope):
     return trained(model, *data(13), batch_size=8), model.layers[2].get_config()["synchronized"]
 
 
-def test_sync_batch_norm_takes_the_statistics_of_the_global_batch(layout):
-    assert not assert_equals_one_process(normalised, layout, 1e-3, 1e-4, sync_batch_norm=True)[1]
+def test_batch_normalization_takes_the_statistics_of_the_global_batch(layout):
+    assert not assert_equals_one_process(normalised, layout, 1e-3, 1e-4)[1]
 
 
-def test_it_takes_one_round_a_layer_each_way_and_is_mentioned_once_where_it_is_off():
+def test_it_takes_one_collective_a_layer_each_way_and_none_with_each_replicas_statistics():
     def work(strategy):
-        rounds = []
+        counts = []
         note = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_, **__: rounds.append(strategy.stats()["rounds"])
+            on_train_batch_end=lambda *_, **__: counts.append(strategy.stats()["rounds"])
         )
-        with strategy.scope(), workers.logged() as lines:
+        with strategy.scope():
             model = network(layers.BatchNormalization(), layers.BatchNormalization())
             model.compile("sgd", "mse")
             trained(model, *data(24), batch_size=6, epochs=1, callbacks=[note])
-        return rounds[2] - rounds[1], sum("sync_batch_norm=True" in line for line in lines)
+        return counts[2] - counts[1]
 
-    assert workers.run_strategy(work, 2) == [(2, 1)] * 2
-    assert workers.run_strategy(work, 2, sync_batch_norm=True) == [(2 + 2 * 2, 0)] * 2
+    assert workers.run_strategy(work, 2) == [2 + 2 * 2] * 2
+    assert workers.run_strategy(work, 2, sync_batch_norm=False) == [2] * 2
+
+
+def test_without_sync_batch_norm_each_replica_has_its_own_statistics():
+    x, y = data(7, 3, 3)
+
+    def work(strategy):
+        with strategy.scope():
+            first = layers.Dense(3, use_bias=False, kernel_initializer="identity")
+            model = keras.Sequential([first, layers.BatchNormalization(momentum=0)])
+            model.compile(keras.optimizers.SGD(1.0), "mse")
+        return trained(model, x, y, epochs=1)["weights"]
+
+    kernel, scale, offset = map(tf.Variable, [tf.eye(3), tf.ones(3), tf.zeros(3)])
+    with tf.GradientTape() as tape:
+        parts = [tf.matmul(own, kernel) for own in (x[:4], x[4:])]
+        outputs = [
+            tf.nn.batch_normalization(z, *tf.nn.moments(z, 0), offset, scale, 1e-3) for z in parts
+        ]
+        loss = tf.reduce_mean(tf.square(tf.concat(outputs, 0) - y))
+    weights = [kernel, scale, offset]
+    expected = [w - g for w, g in zip(weights, tape.gradient(loss, weights), strict=True)]
+    expected += [x.mean(0), (4 * x[:4].var(0) + 3 * x[4:].var(0)) / 7]
+    assert_close(
+        workers.run_strategy(work, 2, sync_batch_norm=False)[0], list(map(np.array, expected))
+    )

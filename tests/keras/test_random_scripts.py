@@ -14,6 +14,5 @@ SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
 def test_a_drawn_script_equals_one_process(seed):
     choices = drawn_scripts.choices(seed)
     print(choices)
-    undivided = None if choices.mixes else ()
-    script = drawn_scripts.script_for(choices)
-    assert_equals_one_process(script, (choices.workers, 1), 3e-4, 3e-5, undivided)
+    script, divided = drawn_scripts.script_for(choices), 0 if choices.mixes else 0.9
+    assert_equals_one_process(script, (choices.workers, 1), 3e-4, 3e-5, divided)

@@ -32,11 +32,11 @@ class MeanTeacher(keras.Model):
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_mean_teacher_copies_the_averaged_statistics(cluster, eager):
     def work(strategy):
-        with strategy.scope(), workers.logged() as lines:
+        with strategy.scope():
             model = MeanTeacher()
             model.compile(SGD(0.1), run_eagerly=eager)
             result = trained(model, *data(12), batch_size=7, epochs=1)
-        assert not any("no faster" in line for line in lines)
+        assert eager or strategy.explain(model).divided == 1
         return result, model.teacher.layers[1].moving_mean.numpy()
 
     results = workers.run_strategy(work, *cluster)
@@ -66,10 +66,10 @@ def slice_of_rows(scope):
 
 
 def test_a_slice_that_is_set_from_the_rows(layout):
-    assert_equals_one_process(slice_of_rows, layout, undivided=["sets 'writing/kept"])
+    assert_equals_one_process(slice_of_rows, layout, divided=0.9)
 
 
-def test_a_weight_that_is_set_by_chance_in_a_nested_function(cluster):
+def test_a_weight_that_is_set_at_random_in_a_nested_function(cluster):
     def work(strategy):
         draw = tf.function(lambda: tf.random.normal([3]))
         with strategy.scope():
@@ -82,11 +82,11 @@ def test_a_weight_that_is_set_by_chance_in_a_nested_function(cluster):
     assert np.all(results[0][1] != 0)
 
 
-def test_variables_that_drift_apart_are_named_without_a_round_of_their_own(cluster):
+def test_variables_that_drift_apart_are_named_without_a_collective_of_their_own(cluster):
     def work(strategy):
         last = strategy.rank == strategy.num_workers - 1
         with strategy.scope():
-            drifting = network(Writing(lambda kept, _: kept.assign_add([float(last)] * 3)))
+            drifting = network(Writing(lambda kept, _: kept.assign_add(tf.ones(3))))
             model = network(keras.layers.Dropout(0.5))
             for one in (drifting, model):
                 one.compile("adam", "mse")
@@ -102,8 +102,11 @@ def test_variables_that_drift_apart_are_named_without_a_round_of_their_own(clust
             on_epoch_end=meddle,
             on_train_batch_end=lambda *_, **__: rounds.append(strategy.stats()["rounds"]),
         )
+        nudging = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda *_, **__: drifting.layers[1].kept.assign([float(last)] * 3)
+        )
         errors = [
-            workers.error_of(trained, drifting, *data(12), batch_size=4),
+            workers.error_of(trained, drifting, *data(12), batch_size=4, callbacks=[nudging]),
             workers.error_of(trained, model, *data(12), batch_size=4, callbacks=[meddling]),
         ]
         return errors, np.diff(rounds[:3]).tolist()
@@ -196,3 +199,44 @@ def test_a_model_that_is_dropped_is_freed(cluster):
         return [reference() is None for reference in held]
 
     assert workers.run_strategy(work, *cluster) == [[True] * 3] * cluster[0]
+
+
+def test_a_number_that_the_step_captures_must_be_the_same_on_all_workers():
+    def work(strategy):
+        errors, loose = [], tf.Variable(float(strategy.rank))
+        generator = tf.random.Generator.from_seed(strategy.rank)
+        numbers = float(strategy.rank), tf.constant(float(strategy.rank))
+        for number in [
+            *(lambda x=x: x for x in numbers),
+            lambda: loose.assign_add(1),
+            lambda: generator.normal([]),
+        ]:
+            with strategy.scope():
+                model = network(
+                    Writing(lambda kept, _, number=number: kept.assign_add(tf.ones(3) * number()))
+                )
+                model.compile("sgd", "mse")
+            errors.append(workers.error_of(trained, model, *data(4)))
+        return errors
+
+    for errors in workers.run_strategy(work, 2):
+        for (kind, message), what in zip(errors, ["constant"] * 2 + ["variable"] * 2, strict=True):
+            assert kind == "MismatchError" and f"the {what} " in message and "worker 1" in message
+
+
+def test_generated_names_and_a_print_on_the_chief_only_are_no_difference():
+    def script(scope):
+        with scope():
+            is_chief = tf.distribute.get_strategy().extended.should_checkpoint
+        for _ in range(0 if is_chief else 8):
+            keras.metrics.AUC()
+        with scope():
+            model = network(activation="sigmoid")
+            model.compile("sgd", "mse", metrics=[keras.metrics.AUC(3 + i) for i in range(3)])
+            talking = network(Writing(lambda _, x: is_chief and tf.print(tf.reduce_sum(x))))
+            talking.compile("sgd", "mse")
+        x, y = data(9)
+        results = model.evaluate(x, y > 0, batch_size=5, verbose=0, return_dict=True)
+        return sorted(results.values()), trained(talking, x, y, batch_size=5)
+
+    assert_equals_one_process(script, (2, 1), divided=0)

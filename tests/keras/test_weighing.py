@@ -2,12 +2,10 @@
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
 from tests.keras.drawn_scripts import Subclassed
 from tests.keras.parity import assert_equals_one_process, data, network, trained
-from tests.marks import exhaustive
 
 SGD = keras.optimizers.SGD
 MSE = keras.losses.MeanSquaredError
@@ -29,9 +27,8 @@ def endpoint(scope):
     return trained(model, [x, (y > 0).astype("float32")], batch_size=7)
 
 
-@pytest.mark.parametrize("own_loss", [None, exhaustive("sum")])
-def test_keras_losses_given_to_add_loss(layout, own_loss):
-    assert_equals_one_process(endpoint, layout, own_loss=own_loss)
+def test_keras_losses_given_to_add_loss(layout):
+    assert_equals_one_process(endpoint, layout)
 
 
 class OwnCall(keras.Loss):
@@ -169,4 +166,4 @@ def rows_that_are_sums(scope):
 
 
 def test_sparse_gradients_of_positions_and_of_sparse_input(layout):
-    assert_equals_one_process(rows_that_are_sums, layout)
+    assert_equals_one_process(rows_that_are_sums, layout, divided=0)

@@ -304,7 +304,7 @@ def test_the_given_ops_reduce_within_each_worker(make):
         {"timeout": 0},
         {"timeout": "5"},
         {"merge_rows": "yes"},
-        {"own_loss": "average"},
+        {"sync_batch_norm": "yes"},
         {"devices": []},
         {"devices": ["/cpu:0", "cpu:0"]},
         {"cross_device_ops": "ring"},

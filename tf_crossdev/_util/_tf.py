@@ -42,6 +42,7 @@ from tensorflow.python.framework.auto_control_deps_utils import get_read_write_r
 from tensorflow.python.framework.composite_tensor import CompositeTensor
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.framework.op_def_registry import get as op_definition
 from tensorflow.python.framework.ops import (
     _default_graph_stack,
@@ -52,9 +53,9 @@ from tensorflow.python.framework.tensor_util import constant_value_as_shape
 from tensorflow.python.ops import gen_math_ops
 from tensorflow.python.ops import gen_stateless_random_ops as stateless_ops
 from tensorflow.python.ops import gen_stateless_random_ops_v2 as stateless_ops_v2
+from tensorflow.python.ops.cond_v2 import cond_v2 as cond
 from tensorflow.python.ops.cond_v2 import get_func_graphs as branches_of
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
-from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.summary_ops_v2 import _summary_state as summary_state
@@ -64,20 +65,15 @@ from tensorflow.python.trackable.base import CheckpointInitialValue, Trackable
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
 from tensorflow.python.util.nest import flatten_with_tuple_paths
 
+GENERATOR_KEY = tf.random.Generator, "_preprocess_key"
 NoneTensorSpec = type(data_structure.type_spec_from_value(None))
 
 # `unconverted` marks a function of ours that users call from a tf.function. AutoGraph leaves it
 # and all that it calls alone, yet still converts the user's functions that pass through it.
 
 
-def call_trace(trace: Any, *args: Any) -> Any:
-    """Calls a concrete function with arguments known to fit. Checking costs more than a step."""
-    signature = trace.function_type
-    return trace._call_flat(signature.unpack_inputs(signature.bind(*args)), trace.captured_inputs)
-
-
 def call_flat(trace: Any, tensors: list[tf.Tensor]) -> Any:
-    """Like `call_trace`, with the arguments already taken apart."""
+    """Calls a concrete function on flat tensors that are known to fit. Checking them is slow."""
     return trace._call_flat(tensors, trace.captured_inputs)
 
 
@@ -108,11 +104,6 @@ def without_strategy() -> Iterator[None]:
     finally:
         _pop_per_thread_mode()
         graph._variable_creator_stack = creators
-
-
-def is_branch(graph: Any) -> bool:
-    """Whether it is a branch of a `tf.cond` or a `tf.switch_case`."""
-    return isinstance(graph, CondBranchFuncGraph)
 
 
 def is_compiling_or_exporting() -> bool:
@@ -177,8 +168,62 @@ def identity_with_gradient(
         results = list(tf.identity_n([*outputs, *inputs]))[: len(outputs)]
     if not tf.executing_eagerly():
         results[0].op._gradient_function = of_op
-    record_operation("Round", results, inputs, backward)
+    record_operation("Collective", results, inputs, backward)
     return results
+
+
+def tensors_in(structure: Any) -> list[Any]:
+    """Returns the flat tensors of a structure, as a concrete function takes and gives them."""
+    return [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
+
+
+def with_tensors(structure: Any, tensors: list[Any]) -> Any:
+    """The inverse of `tensors_in`."""
+    remaining = iter(tensors)
+    return tf.nest.map_structure(
+        lambda x: x if x is None else next(remaining), structure, expand_composites=True
+    )
+
+
+def _function_named(op: tf.Operation, name: str) -> Any:
+    graph = op.graph
+    while graph is not None and not graph._is_function(name):
+        graph = getattr(graph, "outer_graph", None)
+    return graph and graph._get_function(name)
+
+
+def function_called(op: tf.Operation, name: str) -> tuple[Any, Any]:
+    """Returns the graph and the attributes of a function that an op names."""
+    function = _function_named(op, name)
+    if hasattr(function, "graph"):
+        return function.graph, function.cached_definition.attr
+    with op.graph.as_default():  # It is one of TensorFlow 1's, as in the CTC loss.
+        return function_def_to_graph(function.definition), function.definition.attr
+
+
+def is_function_call(op: tf.Operation) -> bool:
+    """Whether its type is the name of a function, as in TensorFlow 1."""
+    return op_definition(op.type) is None
+
+
+def asks_for_xla(attributes: Any) -> bool:
+    return "_XlaMustCompile" in attributes and bool(attributes["_XlaMustCompile"].b)
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op._is_stateful)
+
+
+def copy_op(op: tf.Operation, inputs: list[tf.Tensor], attributes: Any) -> tf.Operation:
+    """Adds an op of the same type and name to the default graph."""
+    graph, dtypes = tf.compat.v1.get_default_graph(), [x.dtype for x in op.outputs]
+    for name in (x.func.name for x in attributes.values() if x.HasField("func")):
+        if hasattr(function := _function_named(op, name), "add_to_graph"):
+            function.add_to_graph(graph)
+    with graph.device(op.device) if op.device else contextlib.nullcontext():
+        return graph._create_op_internal(
+            op.type, list(inputs), dtypes, name=op.name, attrs=attributes, op_def=op.op_def
+        )
 
 
 def run_eagerly(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -201,32 +246,6 @@ def _attributes_of(op: tf.Operation) -> Iterator[Any]:
         value, kind = op.get_attr(attribute.name), attribute.type
         yield attribute.name
         yield [plain(kind, x) for x in value] if "list" in kind else plain(kind, value)
-
-
-def is_compiled(function: Function) -> bool:
-    return bool(function._jit_compile)
-
-
-def untraced(function: Function) -> Function:
-    return function._clone(function.python_function)
-
-
-def arguments_for(function: Function, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """With defaults filled in, and converted as the function's `input_signature` says."""
-    if function.input_signature is None:
-        return args, kwargs
-    bound = function._function_type.bind_with_defaults(args, kwargs, function._default_values)
-    return bound.args, bound.kwargs
-
-
-def body_of(function: Function) -> Callable[..., Any]:
-    """Its Python function, under AutoGraph if it has that."""
-    body = function.python_function
-    if not function._autograph or tf.executing_eagerly():
-        return body
-    if getattr(getattr(body, "__code__", None), "co_name", "") == "bound_method_wrapper":
-        body = body.__wrapped__  # AutoGraph does not look into TensorFlow's own wrapper.
-    return with_autograph(body, function._experimental_autograph_options)
 
 
 def with_autograph(body: Callable[..., Any], features: Any = None) -> Callable[..., Any]:
@@ -260,6 +279,7 @@ __all__ = [
     "branches_of",
     "checkpoint_management",
     "colocate_with",
+    "cond",
     "constant_value_as_shape",
     "context",
     "could_possibly_record",

@@ -1,4 +1,4 @@
-"""Divides a host's CPUs among its workers."""
+"""Assigns a host's cores to its workers, and pins them there."""
 
 import contextlib
 import os
@@ -27,7 +27,8 @@ def pin(cpus: Sequence[int]) -> None:
 def schedule_as_batch() -> None:
     """Sets SCHED_BATCH, so that a thread keeps its CPU when it wakes another thread.
 
-    `data/tf_data/autotuning.py` says why. New threads inherit it. A policy that the user has set stays.
+    `data/tf_data/autotuning.py` says why. New threads inherit it. A policy that the user has set
+    stays.
     """
     for thread in map(int, os.listdir("/proc/self/task")) if sys.platform == "linux" else ():
         with contextlib.suppress(OSError):  # It has ended, or a sandbox forbids this.

@@ -1,4 +1,4 @@
-"""All-reduces gradients in fewer bytes."""
+"""Gradient compression between hosts: fp16, bf16, and two bits with error feedback."""
 
 import dataclasses
 import math

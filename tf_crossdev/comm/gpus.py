@@ -16,7 +16,7 @@ from tf_crossdev.cluster.control.rendezvous import Rendezvous
 _OFFER = schemas.tuple_of(schemas.list_of(schemas.text), schemas.boolean)
 
 
-class Offer(NamedTuple):
+class UsableGpus(NamedTuple):
     """The GPUs that a worker could use, by names that mean the same in all processes.
 
     The name of a MIG slice is that of its GPU, a slash, and more.
@@ -26,10 +26,10 @@ class Offer(NamedTuple):
     is_chosen: bool = False  # Whether the user has chosen them, so that they are not divided.
 
 
-def take_share(rendezvous: Rendezvous, offer: Offer) -> tuple[list[str], bool]:
+def take_share(rendezvous: Rendezvous, offer: UsableGpus) -> tuple[list[str], bool]:
     """Returns this worker's GPUs, and whether every worker has GPUs to itself."""
     everyones = rendezvous.share("gpus", [list(offer.gpus), offer.is_chosen], _OFFER)
-    shares = [divide([Offer(*everyones[rank]) for rank in host]) for host in rendezvous.hosts]
+    shares = [divide([UsableGpus(*everyones[rank]) for rank in host]) for host in rendezvous.hosts]
     here = shares[rendezvous.hosts.index(rendezvous.own_host)]
     own = here[rendezvous.own_host.index(rendezvous.rank)]
     if own and not offer.is_chosen:
@@ -37,7 +37,7 @@ def take_share(rendezvous: Rendezvous, offer: Offer) -> tuple[list[str], bool]:
     return own, all(map(have_one_owner, shares))
 
 
-def divide(offers: Sequence[Offer]) -> list[list[str]]:
+def divide(offers: Sequence[UsableGpus]) -> list[list[str]]:
     """Returns each worker's GPUs. Those that see the same get equal shares, of at least one."""
     sharers, taken, shares = Counter(frozenset(x.gpus) for x in offers), Counter[object](), []
     for gpus, is_chosen in offers:

@@ -1,4 +1,4 @@
-"""How messages describe a collective. _native/core/collective.cc words them alike.
+"""Formats collectives' labels and mismatch errors, as `_native/core/collective.cc` does.
 
 A label says what a collective is for, in the user's terms: "the optimizer's update". Details that
 only serve the comparison between workers may follow, each after a tab. They are shown only when

@@ -11,14 +11,14 @@ from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster, blame, cores
 from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.control.watchdog import Watchdog
 from tf_crossdev.cluster.spec import ENGINES
-from tf_crossdev.comm import cpus, engine_choice, gpus
+from tf_crossdev.comm import engine_choice, gpus, thread_counts
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engine_choice import EngineRequest
 from tf_crossdev.comm.engines.collective import SessionCommunicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.errors import CrossDevError
 
-_NO_GPUS = gpus.Offer()
+_NO_GPUS = gpus.UsableGpus()
 _lock = threading.Lock()
 _shared: dict[Cluster, "ProcessGroup"] = {}
 
@@ -30,7 +30,7 @@ class ProcessGroup:
     """
 
     def __init__(
-        self, cluster: Cluster, request: EngineRequest, offer: gpus.Offer, timeout: float
+        self, cluster: Cluster, request: EngineRequest, offer: gpus.UsableGpus, timeout: float
     ) -> None:
         self.cluster, self.request, self.timeout = cluster, request, timeout
         self.rank, self.size = cluster.rank, cluster.size
@@ -48,12 +48,12 @@ class ProcessGroup:
         elif cluster.size > 1:
             self.comm = SessionCommunicator(cluster, timeout)
 
-    def _connect(self, offer: gpus.Offer) -> None:
+    def _connect(self, offer: gpus.UsableGpus) -> None:
         local = engine_choice.can_meet_locally(self.cluster, self.request)
         self._channel = channel = Rendezvous(self.cluster, self.timeout, local=local)
         self.generation, self.own_host = channel.generation, channel.own_host
         with channel.closed_on_error():
-            self.cpus = cpus.divide(channel)
+            self.cpus = thread_counts.divide(channel)
             self.gpus, self.has_own_gpus = gpus.take_share(channel, offer)
             self.comm, network = engine_choice.connect(channel, self.request, self.has_own_gpus)
         if self.comm.engine == "shm":  # The shared memory itself tells who is late or dead.
@@ -94,7 +94,7 @@ class GroupHandle:
         timeout: float = 600.0,
         *,
         hierarchical: bool = True,
-        offer: gpus.Offer = _NO_GPUS,
+        offer: gpus.UsableGpus = _NO_GPUS,
     ) -> None:
         if engine == "auto":
             engine = os.environ.get(ENGINE_VARIABLE, "").strip().lower() or "auto"
@@ -146,7 +146,7 @@ def _needs_rendezvous(cluster: Cluster, request: EngineRequest) -> bool:
 
 
 def _shared_group(
-    cluster: Cluster, request: EngineRequest, offer: gpus.Offer, timeout: float
+    cluster: Cluster, request: EngineRequest, offer: gpus.UsableGpus, timeout: float
 ) -> ProcessGroup:
     """Returns this process's group for the cluster, or a new one if that has failed."""
     if cluster in _shared and _shared[cluster].comm.failure():

@@ -1,1 +1,4 @@
-"""Turns a traced step into one worker's program: its collectives and its fused update."""
+"""Turns a step that was traced as one process into one worker's program.
+
+`program.py` is the entry. It knows graphs and the Communicator, and no Keras.
+"""

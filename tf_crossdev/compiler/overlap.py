@@ -7,10 +7,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_crossdev.comm.communicator import Communicator, CrossHostAllReduce, Tensors
-from tf_crossdev.compiler.graphs import staging
+from tf_crossdev.compiler import execution_order
 
 
-class Schedule(NamedTuple):
+class BucketPlan(NamedTuple):
     buckets: Sequence[Sequence[int]]  # In the order of the backward pass, by numbers for messages.
     later: Tensors  # The gradients that the backward pass computes after all of them.
 
@@ -23,7 +23,7 @@ class Schedule(NamedTuple):
 def all_reduce(
     comm: Communicator,
     tensors: Tensors,
-    schedule: Schedule,
+    schedule: BucketPlan,
     divisor: int,
     label: str,
     crossing_of: Callable[[slice], CrossHostAllReduce | None],
@@ -44,5 +44,7 @@ def all_reduce(
     later = [x for x in schedule.later if x.graph is graph]
     # On a GPU the backward pass would stand still during each copy to the host.
     if not any("GPU" in x.device for x in tensors):
-        staging.in_turn(graph, [*(one.started for one in pending), later], exact_from=len(backward))
+        execution_order.in_turn(
+            graph, [*(one.started for one in pending), later], exact_from=len(backward)
+        )
     return [total for one in pending for total in one.result([x.op for x in later])]

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import sparse
 from tf_crossdev._util.tensors.arithmetic import (
-    Value,
+    DenseOrSparse,
     as_value,
     divide_and_narrow,
     require_numbers,
@@ -17,8 +17,8 @@ from tf_crossdev._util.tensors.arithmetic import (
 from tf_crossdev._util.tensors.rows import concat_rows, is_tensor, swap_with_first_axis
 from tf_crossdev.cross_device.devices import Place, deliver, on, place_of, places_of
 
-Parts = list[Value]  # What the replicas hold of one value.
-Copies = list[Value]  # One result, on one or more devices.
+Parts = list[DenseOrSparse]  # What the replicas hold of one value.
+Copies = list[DenseOrSparse]  # One result, on one or more devices.
 Targets = Sequence[Sequence[Place]]  # For each value, where its result is wanted.
 
 
@@ -158,12 +158,12 @@ def require_gatherable(part: Any) -> None:
         raise NotImplementedError("IndexedSlices cannot be gathered; reduce them instead.")
 
 
-def _on_own_device(function: Any, value: Value, *arguments: Any) -> Value:
+def _on_own_device(function: Any, value: DenseOrSparse, *arguments: Any) -> DenseOrSparse:
     with on(place_of(value)):
         return function(value, *arguments)
 
 
-def _as_dense(part: Value, like: tf.Tensor) -> Value:
+def _as_dense(part: DenseOrSparse, like: tf.Tensor) -> DenseOrSparse:
     if isinstance(part, tf.Tensor):
         return part
     return _on_own_device(sparse.to_dense, part, tf.shape(like, tf.int64))

@@ -31,7 +31,7 @@ class GroupOps(BaseOps):
         compressor: Compressor | None = None,
     ) -> None:
         super().__init__(merge_rows)
-        self.group, self._local_ops, self._compressor = group, local_ops, compressor
+        self.group, self._local_ops, self.compressor = group, local_ops, compressor
         self.compresses = compressor is not None
         self.residuals = None if compressor is None else compressor.residuals
 
@@ -43,6 +43,17 @@ class GroupOps(BaseOps):
     @property
     def _num_between_graph_workers(self) -> int:
         return self.group.current.size
+
+    def add_on(self, device: str, values: Sequence[Parts]) -> list[tf.Tensor]:
+        """Sums each value's parts, which lie on this worker's devices."""
+        sums = super()._reduce_parts(False, list(values), [[device]] * len(values), merge_rows=True)
+        return [total for (total,) in sums]
+
+    def add_rows(self, device: str, slices: Sequence[Any], label: str) -> list[Any]:
+        """Sums one `IndexedSlices` of each worker, and merges their duplicate rows."""
+        own, targets = [[x] for x in slices], [[device]] * len(slices)
+        options: Any = {"merge_rows": True, "label": label, "differentiable": False}
+        return [total for (total,) in self._reduce_parts(False, own, targets, **options)]
 
     def _sum_dense(self, values: list[Parts], targets: Targets) -> list[Copies]:
         if isinstance(self._local_ops, BaseOps):
@@ -62,7 +73,7 @@ class GroupOps(BaseOps):
         differentiable: bool = True,
         gradient_keys: Sequence[Hashable] | None = None,
         loss_scale: Callable[[], Any] | None = None,
-        schedule: overlap.Schedule | None = None,
+        schedule: overlap.BucketPlan | None = None,
     ) -> list[Copies]:
         """Reduces over all replicas of all workers.
 
@@ -87,11 +98,11 @@ class GroupOps(BaseOps):
             label += f"\t{counts if min(counts) < max(counts) else counts[0]} replicas per worker"
 
         def crossing_of(span: slice) -> CrossHostAllReduce | None:
-            if self._compressor is None or gradient_keys is None:
+            if self.compressor is None or gradient_keys is None:
                 return None
             # The rows in a sparse value's block change from step to step, so it stays exact.
             keys = zip(gradient_keys[span], own[span], strict=True)
-            return self._compressor.crossing(
+            return self.compressor.crossing(
                 [k if isinstance(x, tf.Tensor) else None for k, x in keys], loss_scale
             )
 
@@ -203,9 +214,9 @@ def join(
 ) -> tuple[GroupHandle, tuple[str, ...]]:
     """Joins the cluster's workers. Returns the group, and this worker's devices."""
     if devices is None:
-        offer = gpus.Offer(list(gpus.visible()))
+        offer = gpus.UsableGpus(list(gpus.visible()))
     else:
-        offer = gpus.Offer(gpus_under(full_names(devices, "devices")), is_chosen=True)
+        offer = gpus.UsableGpus(gpus_under(full_names(devices, "devices")), is_chosen=True)
     group = GroupHandle(cluster, engine, timeout, hierarchical=hierarchical, offer=offer)
     with group.closed_on_error():
         current = group.current  # Joining may have renamed the devices.

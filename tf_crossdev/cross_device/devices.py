@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors.arithmetic import Value
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse
 from tf_crossdev.comm import gpus
 
 # A device's full name. A function's argument has no device until the function runs, so there
@@ -95,7 +95,7 @@ def on(place: Place) -> AbstractContextManager[Any]:
     return tf.device(place) if isinstance(place, str) else _tf.colocate_with(place)
 
 
-def copy_to(value: Value, place: Place) -> Value:
+def copy_to(value: DenseOrSparse, place: Place) -> DenseOrSparse:
     with on(place):
         if not isinstance(value, tf.IndexedSlices):
             return tf.identity(value)
@@ -103,7 +103,7 @@ def copy_to(value: Value, place: Place) -> Value:
         return tf.IndexedSlices(tf.identity(value.values), tf.identity(value.indices), shape)
 
 
-def deliver(copies: Sequence[Value], places: Sequence[Place]) -> list[Value]:
+def deliver(copies: Sequence[DenseOrSparse], places: Sequence[Place]) -> list[DenseOrSparse]:
     """Returns a copy for each place, from a copy that is already there or else the nearest one."""
     if len(copies) == 1:
         return [copy_to(copies[0], place) for place in places]
@@ -111,7 +111,7 @@ def deliver(copies: Sequence[Value], places: Sequence[Place]) -> list[Value]:
     by_device = {source: copy for source, copy in sources if isinstance(source, str)}
     by_task = {task_of(source): copy for source, copy in by_device.items()}
 
-    def nearest(place: Place) -> Value:
+    def nearest(place: Place) -> DenseOrSparse:
         if not isinstance(place, str):
             return copies[0]
         return by_device.get(place, by_task.get(task_of(place), copies[0]))

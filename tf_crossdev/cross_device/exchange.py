@@ -1,4 +1,4 @@
-"""Sums a list of dense and sparse values across workers, in one collective or three.
+"""All-reduces a list of dense and sparse values across workers.
 
 Dense values take one all-reduce. If there are sparse ones, two gathers come first, of all their
 indices and of their rows. From the indices every worker sees alike how much the tables' rows
@@ -15,7 +15,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value, divide_and_narrow, widen
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse, divide_and_narrow, widen
 from tf_crossdev.comm.communicator import Communicator
 
 AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
@@ -23,12 +23,12 @@ AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 def sum_across(
     comm: Communicator,
-    values: list[Value],
+    values: list[DenseOrSparse],
     all_reduce: AllReduce,
     divisor: int,
     merge_rows: bool,
     label: str,
-) -> list[Value]:
+) -> list[DenseOrSparse]:
     """Returns the sums. `all_reduce` runs on `comm`, and divides floats by `divisor`."""
     if not any(isinstance(value, tf.IndexedSlices) for value in values):
         return all_reduce(values)

@@ -1,4 +1,4 @@
-"""The settings and the clock that all input of one strategy shares."""
+"""A strategy's input settings, its latest batch size, and its time spent waiting for input."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -143,14 +143,23 @@ class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor
 
     @_tf.unconverted
     def get_next(self) -> Any:
-        exists, feed = self._read()
         if tf.executing_eagerly():
-            if not exists:
-                raise tf.errors.OutOfRangeError(None, None, "End of sequence")
-            return self._per_replica(feed)
+            return self._per_replica(self.next_feed())
+        exists, feed = self._read()
         # No other op can raise OutOfRangeError than an iterator that has nothing left.
         with tf.control_dependencies([iter(Dataset.range(tf.cast(exists, tf.int64))).get_next()]):
             return self._per_replica(feed)
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    def next_feed(self) -> Feed:
+        """Returns the next step's input, eagerly, for a loop that runs the replicas itself."""
+        exists, feed = self._read()
+        if not exists:
+            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+        return feed
 
     @_tf.unconverted
     def get_next_as_optional(self) -> tf.experimental.Optional:

@@ -16,9 +16,9 @@ from tf_crossdev.data.divided.pipelines import DividedPipeline
 from tf_crossdev.data.sources import GlobalSource, PerWorkerSource
 from tf_crossdev.data.tf_data import mismatches
 from tf_crossdev.data.tf_data.alignment import AlignedPipeline
+from tf_crossdev.data.tf_data.deferring import DeferredPipeline, Splitter
 from tf_crossdev.data.tf_data.input_files import InputFiles, has_shared_writer
 from tf_crossdev.data.tf_data.rebuilding import rebuild
-from tf_crossdev.data.tf_data.splitting import Split, Splitter
 from tf_crossdev.data.tf_data.stage_functions import HANDLE_DTYPES, mapped
 from tf_crossdev.data.tf_data.stages import Dataset, Stage, is_symbolic
 from tf_crossdev.errors import MismatchError
@@ -75,7 +75,13 @@ def from_python(dataset: Dataset, setting: InputConfig) -> DistributedDataset:
 def from_per_worker(dataset: Any, setting: InputConfig) -> DistributedDataset:
     """Distributes a dataset of per-replica batches, which differs by worker."""
     _require_dataset(dataset)
-    return _unchanged(dataset, PerWorkerSource, setting)
+
+    def source(spec: Any, config: InputConfig) -> PerWorkerSource:
+        return PerWorkerSource(
+            spec, config, None if is_symbolic(dataset) else Stage(dataset).padding()
+        )
+
+    return _unchanged(dataset, source, setting)
 
 
 def report_undivided(setting: InputConfig, why: str) -> None:
@@ -131,7 +137,7 @@ def _split(
     undivided: dict[Stage, Dataset],
     files: InputFiles,
     setting: InputConfig,
-) -> Split | None:
+) -> DeferredPipeline | None:
     """Returns None, on all workers alike, if each must run the whole pipeline."""
     is_forced = setting.divide is True
     if aligned.top.depth > _MAX_DEPTH:
@@ -167,7 +173,7 @@ def _split(
 
 
 def _why_workers_may_differ(
-    aligned: AlignedPipeline, split: Split, files: InputFiles, setting: InputConfig
+    aligned: AlignedPipeline, split: DeferredPipeline, files: InputFiles, setting: InputConfig
 ) -> str:
     """Returns why it may matter which worker runs the deferred stages, or an empty string."""
     is_forced = setting.divide is True

@@ -51,6 +51,7 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
 class Source(abc.ABC):
     label = "the next input batch"
     elements_per_step = 1
+    padding: list[Any] | None = None  # For each leaf, if `padded_batch` has made the batches.
 
     def __init__(self, spec: Any, setting: InputConfig) -> None:
         self.spec, self.setting, self.comm = spec, setting, setting.comm
@@ -111,9 +112,9 @@ class PerWorkerSource(Source):
 
     label = "each worker's next input batch"
 
-    def __init__(self, spec: Any, setting: InputConfig) -> None:
+    def __init__(self, spec: Any, setting: InputConfig, padding: list[Any] | None) -> None:
         super().__init__(spec, setting)
-        self.elements_per_step = len(setting.devices)
+        self.elements_per_step, self.padding = len(setting.devices), padding
 
     def _take(self, elements: Any) -> Candidate:
         taken = [self._next(elements) for _ in self.setting.devices]

@@ -20,8 +20,6 @@ from keras.src.backend.common.masking import set_keras_mask as set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope as in_stateless_scope
 from keras.src.backend.tensorflow import trainer as tf_trainer
 from keras.src.legacy.saving import legacy_h5_format
-from keras.src.losses import loss as loss_module
-from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.models.functional import Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import global_seed_generator as global_seed_generator
@@ -35,10 +33,10 @@ from tf_crossdev._util.threads import outside_of_scopes
 
 Trainer = next(c for c in keras.Model.__mro__ if c.__module__ == tf_trainer.__name__)
 METRIC_LISTS = (compile_utils.CompileMetrics, compile_utils.MetricsList)
-concat_outputs, apply_mask = tf_trainer.concat, loss_module.apply_mask
+concat_outputs = tf_trainer.concat
 
 
-class Symbol(NamedTuple):
+class KerasFunction(NamedTuple):
     """A function or method of Keras that we replace or call, with the parameters we expect."""
 
     owner: Any
@@ -54,69 +52,65 @@ class Symbol(NamedTuple):
         return found == known
 
 
-MODEL_INIT = Symbol(Trainer, "__init__", "self")
-EARLY_BUILD = Symbol(Trainer, "_maybe_symbolic_build", "self iterator data_batch")
-ADDED_LOSS = Symbol(Trainer, "_aggregate_additional_loss", "self loss")
-FORBIDS_XLA = Symbol(trainer, "_uses_multi_replica_tf_distribute", "model", is_optional=True)
-IS_DATASET = Symbol(data_adapters, "is_tf_dataset", "x")
-EPOCH_ITERATOR_INIT = Symbol(
+MODEL_INIT = KerasFunction(Trainer, "__init__", "self")
+EARLY_BUILD = KerasFunction(Trainer, "_maybe_symbolic_build", "self iterator data_batch")
+FORBIDS_XLA = KerasFunction(trainer, "_uses_multi_replica_tf_distribute", "model", is_optional=True)
+AUTO_XLA = KerasFunction(Trainer, "_resolve_auto_jit_compile", "self")
+IS_DATASET = KerasFunction(data_adapters, "is_tf_dataset", "x")
+EPOCH_ITERATOR_INIT = KerasFunction(
     tf_trainer.TFEpochIterator, "__init__", "self distribute_strategy args kwargs"
 )
-REDUCE = Symbol(loss_module, "reduce_weighted_values", "values sample_weight mask reduction dtype")
-SCALE = Symbol(loss_module, "scale_loss_for_distribution", "value")
-UNSCALE = Symbol(loss_module, "unscale_loss_for_distribution", "value")
-MOMENTS = Symbol(keras.layers.BatchNormalization, "_moments", "self inputs mask")
-APPLY = Symbol(BaseOptimizer, "apply", "self grads trainable_variables")
-UPDATE = Symbol(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
-SAVE_MODEL = Symbol(saving_lib, "save_model", "model filepath weights_format? zipped")
-SAVE_WEIGHTS = Symbol(
+MOMENTS = KerasFunction(keras.layers.BatchNormalization, "_moments", "self inputs mask")
+NORMALIZE = KerasFunction(keras.layers.BatchNormalization, "call", "self inputs training mask")
+APPLY = KerasFunction(BaseOptimizer, "apply", "self grads trainable_variables")
+UPDATE = KerasFunction(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
+SAVE_MODEL = KerasFunction(saving_lib, "save_model", "model filepath weights_format? zipped")
+SAVE_WEIGHTS = KerasFunction(
     saving_lib, "save_weights_only", "model filepath max_shard_size objects_to_skip"
 )
-LOAD_WEIGHTS = Symbol(
+LOAD_WEIGHTS = KerasFunction(
     saving_lib, "load_weights_only", "model filepath skip_mismatch objects_to_skip"
 )
-SAVE_LEGACY = Symbol(
+SAVE_LEGACY = KerasFunction(
     legacy_h5_format, "save_model_to_hdf5", "model filepath overwrite include_optimizer"
 )
-SAVE_STREAM = Symbol(saving_lib, "_save_model_to_fileobj", "model fileobj weights_format?")
-LOAD_LEGACY = Symbol(
+SAVE_STREAM = KerasFunction(saving_lib, "_save_model_to_fileobj", "model fileobj weights_format?")
+LOAD_LEGACY = KerasFunction(
     legacy_h5_format, "load_weights_from_hdf5_group", "f? group? model skip_mismatch?"
 )
-LOAD_LEGACY_BY_NAME = Symbol(
+LOAD_LEGACY_BY_NAME = KerasFunction(
     legacy_h5_format, "load_weights_from_hdf5_group_by_name", "f? group? model skip_mismatch"
 )
-ASSIGN = Symbol(keras.Variable, "_direct_assign", "self value")
-SKIPPED_ATTRIBUTES = Symbol(saving_lib, "get_attr_skipset", "obj_type")
-REGISTERED_NAME = Symbol(object_registration, "get_registered_name", "obj")
-PRINT = Symbol(io_utils, "print_msg", "message line_break")
-FITS_IN_MEMORY = Symbol(saving_lib, "is_memory_sufficient", "model")
+ASSIGN = KerasFunction(keras.Variable, "_direct_assign", "self value")
+SKIPPED_ATTRIBUTES = KerasFunction(saving_lib, "get_attr_skipset", "obj_type")
+REGISTERED_NAME = KerasFunction(object_registration, "get_registered_name", "obj")
+PRINT = KerasFunction(io_utils, "print_msg", "message line_break")
+FITS_IN_MEMORY = KerasFunction(saving_lib, "is_memory_sufficient", "model")
 _SYMBOLS = [
-    *(value for value in list(globals().values()) if isinstance(value, Symbol)),
+    *(value for value in list(globals().values()) if isinstance(value, KerasFunction)),
     *(
-        Symbol(Trainer, f"make_{kind}_function", "self force")
+        KerasFunction(Trainer, f"make_{kind}_function", "self force")
         for kind in ("train", "test", "predict")
     ),
-    Symbol(Trainer, "_symbolic_build", "self iterator data_batch"),
-    Symbol(loss_module, "apply_mask", "sample_weight mask dtype reduction"),
-    Symbol(keras.Loss, "__call__", "self y_true y_pred sample_weight"),
-    Symbol(keras.Variable, "_initialize", "self value"),
-    Symbol(keras.Layer, "_flatten_layers", "self include_self recursive"),
-    Symbol(keras.random.SeedGenerator, "next", "self ordered"),
-    Symbol(keras.callbacks.CallbackList, "_configure_async_dispatch", "self callbacks"),
-    Symbol(BaseOptimizer, "_get_current_learning_rate", "self"),
-    Symbol(
+    KerasFunction(Trainer, "_symbolic_build", "self iterator data_batch"),
+    KerasFunction(keras.Variable, "_initialize", "self value"),
+    KerasFunction(keras.Layer, "_flatten_layers", "self include_self recursive"),
+    KerasFunction(keras.random.SeedGenerator, "next", "self ordered"),
+    KerasFunction(keras.callbacks.CallbackList, "_configure_async_dispatch", "self callbacks"),
+    KerasFunction(BaseOptimizer, "_get_current_learning_rate", "self"),
+    KerasFunction(
         keras.Optimizer, "add_variable_from_reference", "self reference_variable name initializer"
     ),
-    Symbol(data_adapters.PyDatasetAdapter, "_standardize_batch", "self batch"),
-    Symbol(EpochIterator, "_enumerate_iterator", "self"),
-    Symbol(keras.callbacks.BackupAndRestore, "_load_model", "self"),
-    Symbol(keras.callbacks.BackupAndRestore, "_save_model", "self"),
-    Symbol(
+    KerasFunction(data_adapters.PyDatasetAdapter, "_standardize_batch", "self batch"),
+    KerasFunction(EpochIterator, "_enumerate_iterator", "self"),
+    KerasFunction(keras.callbacks.BackupAndRestore, "_load_model", "self"),
+    KerasFunction(keras.callbacks.BackupAndRestore, "_save_model", "self"),
+    KerasFunction(
         saving_lib,
         "_save_state",
         "saveable weights_store assets_store inner_path visited_saveables",
     ),
-    Symbol(BaseOptimizer, "apply_gradients", "self grads_and_vars"),
+    KerasFunction(BaseOptimizer, "apply_gradients", "self grads_and_vars"),
 ]
 
 
@@ -127,7 +121,6 @@ def changed_symbols() -> list[str]:
 
 tf_variable = attrgetter("_value")  # A Keras variable's tf.Variable, uncast and in any scope.
 own_variables = attrgetter("_variables")  # Of a metric, without those of its submetrics.
-added_losses = attrgetter("_losses")  # The list to which a layer's add_loss appends.
 reduction_axes = attrgetter("_reduction_axes")
 variables_built_for = attrgetter("_trainable_variables")
 learning_rate_of = attrgetter("_learning_rate")  # The variable, or the schedule itself.
@@ -146,14 +139,6 @@ CALLBACK_STATE = {
 def _probe(question: Callable[[], bool]) -> Callable[[], bool]:
     """Decorates an experiment on Keras, so that it runs once, outside of every graph and scope."""
     return functools.cache(lambda: outside_of_scopes(question))
-
-
-@_probe
-def averages_activity() -> bool:
-    """Returns whether Keras divides an activity regularizer's term by the number of rows."""
-    layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32")
-    layer(tf.ones([2, 1]))
-    return float(layer.losses[0]) == 1
 
 
 @_probe
@@ -208,9 +193,8 @@ def redirect(variable: Any, other: Any) -> None:
     variable._value, variable._shape = other, tuple(other.shape)
 
 
-def learning_rate_fixed(optimizer: Any) -> contextlib.AbstractContextManager[None]:
-    """Calls a schedule once, and returns a context in which the optimizer reuses that rate."""
-    rate = tf.convert_to_tensor(optimizer.learning_rate)
+def learning_rate_fixed(optimizer: Any, rate: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the optimizer uses `rate`, and calls no schedule."""
     return _replaced(optimizer, _get_current_learning_rate=lambda: rate)
 
 
@@ -266,10 +250,6 @@ def copy_state(source: Any, target: Any) -> None:
         raise error
 
 
-def compiled_losses(model: Any) -> list[Any]:
-    return [one.loss for one in getattr(model._compile_loss, "_flat_losses", None) or ()]
-
-
 def output_loss_trackers(model: Any) -> list[Any]:
     return list(getattr(model._compile_loss, "metrics", ()))
 
@@ -279,12 +259,22 @@ def parts_of_metric(metric: Any) -> list[Any]:
     return [*metric._metrics, *keras.tree.flatten(given)]
 
 
-def wrapped_function(owner: Any) -> tuple[Any, dict[str, Any]]:
-    """Returns the function that a loss or a metric merely wraps, or None, and its options."""
-    if isinstance(owner, keras.metrics.MeanMetricWrapper):
-        return owner._fn, owner._fn_kwargs
-    is_wrapper = getattr(type(owner), "call", None) is LossFunctionWrapper.call
-    return (owner.fn, owner._fn_kwargs) if is_wrapper else (None, {})
+def wrapped_function(metric: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the function that a `MeanMetricWrapper` calls, and its options."""
+    return metric._fn, metric._fn_kwargs
+
+
+def is_built_in(thing: Any) -> bool:
+    return bool((getattr(thing, "__module__", None) or "").startswith("keras."))
+
+
+@contextlib.contextmanager
+def strategy_hidden(model: Any) -> Iterator[None]:
+    strategy, vars(model)["_distribute_strategy"] = model._distribute_strategy, None
+    try:
+        yield
+    finally:
+        vars(model)["_distribute_strategy"] = strategy
 
 
 def build_metrics(model: Any, batch: Any) -> None:
@@ -479,13 +469,3 @@ def count_batches_of(epochs: Any, dataset: Any) -> None:
 
 def set_batches(epochs: Any, batches: Any) -> None:
     epochs._distributed_dataset = batches
-
-
-def thread_settings() -> dict[str, Any]:
-    """Returns the settings that Keras keeps by thread, for the threads of several replicas."""
-    state = vars(global_state.GLOBAL_STATE_TRACKER)
-    return {key: state[key] for key in ("dtype_policy", "global_seed_generator") if key in state}
-
-
-def use_thread_settings(settings: dict[str, Any]) -> None:
-    vars(global_state.GLOBAL_STATE_TRACKER).update(settings)

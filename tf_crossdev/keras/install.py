@@ -1,8 +1,8 @@
-"""The entry into Keras: what is replaced inside our scope and our models' loops.
+"""The table of all that is patched in Keras, inside our scope and our models' loops.
 
-Keras tells a strategy neither of new models and optimizers, nor of the losses and layers that a
-step calls. So a few of its methods are wrapped, only for as long as a scope or a loop lasts. Each
-wrapper acts only for a thread under our strategy, or for a model made there.
+Keras tells a strategy nothing of new models and optimizers. So a few of its methods are wrapped,
+only for as long as a scope or a loop lasts. Each wrapper acts only for a thread under our strategy,
+or for a model made there.
 """
 
 import contextlib
@@ -11,9 +11,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
-from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original, Patch, Patches, defining_class
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.strategy.extended import Extended, current_strategy
@@ -57,15 +54,7 @@ def _keras_patches() -> list[Patch]:
     if message := why_unsupported():
         return [_refusal(kind, "__init__", message) for kind in (keras.Model, keras.Optimizer)]
     from tf_crossdev.keras import compat
-    from tf_crossdev.keras.adapters import (
-        draws,
-        gradients,
-        layers,
-        losses,
-        metrics,
-        optimizers,
-        updates,
-    )
+    from tf_crossdev.keras.adapters import batch_norm, metrics, optimizers, random_ops, updates
     from tf_crossdev.keras.loop import callbacks, inputs, models
 
     def new_model(original: Original, model: Any) -> None:
@@ -76,32 +65,27 @@ def _keras_patches() -> list[Patch]:
         compat.MODEL_INIT: new_model,
         compat.EARLY_BUILD: models.build_early,
         compat.FORBIDS_XLA: models.forbids_xla,
+        compat.AUTO_XLA: models.auto_xla,
         compat.IS_DATASET: inputs.is_dataset,
         compat.EPOCH_ITERATOR_INIT: inputs.init_epochs,
         (keras.callbacks.CallbackList, "set_model"): callbacks.set_model,
         **{(keras.callbacks.CallbackList, f"on_{k}_begin"): callbacks.begin for k in models.KINDS},
-        (keras.Layer, "__call__"): layers.call,
-        compat.MOMENTS: layers.moments,
-        (keras.random.SeedGenerator, "next"): draws.next_seed,
-        **dict.fromkeys(draws.OPS, draws.draw),
-        draws.KEY_OP: draws.as_compiled,
-        (_tf.Function, "__call__"): layers.call_function,
-        (keras.Loss, "__call__"): losses.call,
-        compat.REDUCE: losses.reduce_rows,
-        compat.SCALE: losses.scale_for_distribution,
-        compat.UNSCALE: losses.scale_for_distribution,
-        compat.ADDED_LOSS: losses.added_loss,
+        compat.NORMALIZE: batch_norm.call,
+        # The next four are for loops on `strategy.run`.
+        compat.MOMENTS: batch_norm.moments,
+        (keras.random.SeedGenerator, "next"): random_ops.next_seed,
+        **dict.fromkeys(random_ops.OPS, random_ops.draw),
         (keras.Metric, "__init__"): metrics.init,
-        (tf.GradientTape, "gradient"): gradients.of_tape,
-        (tf.GradientTape, "jacobian"): gradients.as_they_are,
-        (tf.GradientTape, "batch_jacobian"): gradients.as_they_are,
-        (_tf.gen_math_ops, "mat_mul"): gradients.mat_mul,
         (compat.APPLY.owner, "__init__"): optimizers.init,
         compat.APPLY: optimizers.refuse_foreign,
         compat.UPDATE: updates.apply,
     }
     return [
-        *(Patch(x[0], x[1], new) for x, new in replacements.items() if hasattr(x[0], x[1])),
+        *(
+            Patch(defining_class(owner, name), name, new)
+            for (owner, name, *_), new in replacements.items()
+            if hasattr(owner, name)
+        ),
         *(_refusal(compat.Trainer, f"make_{kind}_function", _FOREIGN) for kind in models.KINDS),
     ]
 
@@ -148,25 +132,26 @@ def _table_patches() -> list[Patch]:
     import keras
 
     from tf_crossdev.keras import compat
-    from tf_crossdev.keras.sharded import saving, training
+    from tf_crossdev.keras.sharded import guards, lookups, training
 
     replacements: dict[Any, Original] = {
+        (keras.Layer, "__call__"): lookups.call_layer,
         compat.APPLY: training.apply,
         (keras.optimizers.LossScaleOptimizer, "apply"): training.apply,
-        compat.FITS_IN_MEMORY: saving.fits_in_memory,
-        (keras.Layer, "get_weights"): saving.refuse_if_sharded(
+        compat.FITS_IN_MEMORY: guards.fits_in_memory,
+        (keras.Layer, "get_weights"): guards.refuse_if_sharded(
             "get_weights", "Use get_rows, save_weights, or tf_crossdev.unshard."
         ),
-        (keras.Layer, "set_weights"): saving.refuse_if_sharded(
+        (keras.Layer, "set_weights"): guards.refuse_if_sharded(
             "set_weights", "Use load_weights, or set_rows."
         ),
-        (keras.Model, "get_state_tree"): saving.refuse_if_sharded(
+        (keras.Model, "get_state_tree"): guards.refuse_if_sharded(
             "get_state_tree", "Use save_weights."
         ),
-        (keras.Model, "set_state_tree"): saving.refuse_if_sharded(
+        (keras.Model, "set_state_tree"): guards.refuse_if_sharded(
             "set_state_tree", "Use load_weights."
         ),
-        (keras.callbacks.EarlyStopping, "on_train_begin"): saving.check_early_stopping,
+        (keras.callbacks.EarlyStopping, "on_train_begin"): guards.check_early_stopping,
     }
     return [Patch(seam[0], seam[1], replacement) for seam, replacement in replacements.items()]
 

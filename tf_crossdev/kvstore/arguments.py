@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value, require_numbers
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse, require_numbers
 from tf_crossdev.cross_device.base import parts_of
 from tf_crossdev.cross_device.devices import on, place_of
 from tf_crossdev.kvstore.values import StoredValue
@@ -49,7 +49,7 @@ def by_priority(key: Any, priority: Any) -> list[int]:
     return sorted(range(len(priorities)), key=lambda i: -priorities[i])
 
 
-def device_values(key: Key, value: Any, dtype: tf.DType | None = None) -> list[Value]:
+def device_values(key: Key, value: Any, dtype: tf.DType | None = None) -> list[DenseOrSparse]:
     """Returns what was given for a key as a tensor or `IndexedSlices` for each device."""
     parts = []
     for one in as_list(value):
@@ -65,7 +65,9 @@ def device_values(key: Key, value: Any, dtype: tf.DType | None = None) -> list[V
     return parts
 
 
-def checked(key: Key, value: Value, shape: tf.TensorShape, dtype: tf.DType) -> Value:
+def checked(
+    key: Key, value: DenseOrSparse, shape: tf.TensorShape, dtype: tf.DType
+) -> DenseOrSparse:
     """Returns `value` if it fits the key. In a graph, the result depends on the checks."""
     if value.dtype != dtype:
         raise TypeError(f"Key {key!r} holds {dtype.name}, but the value is {value.dtype.name}.")
@@ -84,7 +86,7 @@ def checked(key: Key, value: Value, shape: tf.TensorShape, dtype: tf.DType) -> V
         return tf.IndexedSlices(rows, indices, tf.constant(shape.as_list(), tf.int64))
 
 
-def first_value(key: Key, value: Any, sharded: bool) -> Value:
+def first_value(key: Key, value: Any, sharded: bool) -> DenseOrSparse:
     """Returns the first device's value for `init`, with the rows of a repeated index summed."""
     first = device_values(key, value)[0]
     require_numbers(first.dtype)

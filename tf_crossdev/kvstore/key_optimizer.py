@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev._util.tensors.arithmetic import Value
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse
 from tf_crossdev.kvstore.values import ShardedValue, SparseValue, StoredValue, plain_variable
 
 
@@ -46,7 +46,7 @@ class KeyOptimizer:
             return list(self.variables)
         return [*self.variables, *self._by_row.columns.values()]
 
-    def apply(self, merged: Value) -> None:
+    def apply(self, merged: DenseOrSparse) -> None:
         if isinstance(self.stored, SparseValue):
             gradient = self.stored.to_slices(merged)
             self._by_row.update(self.stored.shard, gradient, self._copy.learning_rate)

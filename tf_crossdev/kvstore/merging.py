@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.comm.process_group import GroupHandle
@@ -24,13 +24,15 @@ class Merger:
         self._over_devices = ReductionToOneDevice()
         self._over_workers = GroupOps(membership, self._over_devices, merge_rows=True)
 
-    def sums(self, pushed: dict[Key, Parts], stored: dict[Key, StoredValue]) -> dict[Key, Value]:
+    def sums(
+        self, pushed: dict[Key, Parts], stored: dict[Key, StoredValue]
+    ) -> dict[Key, DenseOrSparse]:
         """Returns each key's sum. Of a sharded key, that has the rows that this worker owns."""
         label, targets = f"the push of {list(pushed)!r}", {k: [stored[k].device] for k in pushed}
         # In two stages, so that the workers need not have equally many devices.
         copies = self._over_devices._reduce_parts(False, [*pushed.values()], [*targets.values()])
         own = {key: parts[:1] for key, parts in zip(pushed, copies, strict=True)}
-        sums: dict[Key, Value] = {}
+        sums: dict[Key, DenseOrSparse] = {}
         if sharded := [key for key in pushed if isinstance(stored[key], ShardedValue)]:
             rows = [stored[key].to_slices(own[key][0]) for key in sharded]
             for key, x in zip(sharded, exchange.to_owners(self._comm, rows, label), strict=True):
@@ -62,7 +64,9 @@ class Merger:
             sums = iter(all_reduce(self._comm, list(parts.values()), divisor=1, label=label))
         return {key: [next(sums) for _ in sent[key]] for key in keys}
 
-    def from_worker_0(self, keys: Sequence[Key], values: list[Value]) -> list[Value]:
+    def from_worker_0(
+        self, keys: Sequence[Key], values: list[DenseOrSparse]
+    ) -> list[DenseOrSparse]:
         """Returns worker 0's values. Sparse ones may differ in their rows, but not in shape."""
         if self._comm.size == 1:
             return values

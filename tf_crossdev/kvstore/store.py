@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors.arithmetic import Value
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse
 from tf_crossdev.cluster import Cluster, find_cluster
 from tf_crossdev.comm.compression import Compressor, TwoBit
 from tf_crossdev.comm.process_group import GroupHandle
@@ -93,7 +93,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         self._elements_on = dict.fromkeys(map(full_name, devices if on_devices else ["/cpu:0"]), 0)
         self._stored: dict[Key, StoredValue] = {}
-        self._updater: Callable[[Key, Value, tf.Variable], Any] | None = None
+        self._updater: Callable[[Key, DenseOrSparse, tf.Variable], Any] | None = None
         self._optimizer: Any = None
         self._optimizers: dict[Key, KeyOptimizer] = {}
         self._track_trackable(plain_variable(tf.constant(_CHECKPOINT_FORMAT)), "format")
@@ -132,7 +132,9 @@ class KVStore(tf.__internal__.tracking.Trackable):
         """Sums each key's values, and hands the sum to the updater."""
         keys, stored = self._look_up(key)
         given = arguments.by_key(key, value, "value")
-        pushed: dict[Key, list[Value]] = {}  # A key that comes twice has all its values summed.
+        pushed: dict[
+            Key, list[DenseOrSparse]
+        ] = {}  # A key that comes twice has all its values summed.
         for i in arguments.by_priority(key, priority):
             one, entry = keys[i], stored[i]
             parts = arguments.device_values(one, given[i], entry.dtype)
@@ -153,7 +155,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         """
         keys, stored = self._look_up(key)
         variables = arguments.outputs(key, out, keys, stored)
-        values: dict[int, Value] = {}
+        values: dict[int, DenseOrSparse] = {}
         for i in arguments.by_priority(key, priority):
             with tf.device(stored[i].device):
                 values[i] = stored[i].read()
@@ -201,7 +203,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
                 results[i] = pulled if several else pulled[0]
         return _one_or_list(key, results)
 
-    def set_updater(self, fn: Callable[[Key, Value, tf.Variable], Any] | None) -> None:
+    def set_updater(self, fn: Callable[[Key, DenseOrSparse, tf.Variable], Any] | None) -> None:
         """Has each push call `fn(key, merged, stored_variable)`. None restores the default.
 
         The default replaces the stored value with the sum.
@@ -317,7 +319,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
             raise ValueError("The store has no optimizer; call set_optimizer first.")
         return str(self._optimizer.__class__.__name__)
 
-    def _apply(self, key: Key, merged: Value) -> None:
+    def _apply(self, key: Key, merged: DenseOrSparse) -> None:
         if self._optimizer is not None:
             self._optimizers[key].apply(merged)
         elif self._updater is not None:

@@ -10,14 +10,16 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.tables import archive, checkpoints, exchange
 from tf_crossdev.tables.portable_shard import PortableShard
 from tf_crossdev.tables.shard import VALUES
 from tf_crossdev.tables.table import Table
 
-Updater = Callable[[Value, tf.Variable], Any]  # Gets the merged value and the variable to change.
+Updater = Callable[
+    [DenseOrSparse, tf.Variable], Any
+]  # Gets the merged value and the variable to change.
 
 
 def plain_variable(value: tf.Tensor, shape: Any = None) -> tf.Variable:
@@ -26,18 +28,18 @@ def plain_variable(value: tf.Tensor, shape: Any = None) -> tf.Variable:
 
 
 class _KeyValue:
-    def __init__(self, first: Value, device: str = "/device:CPU:0") -> None:
+    def __init__(self, first: DenseOrSparse, device: str = "/device:CPU:0") -> None:
         self.shape, self.dtype, self.device = sparse.dense_shape_of(first), first.dtype, device
 
     def slices(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.IndexedSlices:
         return tf.IndexedSlices(rows, ids, tf.constant(self.shape.as_list(), tf.int64))
 
-    def to_slices(self, value: Value) -> tf.IndexedSlices:
+    def to_slices(self, value: DenseOrSparse) -> tf.IndexedSlices:
         if isinstance(value, tf.IndexedSlices):
             return value
         return self.slices(tf.range(self.shape[0], dtype=tf.int64), value)
 
-    def to_dense(self, value: Value) -> tf.Tensor:
+    def to_dense(self, value: DenseOrSparse) -> tf.Tensor:
         if isinstance(value, tf.IndexedSlices):
             return sparse.to_dense(value, tf.constant(self.shape.as_list(), tf.int64))
         return value
@@ -57,24 +59,24 @@ class DenseValue(_KeyValue):
     def read_rows(self, ids: tf.Tensor) -> tf.Tensor:
         return self.variable.sparse_read(ids)
 
-    def replace(self, merged: Value) -> None:
+    def replace(self, merged: DenseOrSparse) -> None:
         self.variable.assign(tf.raw_ops.DeepCopy(x=self.to_dense(merged)))
 
-    def update(self, merged: Value, updater: Updater) -> None:
+    def update(self, merged: DenseOrSparse, updater: Updater) -> None:
         updater(merged, self.variable)
 
 
 class SparseValue(_KeyValue):
     """Holds only the rows that it has been given, with their optimizer state in further columns."""
 
-    def __init__(self, first: Value) -> None:
+    def __init__(self, first: DenseOrSparse) -> None:
         super().__init__(first)
         with tf.device(self.device):
             blank = tf.zeros([1, *self.shape[1:]], self.dtype)
             self._touched_rows = plain_variable(blank, [None, *self.shape[1:]])
         self.shard, self.trackable = self._create_shard(first, blank)
 
-    def _create_shard(self, first: Value, blank: tf.Tensor) -> tuple[Any, Any]:
+    def _create_shard(self, first: DenseOrSparse, blank: tf.Tensor) -> tuple[Any, Any]:
         """Returns a shard that holds `first`, and the object that saves it in a checkpoint."""
         shard = PortableShard(blank)
         shard.write(VALUES, first.indices, first.values)
@@ -83,7 +85,7 @@ class SparseValue(_KeyValue):
     def _export(self, column: str) -> Any:
         return self.shard.export(column)
 
-    def read(self, column: str = VALUES) -> Value:
+    def read(self, column: str = VALUES) -> DenseOrSparse:
         ids, rows = self._export(column)
         order = tf.argsort(ids)
         return self.slices(tf.gather(ids, order), tf.gather(rows, order))
@@ -91,11 +93,11 @@ class SparseValue(_KeyValue):
     def read_rows(self, ids: tf.Tensor) -> tf.Tensor:
         return self.shard.read(VALUES, ids)
 
-    def replace(self, merged: Value, column: str = VALUES) -> None:
+    def replace(self, merged: DenseOrSparse, column: str = VALUES) -> None:
         rows = self.to_slices(merged)
         self.shard.write(column, rows.indices, rows.values, replaces=True)
 
-    def update(self, merged: Value, updater: Updater) -> None:
+    def update(self, merged: DenseOrSparse, updater: Updater) -> None:
         """Calls `updater` with a variable of just the touched rows, into which `merged` indexes."""
         ids = self.to_slices(merged).indices
         self._touched_rows.assign(self.shard.read(VALUES, ids))
@@ -109,12 +111,12 @@ class SparseValue(_KeyValue):
 class ShardedValue(SparseValue):
     """Holds the rows that this worker owns. All workers must read it together."""
 
-    def __init__(self, key: object, first: Value, comm: Communicator) -> None:
+    def __init__(self, key: object, first: DenseOrSparse, comm: Communicator) -> None:
         self._name, self.comm = f"the key {key!r}", comm
         self._is_dense = isinstance(first, tf.Tensor)
         super().__init__(first)
 
-    def _create_shard(self, first: Value, blank: tf.Tensor) -> tuple[Any, Any]:
+    def _create_shard(self, first: DenseOrSparse, blank: tf.Tensor) -> tuple[Any, Any]:
         """Sends worker 0's `first` to the owners of its rows, a piece at a time."""
         checkpoints.register()
         comm, rows = self.comm, self.to_slices(first)
@@ -138,7 +140,7 @@ class ShardedValue(SparseValue):
         pieces += archive.pieces(self.trackable, [column])[1]
         return [tf.concat([piece[name] for piece in pieces], 0) for name in ("ids", "0")]
 
-    def read(self, column: str = VALUES) -> Value:
+    def read(self, column: str = VALUES) -> DenseOrSparse:
         if not self._is_dense or column != VALUES:
             return super().read(column)
         return tf.ensure_shape(self.read_rows(tf.range(self.shape[0], dtype=tf.int64)), self.shape)
@@ -146,7 +148,7 @@ class ShardedValue(SparseValue):
     def read_rows(self, ids: tf.Tensor) -> tf.Tensor:
         return exchange.look_up([exchange.LookupRequest(self.trackable, ids)])[0]
 
-    def replace(self, merged: Value, column: str = VALUES) -> None:
+    def replace(self, merged: DenseOrSparse, column: str = VALUES) -> None:
         own = exchange.owned(self.comm, merged.indices)
         ids, rows = tf.gather(merged.indices, own), tf.gather(merged.values, own)
         super().replace(self.slices(ids, rows), column)

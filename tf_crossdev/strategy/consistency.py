@@ -10,7 +10,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.compiler.graphs.constants import Constant
+from tf_crossdev.compiler.fingerprint import different_models
 from tf_crossdev.compiler.update.slots import SharedSlot
 from tf_crossdev.errors import MismatchError
 
@@ -100,20 +100,13 @@ def broadcast_from_chief(comm: Communicator, variables: Sequence[Any], label: st
             copy.assign(value, read_value=False)
 
 
-def require_same_constants(comm: Communicator, own: Sequence[Constant]) -> str | None:
-    """Raises if constants differ. For a scalar, which may be the rank, it returns a warning."""
-    gathered = any_tensor.share(comm, own, "the comparison of the model's constants")
-    by_worker = [[Constant(*c) for c in theirs] for theirs in gathered]
-    common = set.intersection(*({c.digest for c in theirs} for theirs in by_worker))
-    odd = [(r, c) for r, theirs in enumerate(by_worker) for c in theirs if c.digest not in common]
-    if not odd:
-        return None
-    rank, constant = min(odd, key=lambda pair: (pair[1].is_scalar, not pair[0]))
-    message = (
-        f"the workers have built different models: {constant.name} of worker {rank} is not the "
-        "same on all. Make it alike everywhere: sort what comes from a set, seed what is random, "
-        "and call adapt, or load a vocabulary, on every worker."
-    )
-    if constant.is_scalar:
-        return message
-    raise MismatchError(message)
+def require_same_tables(comm: Communicator, owners: Iterable[Any]) -> None:
+    """Compares the fixed lookup tables among objects' attributes, for a step that has no graph."""
+    tables = [(x.name, y) for x in owners for y in vars(x).values()]
+    tables = [(name, x) for name, x in tables if isinstance(x, tf.lookup.StaticHashTable)]
+    own = [checksums.of_table(*table.export()) for _, table in tables]
+    chiefs, *others = any_tensor.share(comm, own, "the model's lookup tables")
+    for rank, theirs in enumerate(others, 1):
+        for (name, _), expected, found in zip(tables, chiefs, theirs, strict=False):
+            if found != expected:
+                raise different_models(f"the lookup table of {name!r}", rank)

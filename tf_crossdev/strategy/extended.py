@@ -4,11 +4,11 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_crossdev._util import _tf, log
+from tf_crossdev._util import _tf, log, tracing
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.compression import Residuals
 from tf_crossdev.comm.process_group import ProcessGroup
@@ -17,9 +17,16 @@ from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.data import distributing
 from tf_crossdev.data.config import InputClock, InputConfig, LatestBatchSize
 from tf_crossdev.data.datasets import DistributedDataset
-from tf_crossdev.strategy import alone, variables
+from tf_crossdev.strategy import variables
 from tf_crossdev.strategy.replica import Replica, current_replica
 from tf_crossdev.strategy.saving.failed_steps import FailedSteps
+
+
+class Settings(NamedTuple):
+    """The strategy's arguments that concern Keras."""
+
+    merge_rows: bool | str
+    sync_batch_norm: bool
 
 
 class Extended(_tf.MirroredExtended):
@@ -32,7 +39,7 @@ class Extended(_tf.MirroredExtended):
         ops: GroupOps,
         lone_ops: GroupOps,
         scope_hook: Callable[[], AbstractContextManager[None]],
-        settings: Any,
+        settings: Settings,
         divide_input: bool | str,
     ) -> None:
         """`lone_ops` take the place of `ops` inside `alone()`.
@@ -42,11 +49,10 @@ class Extended(_tf.MirroredExtended):
         _tf.StrategyExtendedV1.__init__(self, strategy)
         self._devices = devices
         self.scope_hook, self.settings = scope_hook, settings
-        self.input_clock, self.input_latest, self._divide_input = (
-            InputClock(),
-            LatestBatchSize(),
-            divide_input,
-        )
+        self.input_clock, self.input_latest = InputClock(), LatestBatchSize()
+        self._divide_input = divide_input
+        # How the latest step of each model was divided.
+        self.explanations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._is_users_input = True
         self._warned: set[str] = set()
         self._group_ops, self._lone_ops = ops, lone_ops
@@ -70,11 +76,11 @@ class Extended(_tf.MirroredExtended):
 
     def alone(self) -> Any:
         """Returns a context, or a decorator, in which this thread works without the others."""
-        return alone.alone(self)
+        return tracing.entered(id(self))
 
     @property
     def is_alone(self) -> bool:
-        return alone.is_alone(self)
+        return tracing.is_in(id(self))
 
     @property
     def residuals(self) -> Residuals | None:

@@ -1,79 +1,45 @@
-"""Sums the replicas' gradients into just the tensors and rows that one process would have."""
+"""Sums the replicas' gradients in a loop of the user's own."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors import sparse
-from tf_crossdev._util.tensors.arithmetic import Value, as_value
+from tf_crossdev._util.tensors.arithmetic import as_value
 from tf_crossdev.compiler import buckets
-from tf_crossdev.compiler.graphs.lookups import Lookup
-from tf_crossdev.compiler.overlap import Schedule
+from tf_crossdev.compiler.overlap import BucketPlan
 from tf_crossdev.strategy.replica import Replica
 
 
 def summed(
-    add_up: Callable[..., list[Value]],
+    replica: Replica,
     gradients: Sequence[Any],
-    sources: Sequence[Any],
-    places: Sequence[int],
-    lookups: Mapping[str, Lookup],
+    variables: dict[int, Any],
     merge_rows: bool,
-    *,
-    overlaps: bool = False,
+    loss_scale: Callable[[], Any],
 ) -> list[Any]:
-    """`gradients`, with those at `places` summed. `add_up` is like a replica's `sum`.
+    """Returns `gradients`, with those summed that have one of `variables` at their position.
 
-    With `overlaps`, dense ones leave in buckets while the backward pass goes on.
+    Between hosts, dense ones leave in buckets while the backward pass goes on.
     """
-    results = list(gradients)
-    missing = [i for i in places if gradients[i] is None]
-    label = f"gradients (None at {missing})" if missing else "gradients"
-    own = {i: as_value(gradients[i]) for i in places if gradients[i] is not None}
-    keys = {i: _tf.key_of(sources[i]) for i in own if isinstance(sources[i], tf.Variable)}
-    tables = [i for i in keys if _is_sparse(own[i]) and not merge_rows]
-    shared = [i for i in tables if lookups.get(keys[i]) is Lookup.SHARED]
-    distinct = [i for i in tables if lookups.get(keys[i]) is Lookup.DISTINCT]
-    early = buckets.lead(own, {i: sources[i] for i in keys}) if overlaps else []
-    late = sorted(set(own).difference(distinct, *early))
-    later = [own[i].values if _is_sparse(own[i]) else own[i] for i in (*distinct, *late)]
-    rounds: list[tuple[list[int], bool, dict[str, Any]]] = [
-        (list(itertools.chain(*early)), merge_rows, {"schedule": Schedule(early, later)}),
-        (distinct, True, {}),
-        (late, merge_rows, {}),
-    ]
-    for chosen, merge, options in rounds:
-        if chosen:
-            values = [own[i].values if i in shared else own[i] for i in chosen]
-            compressed = [None if i in shared else keys.get(i) for i in chosen]
-            sums = add_up(values, label, merge_rows=merge, gradient_keys=compressed, **options)
-            for i, total in zip(chosen, sums, strict=True):
-                results[i] = total
-    for i in shared:
-        results[i] = tf.IndexedSlices(results[i], own[i].indices, own[i].dense_shape)
+    results, missing = list(gradients), [i for i in variables if gradients[i] is None]
+    label = "the optimizer's update" + f"\tno gradients at {missing}" * bool(missing)
+    own = {i: as_value(gradients[i]) for i in variables if gradients[i] is not None}
+    early = (
+        buckets.of_variables(own, {i: variables[i] for i in own}) if replica.crosses_hosts else []
+    )
+    late = sorted(set(own).difference(*early))
+    schedule = BucketPlan(early, [getattr(own[i], "values", own[i]) for i in late])
+    for chosen, overlap in (list(itertools.chain(*early)), schedule), (late, None):
+        keys = [_tf.key_of(variables[i]) for i in chosen]
+        sums = replica.sum(
+            [own[i] for i in chosen],
+            label,
+            merge_rows=merge_rows,
+            gradient_keys=keys,
+            loss_scale=loss_scale,
+            schedule=overlap,
+        )
+        for i, total in zip(chosen, sums, strict=True):
+            results[i] = total
     return results
-
-
-def by_gathering(replica: Replica) -> Callable[..., list[Value]]:
-    """Like the replica's `sum`, in one round, for values that every replica holds in one form."""
-
-    def add_up(values: list[Value], label: str, merge_rows: bool, **_: Any) -> list[Value]:
-        own = [sparse.merge(x, native=True) if merge_rows and _is_sparse(x) else x for x in values]
-        parts = [[x.values, x.indices] if _is_sparse(x) else [x[None]] for x in own]
-        everyones = iter(replica.gather(list(itertools.chain(*parts)), label))
-        sums = [
-            tf.IndexedSlices(next(everyones), next(everyones), x.dense_shape)
-            if _is_sparse(x)
-            else tf.reduce_sum(next(everyones), 0)
-            for x in own
-        ]
-        return [sparse.merge(x, native=True) if merge_rows and _is_sparse(x) else x for x in sums]
-
-    return add_up
-
-
-def _is_sparse(value: Value) -> bool:
-    return isinstance(value, tf.IndexedSlices)

@@ -1,4 +1,4 @@
-"""Calls a concrete function on many sets of arguments in one call."""
+"""Runs several steps in one `tf.while_loop`, for `steps_per_execution`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,11 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 
 
-class Repeated:
+class MultiStep:
     def __init__(self, trace: Any) -> None:
         self._structure = trace.structured_outputs
         inputs = trace.inputs[: len(trace.inputs) - len(trace.captured_inputs)]
-        outputs = _tensors_of(self._structure)
+        outputs = _tf.tensors_in(self._structure)
 
         def body(i: tf.Tensor, packed: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
             arguments = tf.raw_ops.OptionalGetValue(
@@ -20,7 +20,7 @@ class Repeated:
                 output_types=[x.dtype for x in inputs],
                 output_shapes=[x.shape for x in inputs],
             )
-            return [i + 1, packed, *_tensors_of(_tf.call_flat(trace, arguments))]
+            return [i + 1, packed, *_tf.tensors_in(_tf.call_flat(trace, arguments))]
 
         def loop(packed: tf.Tensor) -> list[tf.Tensor]:
             results = tf.while_loop(
@@ -38,11 +38,4 @@ class Repeated:
     def __call__(self, arguments: Sequence[Sequence[tf.Tensor]]) -> Any:
         """The last result. A set is packed as it is, so shapes may differ and none is copied."""
         packed = tf.stack([tf.raw_ops.OptionalFromValue(components=flat) for flat in arguments])
-        results = iter(_tf.call_flat(self._loop, [packed]))
-        return tf.nest.map_structure(
-            lambda x: x if x is None else next(results), self._structure, expand_composites=True
-        )
-
-
-def _tensors_of(structure: Any) -> list[tf.Tensor]:
-    return [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
+        return _tf.with_tensors(self._structure, _tf.call_flat(self._loop, [packed]))

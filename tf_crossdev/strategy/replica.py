@@ -1,8 +1,7 @@
-"""What code sees inside `strategy.run`."""
+"""The replica context that code sees inside `strategy.run`, or inside a compiled step."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -10,10 +9,9 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
 from tf_crossdev._util.tensors.arithmetic import (
-    Value,
+    DenseOrSparse,
     as_value,
     is_differentiable,
-    scaled,
     with_gradient,
 )
 from tf_crossdev.comm import any_tensor
@@ -22,23 +20,11 @@ from tf_crossdev.cross_device.collective import own_rows
 from tf_crossdev.cross_device.devices import copy_to
 
 
-class Step(Protocol):
-    """A training loop that knows how the global batch was divided, and looks after its replica."""
+class DeferredCollectives(Protocol):
+    """Collectives that have been put off, so that they can be merged."""
 
-    share: tf.Tensor  # This replica's part of the global batch, from 0 to 1.
-
-    def meeting(self) -> AbstractContextManager[None]:
-        """Encloses each point at which this replica waits for the others."""
-
-    def note_common(self, values: Sequence[Any]) -> None:
-        """These results are the same on all replicas."""
-
-
-class Postponed(Protocol):
-    """Rounds that have been put off, so that they can be joined."""
-
-    def keep(self) -> None:
-        """Makes them. What follows may need their results."""
+    def flush(self) -> None:
+        """Makes them, since what follows may need their results."""
 
 
 def current_replica() -> "Replica | None":
@@ -46,26 +32,37 @@ def current_replica() -> "Replica | None":
     return context if isinstance(context, Replica) else None
 
 
+def divided_replica() -> "Replica | None":
+    """Returns the current replica if its code sees only its own rows."""
+    replica = current_replica()
+    return None if replica is None or replica.acts_for_all else replica
+
+
 class Replica(tf.distribute.ReplicaContext):
     """A replica context that reaches all workers, also from within control flow."""
 
-    def __init__(self, strategy: Any, local_id: int, thread: Any = None) -> None:
-        """`thread` is the context of TensorFlow's replica thread, if the worker has several."""
+    def __init__(
+        self, strategy: Any, local_id: int, thread: Any = None, *, is_whole_step: bool = False
+    ) -> None:
+        """`thread` is the context of TensorFlow's replica thread, if the worker has several.
+
+        With `is_whole_step`, the code is written for one process, and gets the global batch.
+        """
         self._extended = strategy.extended
         self._thread = thread
         self.local_id = local_id
         self.id = self._extended._get_replica_id_in_sync_group(local_id)
-        self.position: Any = self.id  # Of its rows among the gathered ones.
-        self.step: Step | None = None
-        self.postponed: Postponed | None = None
-        self.is_in_unison = False
-        # It has no rows, and runs on another's only to keep in step. What it gives is left out.
-        self.is_idle = False
+        self.is_whole_step = self.acts_for_all = is_whole_step
+        self.deferred: DeferredCollectives | None = None
+        # If it is set, it gets each sync-on-read variable's value before its first change, by id.
+        self.values_before: dict[int, tuple[Any, tf.Tensor]] | None = None
         super().__init__(strategy, self.id)
 
     def __enter__(self) -> None:
         super().__enter__()
-        _tf.summary_state.is_recording_distribution_strategy = self.id == 0  # Also in unison.
+        # Every worker traces a compiled step's summaries. The compiler keeps only worker 0's.
+        is_compiled = self.is_whole_step and not tf.executing_eagerly()
+        _tf.summary_state.is_recording_distribution_strategy = self.id == 0 or is_compiled
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -78,48 +75,48 @@ class Replica(tf.distribute.ReplicaContext):
 
     @property
     def num_replicas_in_sync(self) -> int:
-        return 1 if self.is_in_unison else int(self._extended.all_replicas)
+        return 1 if self.acts_for_all else int(self._extended.all_replicas)
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:
-        return tf.constant(0 if self.is_in_unison else self.id)
+        return tf.constant(0 if self.acts_for_all else self.id)
 
     @contextlib.contextmanager
-    def in_unison(self) -> Iterator[None]:
-        """For code that gets the same, already combined, values on every replica.
+    def acting_for_all(self) -> Iterator[None]:
+        """Encloses code that gets the same, already combined, values on every replica.
 
-        Inside, a replica stands for all: it seems to be the only one, and nothing is aggregated.
+        Inside, the replica seems to be the only one, and nothing is aggregated.
         """
-        before, self.is_in_unison = self.is_in_unison, True
+        before, self.acts_for_all = self.acts_for_all, True
         try:
             yield
         finally:
-            self.is_in_unison = before
+            self.acts_for_all = before
 
     @_tf.unconverted
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         mean = is_mean(reduce_op)
-        if self.is_in_unison:
+        if self.acts_for_all:
             return value
         values = [as_value(leaf) for leaf in tf.nest.flatten(value)]
         return tf.nest.pack_sequence_as(value, self.differentiable_sum(values, mean=mean))
 
     @_tf.unconverted
     def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
-        if self.is_in_unison:
+        if self.acts_for_all:
             return value
         tensors = []
         for leaf in tf.nest.flatten(value):
             require_gatherable(leaf)
             tensor = leaf if rows.is_tensor(leaf) else tf.convert_to_tensor(leaf)
             tensors.append(rows.swap_with_first_axis(tensor, axis))
-        joined = self.differentiable_gather(tensors, f"axis {axis}")
+        joined = self.differentiable_gather(tensors, f"a gather along axis {axis}")
         return tf.nest.pack_sequence_as(value, [rows.swap_with_first_axis(x, axis) for x in joined])
 
     def sum(
-        self, values: Sequence[Value], label: str, *, mean: bool = False, **options: Any
-    ) -> list[Value]:
-        """Over all replicas. `options` are those of `GroupOps._reduce_parts`."""
+        self, values: Sequence[DenseOrSparse], label: str, *, mean: bool = False, **options: Any
+    ) -> list[DenseOrSparse]:
+        """Sums over all replicas. `options` are those of `GroupOps._reduce_parts`."""
         devices = self._extended.worker_devices
 
         def combine(parts: list[Parts]) -> list[Parts]:
@@ -128,12 +125,12 @@ class Replica(tf.distribute.ReplicaContext):
                 mean, parts, targets, label=label, differentiable=False, **options
             )
 
-        return self.meet(values, combine)
+        return self.merge(values, combine)
 
     def gather(self, tensors: Sequence[Any], label: str) -> list[Any]:
-        """All replicas' rows, of dense, ragged and sparse tensors."""
+        """Joins all replicas' rows, of dense, ragged and sparse tensors."""
         ops, device = self._extended.ops, self._extended.worker_devices[0]
-        return self.meet(
+        return self.merge(
             tensors,
             lambda parts: self._to_all(
                 ops._gather_rows(parts, device, label, differentiable=False)
@@ -141,21 +138,21 @@ class Replica(tf.distribute.ReplicaContext):
         )
 
     def from_first(self, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:
-        """What the chief's first replica holds."""
+        """Returns what the chief's first replica holds."""
         comm = self._extended.comm
-        return self.meet(
+        return self.merge(
             tensors,
             lambda parts: self._to_all(any_tensor.broadcast(comm, [x[0] for x in parts], label)),
         )
 
-    def counted(self, value: Value) -> Value:
-        """What this replica adds to a sum."""
-        return scaled(value, 0) if self.is_idle else value
-
     def differentiable_sum(
-        self, values: Sequence[Value], label: str = "", *, mean: bool = False, **options: Any
-    ) -> list[Value]:
-        values = [self.counted(value) for value in values]
+        self,
+        values: Sequence[DenseOrSparse],
+        label: str = "",
+        *,
+        mean: bool = False,
+        **options: Any,
+    ) -> list[DenseOrSparse]:
         sums = self.sum(values, label, mean=mean, **options)
         merged = options.get("merge_rows", self._extended.ops._merge_rows)
 
@@ -176,11 +173,10 @@ class Replica(tf.distribute.ReplicaContext):
             else x
             for x, total in zip(numbers, sums, strict=True)
         ]
-        return self._common(results)
+        return results
 
     def differentiable_gather(self, tensors: Sequence[Any], label: str) -> list[Any]:
         """Gradients reach dense tensors and the values of ragged ones."""
-        tensors = rows.slice_rows(list(tensors), 0, 0) if self.is_idle else tensors
         inputs = {
             i: getattr(x, "flat_values", x)
             for i, x in enumerate(tensors)
@@ -194,15 +190,15 @@ class Replica(tf.distribute.ReplicaContext):
         def backward(places: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
             totals = self._sum_upstream(upstream, False)
             pairs = zip(places, totals, strict=True)
-            return [own_rows(x, counts[:, i], self.position) for i, x in pairs]
+            return [own_rows(x, counts[:, i], self.id) for i, x in pairs]
 
         outputs = [getattr(joined[i], "flat_values", joined[i]) for i in inputs]
         for i, x in zip(inputs, with_gradient(outputs, [*inputs.values()], backward), strict=True):
             joined[i] = x if isinstance(joined[i], tf.Tensor) else joined[i].with_flat_values(x)
-        return self._common(joined)
+        return joined
 
     def _sum_upstream(self, upstream: list[tf.Tensor], mean: bool) -> list[tf.Tensor]:
-        return self.differentiable_sum(upstream, "gradient of a reduction", mean=mean)
+        return self.differentiable_sum(upstream, "the gradient of a reduction", mean=mean)
 
     def _to_all(self, results: Sequence[Any]) -> list[Parts]:
         devices = self._extended.worker_devices
@@ -211,23 +207,16 @@ class Replica(tf.distribute.ReplicaContext):
             for x in results
         ]
 
-    def _common(self, results: list[Any]) -> list[Any]:
-        if self.step is not None:
-            self.step.note_common(results)
-        return results
-
-    def meet(
+    def merge(
         self,
         values: Sequence[Any],
         combine: Callable[[list[Parts]], list[Parts]],
-        *,
-        are_common: bool = True,
     ) -> list[Any]:
         """Calls `combine` once for the worker, with each value's parts by local replica."""
         if not values:
             return []
 
-        def merge(_: Any, held: Any) -> _Opaque:
+        def on_all(_: Any, held: Any) -> _Opaque:
             by_replica = [box.content for box in getattr(held, "values", [held])]
             if len({len(own) for own in by_replica}) > 1:
                 counts = [len(own) for own in by_replica]
@@ -235,24 +224,21 @@ class Replica(tf.distribute.ReplicaContext):
             return _Opaque(combine([list(parts) for parts in zip(*by_replica, strict=True)]))
 
         if self._thread is None:
-            with self._meeting():
-                results = combine([[value] for value in values])
+            self._flush()
+            results = combine([[value] for value in values])
         else:
-            results = self._merge_call(merge, (_Opaque(values),), {}).content
-        own = [copies[self.local_id] for copies in results]
-        return self._common(own) if are_common else own
+            results = self._merge_call(on_all, (_Opaque(values),), {}).content
+        return [copies[self.local_id] for copies in results]
 
-    def _meeting(self) -> AbstractContextManager[None]:
-        if self.postponed is not None:
-            self.postponed.keep()
-        return contextlib.nullcontext() if self.step is None else self.step.meeting()
+    def _flush(self) -> None:
+        if self.deferred is not None:
+            self.deferred.flush()
 
     def _merge_call(self, merge_fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with self._meeting():
-            if self._thread is not None:
-                return self._thread._merge_call(merge_fn, args, kwargs)
-            result = super()._merge_call(merge_fn, args, kwargs)
-            return _tf.distribute_utils.select_replica(0, result)
+        self._flush()
+        if self._thread is not None:
+            return self._thread._merge_call(merge_fn, args, kwargs)
+        return _tf.distribute_utils.select_replica(0, super()._merge_call(merge_fn, args, kwargs))
 
 
 class _Opaque:
@@ -262,12 +248,12 @@ class _Opaque:
         self.content = content
 
 
-def _numbers(value: Value) -> tf.Tensor:
+def _numbers(value: DenseOrSparse) -> tf.Tensor:
     return value.values if isinstance(value, tf.IndexedSlices) else value
 
 
-def _gradient_of(given: Value, total: Value, gradient: tf.Tensor) -> tf.Tensor:
-    """From the gradient of the numbers in `total` to that of the numbers in `given`."""
+def _gradient_of(given: DenseOrSparse, total: DenseOrSparse, gradient: tf.Tensor) -> tf.Tensor:
+    """Turns the gradient of the numbers in `total` into that of the numbers in `given`."""
     if not isinstance(given, tf.IndexedSlices):
         return gradient
     own = tf.cast(given.indices, tf.int64)

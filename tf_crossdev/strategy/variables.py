@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors.arithmetic import Value, scaled
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.strategy.replica import Replica, current_replica
@@ -30,12 +30,12 @@ class MirroredVariable(VariableMethods, _tf.MirroredVariable):
 
     def _update_replica(self, update_fn: Callable[..., Any], value: Any, **kwargs: Any) -> Any:
         replica = current_replica()
-        if replica and not replica.is_in_unison and self.aggregation != Aggregation.NONE:
+        if replica and not replica.acts_for_all and self.aggregation != Aggregation.NONE:
             value = self._aggregate(replica, value)
         return update_fn(self._get_on_device_or_primary(), value, **kwargs)
 
-    def _aggregate(self, replica: Replica, value: Any) -> Value:
-        label = "update of a variable"
+    def _aggregate(self, replica: Replica, value: Any) -> DenseOrSparse:
+        label = "the update of a variable"
         if not isinstance(value, tf.IndexedSlices):
             value = tf.convert_to_tensor(value, self.dtype)
         if self.aggregation == Aggregation.ONLY_FIRST_REPLICA:
@@ -44,18 +44,21 @@ class MirroredVariable(VariableMethods, _tf.MirroredVariable):
             count = None if replica.id == 0 else 0
             rows = replica.gather([value.values[:count], value.indices[:count]], label)
             return tf.IndexedSlices(*rows, value.dense_shape)
-        if self.aggregation == Aggregation.MEAN and replica.step is not None:
-            return replica.sum([scaled(value, replica.step.share)], label)[0]
-        mean = self.aggregation == Aggregation.MEAN
-        return replica.sum([replica.counted(value)], label, mean=mean)[0]
+        return replica.sum([value], label, mean=self.aggregation == Aggregation.MEAN)[0]
 
 
 class SyncOnReadVariable(VariableMethods, _tf.SyncOnReadVariable):
-    """Reading it outside of `strategy.run` is a round, which all workers must take part in."""
+    """Reading it outside of `strategy.run` is a collective, which all workers must take part in."""
 
     def _is_used_across_replicas(self) -> bool:
         inside = current_replica() is not None or _tf.get_update_replica_id() is not None
         return not inside and not _tf.is_saving_non_distributed()
+
+    def _update_replica(self, update_fn: Callable[..., Any], value: Any, **kwargs: Any) -> Any:
+        replica = current_replica()
+        if replica is not None and replica.values_before is not None:
+            replica.values_before.setdefault(id(self), (self, self.values[0].read_value()))
+        return super()._update_replica(update_fn, value, **kwargs)
 
     def _get_cross_replica(self) -> tf.Tensor:
         if self.aggregation != Aggregation.ONLY_FIRST_REPLICA:

@@ -40,9 +40,6 @@ class Table(_tf.Trackable):
         """
         self.comm.barrier(f"{action} a sharded table, which every worker must call")
 
-    def sample(self) -> tf.Tensor:
-        return self.shard.sample()
-
     @property
     def has_texts(self) -> bool:
         return self._texts is not None

@@ -41,7 +41,7 @@ def work(address, rank, size, together, reports):
     comm = Waiting()
     watchdog = Watchdog(rendezvous, comm, comm)
     together.wait()
-    time.sleep(3 * rendezvous.period + 0.5)  # Until all have heard that all stand still.
+    time.sleep(3 * rendezvous.heartbeat_period + 0.5)  # Until all have heard that all stand still.
     before = time.process_time()
     time.sleep(size / 128)
     load = (time.process_time() - before) / (size / 128)

@@ -22,7 +22,7 @@ from tf_crossdev.cluster.control.channel import Channel
 from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.comm import gpus
 from tf_crossdev.comm.engine_choice import EngineRequest
-from tf_crossdev.comm.engines.collective_ops import CollectiveOps
+from tf_crossdev.comm.engines.collective_ops import CollectiveOpBuilder
 from tf_crossdev.comm.process_group import ProcessGroup
 
 
@@ -77,7 +77,7 @@ def test_a_malformed_value_is_named_before_it_is_used(topic, value, monkeypatch)
 
     def connect(cluster):
         request = EngineRequest("gloo", False)
-        return workers.error_of(ProcessGroup, cluster, request, gpus.Offer(), 60)[1]
+        return workers.error_of(ProcessGroup, cluster, request, gpus.UsableGpus(), 60)[1]
 
     honest = Channel.post
     monkeypatch.setattr(Channel, "post", post)
@@ -104,7 +104,7 @@ def test_a_missing_connection_or_too_little_memory_never_reaches_an_engine():
 
 
 def test_the_collective_engine_refuses_a_negative_row_count():
-    ops = CollectiveOps(0, ["worker 0", "worker 1"], 1)
+    ops = CollectiveOpBuilder(0, ["worker 0", "worker 1"], 1)
     ops._agree = lambda *_, **__: tf.constant(True)
     ops._gather = lambda own, _: tf.stack([own, -tf.ones_like(own)])
     with pytest.raises(CrossDevError, match="an impossible size"):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests import workers
 from tests.compiler.update.test_divided import compiled
-from tests.keras.parity import data, trained
+from tests.keras.parity import assert_equals_one_process, data, trained
 
 
 def set_a_weight(model):
@@ -45,13 +45,6 @@ def by_fit(strategy, model, interfere):
     trained(model, *data(8), batch_size=4, callbacks=[hook])
 
 
-def on_batches(strategy, model, interfere):
-    model.run_eagerly = True
-    model.train_on_batch(*data(4))
-    interfere()
-    model.train_on_batch(*data(4))
-
-
 @pytest.mark.parametrize(
     ("train", "change", "name"),
     [
@@ -60,9 +53,8 @@ def on_batches(strategy, model, interfere):
         (own_loop(tf.function), set_a_weight, "kernel"),
         (own_loop(lambda step: step), set_a_weight, "kernel"),
         (own_loop(lambda step: step), set_the_rate, "learning_rate"),
-        (on_batches, set_a_weight, "kernel"),
     ],
-    ids=["fit", "fit, rate", "traced", "eager", "eager, rate", "on batch"],
+    ids=["fit", "fit, rate", "traced", "eager", "eager, rate"],
 )
 def test_a_variable_that_only_the_chief_sets_is_named(train, change, name):
     def work(strategy):
@@ -74,6 +66,18 @@ def test_a_variable_that_only_the_chief_sets_is_named(train, change, name):
 
     for kind, message, wanted in workers.run_strategy(work, 2):
         assert kind in ("MismatchError", "AbortedError") and wanted in message, message
+
+
+def test_in_an_eager_step_all_take_a_weight_that_only_the_chief_has_set():
+    def script(scope):
+        model = compiled(scope)
+        model.run_eagerly = True
+        model.train_on_batch(*data(4))
+        if model.distribute_strategy.extended.should_checkpoint:
+            set_a_weight(model)
+        return model.train_on_batch(*data(4)), model.get_weights()
+
+    assert_equals_one_process(script, (2, 1))
 
 
 def test_a_traced_update_that_is_not_divided_compares_the_weights_too():

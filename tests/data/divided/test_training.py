@@ -143,7 +143,7 @@ def test_a_step_that_needs_the_whole_batch_gets_it_from_the_parts(root):
             model.compile("sgd", "mse")
         return trained(model, slices(root))
 
-    assert_equals_one_process(script, (3, 1), undivided=["other examples"])
+    assert_equals_one_process(script, (3, 1))
 
 
 @pytest.mark.exhaustive

@@ -181,7 +181,7 @@ def ragged_sparse_and_strings(scope):
 
 
 def test_ragged_sparse_and_string_features():
-    assert_equals_one_process(ragged_sparse_and_strings, (2, 2))
+    assert_equals_one_process(ragged_sparse_and_strings, (2, 2), divided=0.1)
 
 
 class Tally(keras.Metric):

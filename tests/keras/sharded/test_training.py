@@ -54,7 +54,7 @@ def on_workers(function, layout, **options):
 
     def work(strategy):
         with workers.logged() as lines:
-            return function(strategy), [line for line in lines if "no faster" in line]
+            return function(strategy), [line for line in lines if "is divided" in line]
 
     results, warnings = zip(*workers.run_strategy(work, *layout, **options), strict=True)
     assert_identical(results)

@@ -150,6 +150,40 @@ def test_a_ranking_model_of_tensorflow_recommenders():
     assert_equals_one_process(script)
 
 
+def test_batch_normalization_dropout_and_retrieval():
+    def script(keras, scope):
+        import tensorflow_recommenders as tfrs
+
+        class Retrieving(tfrs.Model):
+            def __init__(self):
+                super().__init__()
+                self.user, self.film = keras.layers.Embedding(9, 3), keras.layers.Embedding(9, 3)
+                self.task = tfrs.tasks.Retrieval()
+
+            def compute_loss(self, x, training=False):
+                return self.task(self.user(x["user"]), self.film(x["film"]))
+
+        layers = keras.layers
+        with scope():
+            middle = (
+                layers.Conv2D(2, 2, padding="same"),
+                layers.BatchNormalization(),
+                layers.Dropout(0.3),
+            )
+            last = layers.Flatten(), layers.BatchNormalization(), layers.Dense(1)
+            model, towers = (
+                keras.Sequential([layers.Reshape([2, 2, 1]), *middle, *last]),
+                Retrieving(),
+            )
+            model.compile("sgd", "mse")
+            towers.compile(keras.optimizers.Adagrad(0.1))
+        pairs = tf.data.Dataset.from_tensor_slices({"user": np.arange(9), "film": np.arange(9) % 5})
+        history = outcome(towers, pairs.batch(5))[1]
+        return outcome(model, *data(12), 7), history, [x.numpy() for x in towers.trainable_weights]
+
+    assert_equals_one_process(script)
+
+
 def test_only_the_chief_writes_and_a_stop_reaches_all(tmp_path):
     def work(strategy):
         keras, folder = legacy(), tmp_path / str(strategy.rank)
@@ -179,7 +213,7 @@ def test_only_the_chief_writes_and_a_stop_reaches_all(tmp_path):
     np.testing.assert_equal(chief[:2], other[:2])
     assert chief[1] == 2 and {"weights.index", "log.csv", "model.h5"} <= set(chief[2])
     assert other[2] == []
-    assert "synchronized=True" in chief[3] and "dropout" in chief[3]
+    assert "is divided" not in chief[3]
 
 
 @pytest.mark.parametrize(
@@ -206,30 +240,21 @@ def test_a_load_that_fails_changes_nothing(tmp_path):
     on_workers(work)
 
 
-def test_what_has_no_guarantee_is_refused_by_name():
+def test_a_weight_that_one_worker_sets_is_named():
     def work(strategy):
-        import tensorflow_recommenders as tfrs
-
         keras = legacy()
         with strategy.scope():
-            compiled, retrieving, drifting = (
-                keras.Sequential([keras.layers.Dense(1)]) for _ in "abc"
-            )
-            compiled.compile("sgd", "mse", jit_compile=True)
-            retrieving.task = tfrs.tasks.Retrieval()
-            retrieving.compile("sgd", "mse")
-            drifting.compile("sgd", "mse")
+            model = keras.Sequential([keras.layers.Dense(1)])
+            model.compile("sgd", "mse", jit_compile=True)
 
         def drift(*_):
-            drifting.weights[1].assign([strategy.rank])
+            model.weights[1].assign([strategy.rank])
 
         hooks = [keras.callbacks.LambdaCallback(on_epoch_end=drift)]
-        models = (compiled, retrieving, drifting)
-        return [workers.error_of(outcome, model, *data(4), callbacks=hooks)[1] for model in models]
+        return workers.error_of(outcome, model, *data(4), callbacks=hooks)[1]
 
-    for compiled, retrieving, drifting in on_workers(work):
-        assert "jit_compile=True" in compiled and "negatives" in retrieving
-        assert "no longer hold the same variables" in drifting and "bias" in drifting
+    for message in on_workers(work):
+        assert "no longer hold the same variables" in message and "bias" in message
 
 
 def test_a_loop_of_the_users_own():

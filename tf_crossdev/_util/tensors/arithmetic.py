@@ -1,4 +1,4 @@
-"""Scales, widens and divides dense and sparse values, alike for all reductions."""
+"""Scales, casts and divides dense tensors and `IndexedSlices` for reductions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,37 +7,37 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 
-Value = Any  # A tf.Tensor or a tf.IndexedSlices.
+DenseOrSparse = Any  # A tf.Tensor or a tf.IndexedSlices.
 
 HALF_DTYPES = (tf.float16, tf.bfloat16)
 
 
-def as_value(value: Any) -> Value:
+def as_value(value: Any) -> DenseOrSparse:
     if not isinstance(value, tf.IndexedSlices):
         return tf.convert_to_tensor(value)
     fields = value.values, value.indices, value.dense_shape  # These may be lists or arrays.
     return tf.IndexedSlices(*(x if x is None else tf.convert_to_tensor(x) for x in fields))
 
 
-def map_values(function: Callable[[tf.Tensor], tf.Tensor], value: Value) -> Value:
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], value: DenseOrSparse) -> DenseOrSparse:
     """Applies an element-wise function to a tensor, or to the rows of `IndexedSlices`."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(function(value.values), value.indices, value.dense_shape)
     return function(value)
 
 
-def scaled(value: Value, factor: Any) -> Value:
+def scaled(value: DenseOrSparse, factor: Any) -> DenseOrSparse:
     return map_values(lambda x: x * tf.cast(factor, x.dtype), value)
 
 
-def widen(value: Value) -> Value:
+def widen(value: DenseOrSparse) -> DenseOrSparse:
     """Casts 16-bit floats to float32, in which they are summed."""
     return (
         map_values(lambda x: tf.cast(x, tf.float32), value) if value.dtype in HALF_DTYPES else value
     )
 
 
-def divide_and_narrow(total: Value, divisor: int | None, dtype: tf.DType) -> Value:
+def divide_and_narrow(total: DenseOrSparse, divisor: int | None, dtype: tf.DType) -> DenseOrSparse:
     """Divides a sum, then narrows it to `dtype`. A mean of integers is a float, as with `/`."""
     if divisor is not None and (divisor != 1 or dtype.is_integer):
         total = map_values(lambda x: _divide(x, divisor), total)
@@ -72,7 +72,7 @@ def with_gradient(
     positions = [i for i, tensor in enumerate(inputs) if is_differentiable(tensor.dtype)]
     results = list(outputs)
 
-    def backward(*upstream: Value) -> Sequence[tf.Tensor]:
+    def backward(*upstream: DenseOrSparse) -> Sequence[tf.Tensor]:
         return gradient(positions, [tf.convert_to_tensor(value) for value in upstream])
 
     if positions:

@@ -1,20 +1,14 @@
-"""Some rows of what one of TensorFlow's stateless random ops would draw for a whole batch."""
+"""Draws some rows of what a stateless random op would draw for a whole batch."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.rows import Share
+
 _SALT_STRIDE = 2_654_435_761  # Far apart, since users give their layers neighbouring seeds.
 _PARAMETERS = ("alpha", "counts", "probs")  # Their last axes are those of the draw.
-
-
-class Rows(NamedTuple):
-    """Of the global batch. All are int64."""
-
-    begin: Any
-    own: Any
-    total: Any
 
 
 def shape_of(arguments: dict[str, Any]) -> tf.Tensor:
@@ -35,31 +29,36 @@ def salted(arguments: dict[str, Any], salt: Any) -> dict[str, Any]:
 
 
 def by_skipping(
-    draw: Callable[..., tf.Tensor], arguments: dict[str, Any], skipped: Any, multiple: int
+    draw: Callable[[Any, tf.Tensor], tf.Tensor],
+    shape: tf.Tensor,
+    counter: tf.Tensor,
+    dtype: tf.DType,
+    *,
+    skipped: Any,
+    multiple: int,
 ) -> tf.Tensor:
-    """Leaves out `skipped` numbers, which are known to be a multiple of `multiple`.
+    """Calls `draw(shape, counter)` so that it leaves out `skipped` numbers.
 
-    For uniform and normal numbers, of which each value of Philox's counter gives equally many.
+    Those are known to be a multiple of `multiple`. It suits uniform and normal numbers, of which
+    each value of Philox's counter gives equally many.
     """
-    dtype = arguments["minval"].dtype if "minval" in arguments else tf.as_dtype(arguments["dtype"])
-    group, shape = 2 if dtype.size == 8 else 4, shape_of(arguments)
-    counter = _plus(arguments["counter"], skipped // group * tf.constant([1, 0], tf.int64))
+    group = 2 if dtype.size == 8 else 4
+    counter = _plus(counter, skipped // group * tf.constant([1, 0], tf.int64))
     if multiple % group == 0:
-        return draw(**arguments | {"counter": counter})
+        return draw(shape, counter)
     spare = skipped % group
     length = tf.reduce_prod(tf.cast(shape, tf.int64)) + spare
-    return tf.reshape(draw(**arguments | {"counter": counter, "shape": [length]})[spare:], shape)
+    return tf.reshape(draw(tf.cast([length], shape.dtype), counter)[spare:], shape)
 
 
 def by_slicing(
-    draw: Callable[..., tf.Tensor], arguments: dict[str, Any], axis: int, rows: Rows
+    draw: Callable[..., tf.Tensor], arguments: dict[str, Any], share: Share
 ) -> tf.Tensor:
-    """Draws for all rows. The `axis` may have several entries for each, side by side."""
+    """Draws for all rows, and keeps a share. The first axis may have several entries for each."""
     shape = shape_of(arguments)
     own, rank = tf.cast(shape, tf.int64), shape.shape[0]
-    each = entries_a_row(own[axis], rows)
-    here = tf.one_hot(axis, rank, dtype=tf.int64)
-    before, after = here * each * rows.begin, here * (each * (rows.total - rows.begin) - own[axis])
+    each, here = entries_per_row(own[0], share), tf.one_hot(0, rank, dtype=tf.int64)
+    before, after = here * each * share.begin, here * (each * (share.total - share.begin) - own[0])
     paddings = tf.stack([before, after], 1)
     whole = dict(arguments)
     if "logits" in whole:
@@ -68,15 +67,15 @@ def by_slicing(
         whole["shape"] = before + own + after
     if names := [name for name in _PARAMETERS if name in whole]:
         ones = tf.ones_like(whole[names[0]] + whole[names[-1]])
-        if (known := ones.shape.rank) >= rank - axis:
+        if (known := ones.shape.rank) >= rank:
             whole |= {
                 x: tf.pad(whole[x] * ones, paddings[-known:], constant_values=1) for x in names
             }
     return tf.reshape(tf.slice(draw(**whole), before, own), shape)
 
 
-def entries_a_row(length: Any, rows: Rows) -> Any:
-    return -(-length // tf.maximum(rows.own, 1))
+def entries_per_row(length: Any, share: Share) -> Any:
+    return -(-length // tf.maximum(share.length, 1))
 
 
 def _plus(words: tf.Tensor, offset: Any) -> tf.Tensor:

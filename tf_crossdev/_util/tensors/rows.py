@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -10,6 +10,17 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors.packing import Count, even_bound
 
 SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
+
+
+class Share(NamedTuple):
+    """A replica's part of the rows of a batch. All are int64 scalars."""
+
+    begin: Any
+    length: Any
+    total: Any
+
+    def fraction(self, dtype: tf.DType) -> tf.Tensor:
+        return tf.cast(tf.cast(self.length, tf.float64) / tf.cast(self.total, tf.float64), dtype)
 
 
 def is_tensor(leaf: object) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_crossdev import _native
-from tf_crossdev._util.tensors.arithmetic import Value, divide_and_narrow, widen
+from tf_crossdev._util.tensors.arithmetic import DenseOrSparse, divide_and_narrow, widen
 from tf_crossdev._util.tensors.rows import with_unknown_rows
 
 
@@ -70,7 +70,7 @@ def to_dense(slices: tf.IndexedSlices, shape: tf.Tensor) -> tf.Tensor:
     return tf.scatter_nd(tf.cast(slices.indices, tf.int64)[:, None], slices.values, shape)
 
 
-def dense_shape_of(value: Value) -> tf.TensorShape:
+def dense_shape_of(value: DenseOrSparse) -> tf.TensorShape:
     """Returns the static shape of a tensor, or of the tensor that `IndexedSlices` stand for."""
     if not isinstance(value, tf.IndexedSlices):
         return value.shape

@@ -43,6 +43,7 @@ class _RecordingCallback(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         recorder = self._recorder
         recorder.stop_clock()
+        recorder.explanation = recorder.explanation or recorder.strategy.explain(self.model)
         recorder.has_16_bits = any("16" in x.compute_dtype for x in compat.layers_of(self.model))
         losses = {key: float(x) for key, x in (logs or {}).items() if key.endswith("loss")}
         recorder.step(self._watched(), losses, batch + 1 - self._first_batch)

@@ -16,6 +16,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev.cli.verify import tolerances
 from tf_crossdev.cluster import Cluster
 from tf_crossdev.comm import any_tensor
+from tf_crossdev.compiler.report import Explanation
 from tf_crossdev.strategy.consistency import NamedVariable
 
 
@@ -30,6 +31,7 @@ class Recorder:
         self.strategy: Any = None
         self.has_16_bits = False  # Some layer computes in 16 bits.
         self.notices: list[str] = []
+        self.explanation: Explanation | None = None  # Of the first step of a `fit`.
         self._initial: dict[int, np.ndarray] = {}  # By id(variable), until the first step is done.
         self._started, self._elapsed = 0.0, 0.0
         self._seconds: list[float] = []  # Of a step, for each call of `step`.
@@ -128,6 +130,8 @@ class Recorder:
             report = self._report | {
                 "seconds_a_step": statistics.median(timed) if timed else None,
                 "notices": self.notices,
+                "divided": self.explanation and self.explanation.divided,
+                "explanation": self.explanation and str(self.explanation),
                 "error": error,
                 "is_mismatch": is_mismatch,
                 "has_strategy": self.strategy is not None,

@@ -8,9 +8,10 @@ _CAUSES = {
     "length": "the script takes another number of steps on another number of workers.",
     "step": (
         "a batch size, learning rate or data that follows the rank or the number of workers, "
-        "a loss that is not divided by the global batch size, a layer or a loss that mixes "
-        "examples, or unseeded input."
+        "unseeded input, or sync_batch_norm=False. Inside strategy.run, also a loss that is not "
+        "divided by the global batch size, or a layer or a loss that mixes examples."
     ),
+    "undivided": "the runs agree only because every worker computes the whole batch.",
     "mismatch": (
         "the workers differ from each other, as after an unseeded split or shuffle, or with a "
         "model that is built from a set. Seed and sort alike on all."
@@ -28,6 +29,8 @@ def verdict(workers: int, alone: RunReport | None, ours: RunReport | None) -> di
     kind = difference.pop("kind", "mismatch" if ours.get("is_mismatch") else None)
     if not (kind or error) and ours["steps"] != alone["steps"]:
         kind = "length"
+    if not (kind or error) and ours.get("divided") == 0:
+        kind = "undivided"
     seconds = {"alone": alone.get("seconds_a_step"), "workers": ours.get("seconds_a_step")}
     return {
         "ok": not (kind or error),
@@ -38,6 +41,8 @@ def verdict(workers: int, alone: RunReport | None, ours: RunReport | None) -> di
         "cause": _CAUSES.get(kind),
         "error": error,
         "notices": ours.get("notices", []),
+        "divided": ours.get("divided"),
+        "explanation": ours.get("explanation"),
         "seconds_a_step": seconds,
         "speedup": alone["seconds_a_step"] / seconds["workers"] if all(seconds.values()) else None,
     }
@@ -72,6 +77,7 @@ def as_text(result: dict[str, Any]) -> str:
     if result["cause"]:
         lines.append(f"Likely cause: {result['cause']}")
     lines += [f"Notice: {notice}" for notice in result["notices"]]
+    lines += filter(None, [result["explanation"]])
     if speedup := result["speedup"]:
         alone, ours = (1000 * x for x in result["seconds_a_step"].values())
         lines.append(

@@ -1,4 +1,4 @@
-"""Accepts connections, and serves those that prove the key.
+"""Accepts connections, and serves those that authenticate with the job's key.
 
 One thread takes all of a listener's callers through the handshake, so a stranger costs no thread,
 and a descriptor only until it is needed for the next caller.

@@ -35,10 +35,10 @@ class Channel:
         """Returns when all workers have connected. With `local`, they use no TCP port."""
         self.cluster, self.rank, self.timeout = cluster, cluster.rank, timeout
         self.names = [cluster.name(rank) for rank in range(cluster.size)]
-        self.period = 0.1 * max(1, cluster.size / 64)  # Between two heartbeats.
+        self.heartbeat_period = 0.1 * max(1, cluster.size / 64)  # Between two heartbeats.
         self.gone: set[int] = set()  # Their connections have closed.
         self.silent: set[int] = set()  # Their connections are open, but nothing comes.
-        self._silence = max(1.0, 10 * self.period)
+        self._silence = max(1.0, 10 * self.heartbeat_period)
         self._posts: dict[str, dict[int, Any]] = {}
         self._own: dict[str, Any] = {}
         self._updates: dict[str, Any] = {}
@@ -55,7 +55,7 @@ class Channel:
         cluster = self.cluster
         last_number, last_token = _latest.get(cluster.identity, (0, ""))
         if cluster.rank == 0:
-            self._coordinator = Coordinator(cluster, self.period, self._silence)
+            self._coordinator = Coordinator(cluster, self.heartbeat_period, self._silence)
             self.token = self._coordinator.token
             numbers = self._accept_workers(self._coordinator, local, last_number)
             own_ips = sorted(self._coordinator.reached_at)
@@ -137,7 +137,7 @@ class Channel:
                 raise ClusterConfigError(refusal)
             wait.hint = refusal or hint
             wait.check()
-            time.sleep(self.period / (10 if local else 2 * len(places)))
+            time.sleep(self.heartbeat_period / (10 if local else 2 * len(places)))
 
     def post(self, topic: str, value: Any) -> None:
         """Publishes this worker's value on a topic, with the next `heartbeat`."""
@@ -159,7 +159,9 @@ class Channel:
                     self._connection.send(request)
                     self._updates, self._asked_at = {}, time.monotonic()
                 try:
-                    answer = self._connection.receive(messages.MAX_ANSWER_BYTES, self.period)
+                    answer = self._connection.receive(
+                        messages.MAX_ANSWER_BYTES, self.heartbeat_period
+                    )
                 except connections.StillWaiting:
                     if time.monotonic() - self._asked_at > self._silence:
                         self.silent = {0}
@@ -225,7 +227,7 @@ class Channel:
                     self.post("error", messages.report_of(error))
                     for _ in range(2):  # The first may only receive an earlier answer.
                         self.heartbeat()
-                self.close(linger=20 * self.period)
+                self.close(linger=20 * self.heartbeat_period)
                 raise
             on_error.pop_all()
 

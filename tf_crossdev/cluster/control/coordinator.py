@@ -1,4 +1,4 @@
-"""Worker 0's end of the control channel. It keeps all workers' posts and passes them on."""
+"""Worker 0's end of the control channel: relays each worker's messages to all."""
 
 import itertools
 import secrets

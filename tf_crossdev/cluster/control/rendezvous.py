@@ -1,4 +1,4 @@
-"""The rendezvous of a generation of workers: finds their hosts, and connects their engines.
+"""The rendezvous: workers learn who shares a host, and exchange their engines' addresses.
 
 A generation is one set of workers. Its keys, shared memory and connections admit nobody to another.
 """
@@ -156,7 +156,7 @@ class Rendezvous(Channel):
         self.heartbeat()
         self.raise_if_any_is_lost()
         wait.check()
-        time.sleep(self.period)
+        time.sleep(self.heartbeat_period)
 
     def finish(self) -> None:
         """Ends the rendezvous, and waits until all workers have connected their engines."""

@@ -3,6 +3,8 @@
 An engine only ever waits, or reports a broken connection. So each worker has a thread that posts
 its status on the control channel, and aborts its collective when the others' statuses explain why
 that is stuck.
+
+The shm engine has the same messages, in `_native/shm/transport.cc`.
 """
 
 import contextlib
@@ -76,11 +78,11 @@ class Watchdog:
             self._channel.close()
 
     def _check_until_leaving(self) -> None:
-        while not self._leaving.wait(self._channel.period):
+        while not self._leaving.wait(self._channel.heartbeat_period):
             self._check()
         deadline = time.monotonic() + _LEAVING_SECONDS
         while not self._check() and time.monotonic() < deadline:
-            time.sleep(self._channel.period / 10)
+            time.sleep(self._channel.heartbeat_period / 10)
 
     def _check(self) -> bool:
         """Exchanges statuses and acts on them. Returns whether all have seen this worker stop."""

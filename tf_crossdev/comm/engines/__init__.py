@@ -1,1 +1,4 @@
-"""The engines: implementations of Communicator over shared memory and networks."""
+"""The engines: implementations of Communicator over shared memory and networks.
+
+A network engine is a module with a function `connect`, named in `cluster.spec.ENGINES`.
+"""

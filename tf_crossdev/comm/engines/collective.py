@@ -1,4 +1,4 @@
-"""TensorFlow's collectives as an engine. Its server admits anyone, so "auto" never takes it."""
+"""The engine on TensorFlow's collective ops. It has no authentication, so "auto" skips it."""
 
 import abc
 import functools
@@ -19,14 +19,14 @@ from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.control.watchdog import Progress, interruption
 from tf_crossdev.comm import labels
 from tf_crossdev.comm.communicator import Communicator, Tensors
-from tf_crossdev.comm.engines.collective_ops import CollectiveOps
+from tf_crossdev.comm.engines.collective_ops import CollectiveOpBuilder
 from tf_crossdev.comm.ordering import ProgramOrder
 from tf_crossdev.errors import ClusterConfigError, CrossDevError, WorkerLostError
 
 PORT_VARIABLE = "TF_CROSSDEV_ENGINE_PORT"
 _SECONDS_FOR_DIAGNOSIS = 5.0  # For the watchdog to find out who has broken a connection.
 
-Body = Callable[[CollectiveOps, list[tf.Tensor]], list[tf.Tensor]]
+Body = Callable[[CollectiveOpBuilder, list[tf.Tensor]], list[tf.Tensor]]
 
 
 class _TensorFlowCommunicator(Communicator):
@@ -42,7 +42,7 @@ class _TensorFlowCommunicator(Communicator):
         self, tensors: list[tf.Tensor], divisor: int, label: str, widen: bool = True
     ) -> Tensors:
         body = functools.partial(
-            CollectiveOps.all_reduce, divisor=divisor, label=label, widen=widen, gpu=self._gpu
+            CollectiveOpBuilder.all_reduce, divisor=divisor, label=label, widen=widen, gpu=self._gpu
         )
         return self._run("all-reduce", label, body, tensors)
 
@@ -52,12 +52,12 @@ class _TensorFlowCommunicator(Communicator):
     def _all_gather(
         self, tensors: list[tf.Tensor], optional: bool, label: str
     ) -> tuple[Tensors, tf.Tensor]:
-        body = functools.partial(CollectiveOps.all_gather, optional=optional, label=label)
+        body = functools.partial(CollectiveOpBuilder.all_gather, optional=optional, label=label)
         *joined, rows = self._run("all-gather", label, body, tensors, optional)
         return joined, rows
 
     def _broadcast(self, tensors: list[tf.Tensor], root: int, label: str) -> Tensors:
-        body = functools.partial(CollectiveOps.broadcast, root=root, label=label)
+        body = functools.partial(CollectiveOpBuilder.broadcast, root=root, label=label)
         return self._run("broadcast", label, body, tensors)
 
 
@@ -78,7 +78,9 @@ class SessionCommunicator(_TensorFlowCommunicator):
             graph = tf.compat.v1.get_default_graph()
         earlier = graph.get_collection_ref(("tf_crossdev", self._device, "collectives"))
         last_optional = tf.compat.v1.get_collection_ref(("tf_crossdev", self._device, "optional"))
-        ops = CollectiveOps(self.rank, self._names, len(earlier) + 1, len(earlier), self._timeout)
+        ops = CollectiveOpBuilder(
+            self.rank, self._names, len(earlier) + 1, len(earlier), self._timeout
+        )
         with tf.device(self._device), tf.control_dependencies(last_optional):
             results = body(ops, list(tensors))
         last_optional[:] = results if optional else []
@@ -136,7 +138,7 @@ class CollectiveCommunicator(_TensorFlowCommunicator):
         before, start = self._progress, time.monotonic()
         place = f"collective {before.collectives + 1} ({title})"
         self._progress = before._replace(steps=before.steps + 1, busy=True, place=place)
-        ops, completed = CollectiveOps(self.rank, self._names, before.collectives + 1), False
+        ops, completed = CollectiveOpBuilder(self.rank, self._names, before.collectives + 1), False
         try:
             results = body(ops, tensors)
             completed = not (optional and results[-1][0, 0] < 0)

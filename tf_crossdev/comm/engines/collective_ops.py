@@ -1,4 +1,4 @@
-"""Our collectives as TensorFlow's collective ops, which run eagerly and in a session alike.
+"""Builds the "collective" engine's operations from TensorFlow's collective ops.
 
 Those ops crash on empty tensors, know few dtypes and compare nothing. So every collective starts
 by gathering fingerprints, and data travels in a few packs that are never empty.
@@ -38,7 +38,7 @@ class _Use(enum.IntEnum):
     SUM_ON_GPU = 16
 
 
-class CollectiveOps:
+class CollectiveOpBuilder:
     """Builds or runs the ops of one collective."""
 
     def __init__(

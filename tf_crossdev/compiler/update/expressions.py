@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev.compiler.graphs import effects
+from tf_crossdev.compiler import effects
 
 _CHANGES = {
     "AssignAddVariableOp": "AddV2",
@@ -26,15 +26,15 @@ class NotFusableError(Exception):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Node:
+class Expression:
     kind: str  # The type of an op; or "Given" for a tensor from outside, or "Read" for a variable.
-    inputs: tuple["Node", ...]
+    inputs: tuple["Expression", ...]
     shape: tf.TensorShape
     make: Callable[..., tf.Tensor]  # Computes it with TensorFlow, from its inputs' tensors.
     source: Any = None  # The tensor, the variable, or a constant's value.
 
     @functools.cached_property
-    def leaves(self) -> frozenset["Node"]:
+    def leaves(self) -> frozenset["Expression"]:
         if self.kind in ("Given", "Read"):
             return frozenset([self])
         return frozenset().union(*(node.leaves for node in self.inputs))
@@ -44,7 +44,7 @@ class Node:
         return self.make(*(node.tensor for node in self.inputs))
 
 
-def combine(kind: str, *inputs: Node) -> Node:
+def combine(kind: str, *inputs: Expression) -> Expression:
     """Returns the node of an element-wise op."""
     shape = functools.reduce(tf.broadcast_static_shape, (node.shape for node in inputs))
     names = ("condition", "t", "e") if kind == "SelectV2" else ("x", "y")
@@ -52,7 +52,7 @@ def combine(kind: str, *inputs: Node) -> Node:
     def make(*tensors: tf.Tensor) -> tf.Tensor:
         return getattr(tf.raw_ops, kind)(**dict(zip(names, tensors, strict=False)))
 
-    return Node(kind, inputs, shape, make)
+    return Expression(kind, inputs, shape, make)
 
 
 class RuleGraph(_tf.FuncGraph):
@@ -66,38 +66,40 @@ def is_reading_a_rule() -> bool:
 class UpdateRule:
     def __init__(self, apply: Callable[[list[Any]], Any], gradients: Sequence[Any]) -> None:
         """Traces `apply(gradients)`, which assigns to variables. May raise `NotFusableError`."""
-        self._known: dict[Any, Node] = {}
+        self._known: dict[Any, Expression] = {}
         self.variables: dict[int, Any] = {}  # By id, in the order in which they were first used.
         with RuleGraph("rule").as_default() as graph:
             apply(list(map(_with_known_shape, gradients)))
         given = {key: self._outside(outer) for key, outer in effects.captured(graph).items()}
-        self.results: dict[int, Node] = {}  # The last value of each variable that changes.
+        self.results: dict[int, Expression] = {}  # The last value of each variable that changes.
         self._follow(graph, given, self.results)
 
-    def given(self, tensor: tf.Tensor) -> Node:
-        node = Node("Given", (), tensor.shape, lambda: tensor, tensor)
+    def given(self, tensor: tf.Tensor) -> Expression:
+        node = Expression("Given", (), tensor.shape, lambda: tensor, tensor)
         return self._known.setdefault(id(tensor), node)
 
-    def read(self, variable: Any) -> Node:
+    def read(self, variable: Any) -> Expression:
         """Returns the node of a variable's value before the update."""
         self.variables[id(variable)] = variable
-        node = Node("Read", (), variable.shape, variable.value, variable)
+        node = Expression("Read", (), variable.shape, variable.value, variable)
         return self._known.setdefault(id(variable), node)
 
-    def _outside(self, outer: Any) -> Node:
+    def _outside(self, outer: Any) -> Expression:
         if outer.dtype != tf.resource:
             return self.given(outer)
         if (variable := _tf.owner_of(outer)) is None:
             raise NotFusableError("it uses a variable that is not distributed")
         return self.read(variable)
 
-    def _follow(self, graph: tf.Graph, nodes: dict[Any, Node], state: dict[int, Node]) -> None:
+    def _follow(
+        self, graph: tf.Graph, nodes: dict[Any, Expression], state: dict[int, Expression]
+    ) -> None:
         """Adds a node for each tensor of a graph. A handle gets its variable's "Read"."""
         for op in graph.get_operations():
             if op.type in ("Placeholder", "NoOp") or (op.outputs and op.outputs[0].ref() in nodes):
                 continue
             inputs = [nodes[x.ref()] for x in op.inputs]
-            outputs: Sequence[Node] = ()
+            outputs: Sequence[Expression] = ()
             if op.type in ("Identity", "IdentityN"):
                 outputs = inputs
             elif op.type in ("If", "StatelessIf"):
@@ -114,7 +116,9 @@ class UpdateRule:
                 outputs = [self._copy(op, inputs)]
             nodes.update(zip((x.ref() for x in op.outputs), outputs, strict=False))
 
-    def _branches(self, op: tf.Operation, inputs: list[Node], state: dict[int, Node]) -> list[Node]:
+    def _branches(
+        self, op: tf.Operation, inputs: list[Expression], state: dict[int, Expression]
+    ) -> list[Expression]:
         """Returns the outputs of a conditional, by computing both branches and selecting."""
         condition, *arguments = inputs
         # A division of sparse rows first asks whether any divisor in the whole table is 0.
@@ -126,7 +130,7 @@ class UpdateRule:
             self._follow(branch, nodes, states[-1])
             outputs.append([nodes[x.ref()] for x in branch.outputs])
 
-        def choose(*options: Node) -> Node:
+        def choose(*options: Expression) -> Expression:
             is_same = options[0] is options[-1]
             return options[0] if is_same else combine("SelectV2", condition, *options)
 
@@ -134,7 +138,7 @@ class UpdateRule:
             state[key] = choose(*(one.get(key, self._known[key]) for one in states))
         return [choose(*options) for options in zip(*outputs, strict=True)]
 
-    def _copy(self, op: tf.Operation, inputs: list[Node]) -> Node:
+    def _copy(self, op: tf.Operation, inputs: list[Expression]) -> Expression:
         """Returns an op's node. Equal ops on equal inputs share one, and are computed once."""
         if len(op.outputs) != 1 or not effects.is_pure(op):
             raise NotFusableError(f"it uses {op.type}")
@@ -155,7 +159,7 @@ class UpdateRule:
 
         value = tf.get_static_value(op.outputs[0]) if kind == "Const" else None
         return self._known.setdefault(
-            key, Node(kind, tuple(inputs), op.outputs[0].shape, make, value)
+            key, Expression(kind, tuple(inputs), op.outputs[0].shape, make, value)
         )
 
 
@@ -166,10 +170,10 @@ def _with_known_shape(gradient: Any) -> Any:
     return tf.IndexedSlices(gradient.values, gradient.indices, shape)
 
 
-def _densified(shape: tf.TensorShape, indices: Node, rows: Node) -> Node:
+def _densified(shape: tf.TensorShape, indices: Expression, rows: Expression) -> Expression:
     """Returns the dense node for a sparse change."""
 
     def make(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         return tf.math.unsorted_segment_sum(rows, indices, shape[0])
 
-    return Node("UnsortedSegmentSum", (rows, indices), shape, make)
+    return Expression("UnsortedSegmentSum", (rows, indices), shape, make)

@@ -1,7 +1,6 @@
-"""Applies a rule in one op, and in one pass over each gradient, weight and slot."""
+"""Applies an optimizer's update in one op, in one pass over gradient, weight and state."""
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +9,11 @@ import tensorflow as tf
 
 from tf_crossdev import _native
 from tf_crossdev._util.tensors import sparse
+from tf_crossdev._util.threads import intra_op_threads
 from tf_crossdev.comm.engines.native import op_name
 from tf_crossdev.comm.engines.shm import ShmCommunicator
 from tf_crossdev.compiler.update import programs
-from tf_crossdev.compiler.update.expressions import Node, NotFusableError, UpdateRule
+from tf_crossdev.compiler.update.expressions import Expression, NotFusableError, UpdateRule
 from tf_crossdev.compiler.update.slots import SharedSlot
 
 
@@ -55,12 +55,12 @@ class FusedUpdate:
         replaced: Mapping[Any, tf.Tensor],
         *,
         sums: bool = False,
-        riders: Sequence[tf.Tensor] = (),
+        extras: Sequence[tf.Tensor] = (),
     ) -> list[tf.Tensor]:
         """Applies the update. With a `host` it is a collective, divided among its workers.
 
         `replaced` gives, by `ref()`, tensors to use in place of those that the rule was read with.
-        With `sums`, the dense gradients are this worker's own, and are summed on the way. `riders`
+        With `sums`, the dense gradients are this worker's own, and are summed on the way. `extras`
         are further tensors to all-reduce in the same collective; their sums are returned.
         """
         for key, tensor in replaced.items():
@@ -70,13 +70,13 @@ class FusedUpdate:
         numbers = [_as_scalar(node.tensor) for node in scalars]
         operands = [tf.stack([_as_scalar(self._rate), *numbers]), tf.zeros([0])]
         places = {node: i for i, node in enumerate(scalars, 1)}
-        tasks = [self._operands_of(one, operands, len(riders), places) for one in self._programs]
+        tasks = [self._operands_of(one, operands, len(extras), places) for one in self._programs]
 
         handles: list[tf.Tensor] = []  # _native/shm/update_kernel.cc reads the plan.
-        inputs, offsets = itertools.count(len(riders) + len(operands)), []
+        inputs, offsets = itertools.count(len(extras) + len(operands)), []
         names = [_name_of(weight) for weight, *_ in self._state]
-        plan = [host.group_id if host else 0, _threads(), len(riders), sums]
-        plan += [len(riders), len(riders) + 1, len(tasks)]
+        plan = [host.group_id if host else 0, intra_op_threads(), len(extras), sums]
+        plan += [len(extras), len(extras) + 1, len(tasks)]
         for (weight, *slots), task in zip(self._state, tasks, strict=True):
             handles.append(weight.handle)
             plan += [next(inputs), len(slots)]
@@ -96,11 +96,11 @@ class FusedUpdate:
             results = op([], operands, handles, *arguments)
         else:
             results = host.order.run(
-                lambda order: op(riders, operands, [*handles, order], *arguments)
+                lambda order: op(extras, operands, [*handles, order], *arguments)
             )
         for key, value in others.items():
             self._rule.variables[key].assign(value, read_value=False)
-        return [tf.ensure_shape(results[i], rider.shape) for i, rider in enumerate(riders)]
+        return [tf.ensure_shape(results[i], extra.shape) for i, extra in enumerate(extras)]
 
     def can_be_divided(self) -> bool:
         return all(
@@ -109,10 +109,10 @@ class FusedUpdate:
 
     def _operands_of(
         self,
-        program: programs.Program,
+        program: programs.UpdateProgram,
         operands: list[tf.Tensor],
         first: int,
-        places: dict[Node, int],
+        places: dict[Expression, int],
     ) -> list[int]:
         """Adds a program's tensors to `operands`, and returns its part of the plan."""
 
@@ -143,10 +143,3 @@ def _name_of(variable: Any) -> str:
 
 def _as_scalar(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor if tensor.shape.rank == 0 else tf.reshape(tensor, []), tf.float32)
-
-
-def _threads() -> int:
-    chosen = tf.config.threading.get_intra_op_parallelism_threads()
-    return (
-        chosen or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0) or len(os.sched_getaffinity(0))
-    )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.compiler.update.expressions import Node, NotFusableError, combine
+from tf_crossdev.compiler.update.expressions import Expression, NotFusableError, combine
 
 # By the numbers of Code in task.h.
 _CODES = "Copy AddV2 Sub Mul RealDiv Maximum Minimum Pow Neg Abs Sign Square Sqrt SelectV2".split()  # noqa: SIM905
@@ -20,13 +20,13 @@ class Operand(NamedTuple):
 
 
 @dataclasses.dataclass
-class Program:
+class UpdateProgram:
     """TensorFlow computes the nodes in `dense`, `rows` and `scalars`. The rest is done in place."""
 
-    dense: list[Node]
-    rows: list[Node]  # Each has a row for each of `indices`, duplicates included.
-    scalars: list[Node]
-    indices: Node | None
+    dense: list[Expression]
+    rows: list[Expression]  # Each has a row for each of `indices`, duplicates included.
+    scalars: list[Expression]
+    indices: Expression | None
     by_rows: bool  # A row that is not among `indices` stays as it is.
     temporaries: int
     instructions: list[list[int]]
@@ -34,17 +34,17 @@ class Program:
 
 
 class Compiler:
-    def __init__(self, state: Sequence[Node], in_place: Collection[Node]) -> None:
+    def __init__(self, state: Sequence[Expression], in_place: Collection[Expression]) -> None:
         """`state` are the "Read"s of a weight and its slots, and `in_place` those of all."""
         self._shape, self._in_place = state[0].shape, in_place
-        self._inputs: list[list[Node]] = [list(state), [], [], []]
-        self._indices: Node | None = None
+        self._inputs: list[list[Expression]] = [list(state), [], [], []]
+        self._indices: Expression | None = None
         self._steps: list[tuple[str, tuple[Operand, ...]]] = []  # Step i sets temporary i.
-        self._done: dict[Node, Operand] = {}
-        self._one = Node("Const", (), tf.TensorShape([]), lambda: tf.constant(1.0), 1.0)
-        self._row_ops: dict[tuple[str, Node], Node] = {}
+        self._done: dict[Expression, Operand] = {}
+        self._one = Expression("Const", (), tf.TensorShape([]), lambda: tf.constant(1.0), 1.0)
+        self._row_ops: dict[tuple[str, Expression], Expression] = {}
 
-    def program(self, results: Sequence[Node]) -> Program:
+    def program(self, results: Sequence[Expression]) -> UpdateProgram:
         own = [Operand(_STATE, i) for i in range(len(results))]
         outputs = [self._lower(node) for node in results]
         by_rows = bool(self._inputs[_ROWS]) and list(map(self._without_rows, outputs)) == own
@@ -64,14 +64,16 @@ class Compiler:
         ]
         _, dense, rows, scalars = self._inputs
         final = list(map(number, outputs))
-        return Program(dense, rows, scalars, self._indices, by_rows, count, instructions, final)
+        return UpdateProgram(
+            dense, rows, scalars, self._indices, by_rows, count, instructions, final
+        )
 
-    def _lower(self, node: Node) -> Operand:
+    def _lower(self, node: Expression) -> Operand:
         if node not in self._done:
             self._done[node] = self._lower_anew(node)
         return self._done[node]
 
-    def _lower_anew(self, node: Node) -> Operand:
+    def _lower_anew(self, node: Expression) -> Operand:
         if node in self._inputs[_STATE]:
             return Operand(_STATE, self._inputs[_STATE].index(node))
         is_whole, is_one = node.shape == self._shape, node.shape.num_elements() == 1
@@ -94,14 +96,14 @@ class Compiler:
         is_gradient = is_whole and node.kind == "Given" and node.shape.rank != 0
         return self._input(_SCALAR if is_one and not is_gradient else _DENSE, node)
 
-    def _is_elementwise_here(self, node: Node) -> bool:
+    def _is_elementwise_here(self, node: Expression) -> bool:
         """Returns whether a node is element-wise, for a weight that has the shape of a scalar."""
         return self._uses_state(node) or node.shape.rank != 0
 
-    def _uses_state(self, node: Node) -> bool:
+    def _uses_state(self, node: Expression) -> bool:
         return any(leaf in self._in_place for leaf in node.leaves)
 
-    def _input(self, kind: int, node: Node) -> Operand:
+    def _input(self, kind: int, node: Expression) -> Operand:
         if self._uses_state(node):
             raise NotFusableError(f"its {node.kind} needs a whole weight or slot")
         if node not in self._inputs[kind]:
@@ -112,13 +114,15 @@ class Compiler:
         self._steps.append((code, inputs))
         return Operand(_TEMPORARY, len(self._steps) - 1)
 
-    def _take_indices(self, indices: Node) -> Node:
+    def _take_indices(self, indices: Expression) -> Expression:
         if self._indices not in (None, indices):
             raise NotFusableError("it has two sparse gradients for one weight")
         self._indices = indices
         return indices
 
-    def _factors(self, rows: Node, indices: Node) -> tuple[Node | None, Node]:
+    def _factors(
+        self, rows: Expression, indices: Expression
+    ) -> tuple[Expression | None, Expression]:
         """Splits sparse rows into a dense factor, which duplicates share, and what is summed.
 
         So each duplicate is still squared or clipped by itself, as the rule has it.
@@ -169,12 +173,12 @@ class Compiler:
         return places, max(places, default=-1) + 1
 
 
-def _as_dense(node: Node, indices: Node) -> Node | None:
+def _as_dense(node: Expression, indices: Expression) -> Expression | None:
     """Returns the node for the whole table, given a scalar or rows gathered at `indices`."""
     if node.kind == "GatherV2" and node.inputs[1] is indices:
         return node.inputs[0]
     return node if node.shape.num_elements() == 1 else None
 
 
-def _value_of(node: Node) -> float | None:
+def _value_of(node: Expression) -> float | None:
     return float(node.source) if node.kind == "Const" and np.ndim(node.source) == 0 else None

@@ -12,8 +12,8 @@ from tf_crossdev.data import errors
 from tf_crossdev.data.config import InputConfig
 from tf_crossdev.data.sources import DividedSource, Part, branch
 from tf_crossdev.data.tf_data.alignment import base_names
+from tf_crossdev.data.tf_data.deferring import DeferredPipeline
 from tf_crossdev.data.tf_data.mismatches import MismatchPolicy
-from tf_crossdev.data.tf_data.splitting import Split
 from tf_crossdev.data.tf_data.stage_functions import mapped
 from tf_crossdev.data.tf_data.stages import Dataset
 
@@ -29,7 +29,7 @@ class DividedPipeline(DividedSource):
         spec: Any,
         setting: InputConfig,
         policy: MismatchPolicy,
-        split: Split,
+        split: DeferredPipeline,
         by_base_name: bool,
     ) -> None:
         """With `by_base_name`, the folders of files do not count in the checksums."""

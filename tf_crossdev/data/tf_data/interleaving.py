@@ -1,4 +1,4 @@
-"""Gives an `interleave` without a `cycle_length` the one that it has in an unpinned process.
+"""Keeps `interleave`'s default `cycle_length` independent of CPU pinning.
 
 TensorFlow derives it from the number of CPUs that the process may use, and it decides the order of
 the examples.

@@ -1,4 +1,4 @@
-"""Builds a pipeline anew, from the first stage on that has been marked with a change."""
+"""Rebuilds a pipeline with new seeds, file orders or probes on some stages."""
 
 import itertools
 

@@ -257,6 +257,24 @@ class Stage:
             return source.batch(size, drop_remainder)
         return source.padded_batch(size, node._padded_shapes, node._padding_values, drop_remainder)
 
+    def padding(self) -> list[Any] | None:
+        """Returns each leaf's padding value, if its elements are those of a `padded_batch`."""
+        stage = self
+        while stage.kind in (
+            "cache",
+            "options",
+            "prefetch",
+            "repeat",
+            "shard",
+            "shuffle",
+            "skip",
+            "take",
+        ):
+            stage = stage.inputs[0]
+        return (
+            tf.nest.flatten(stage.dataset._padding_values) if stage.kind == "padded_batch" else None
+        )
+
     def unpadded(self, source: Dataset) -> Dataset:
         return source.batch(self.dataset._batch_size, self.dataset._drop_remainder)
 

@@ -1,5 +1,6 @@
-"""Hands the update of a built-in optimizer to `update/`, which reads it from Keras's own code."""
+"""Hands the update of a built-in optimizer to the fused update of `compiler/update/`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,21 +11,25 @@ from tf_crossdev import _native
 from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original
 from tf_crossdev._util.tensors.rows import with_unknown_rows
+from tf_crossdev.compiler import primitives
+from tf_crossdev.compiler.collectives import Collectives, Parts, Term
+from tf_crossdev.compiler.graph import SHAPE_OPS, Node
+from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Choice
+from tf_crossdev.compiler.primitives import Call, Primitive
 from tf_crossdev.compiler.update.expressions import NotFusableError, UpdateRule
 from tf_crossdev.compiler.update.fused import FusedUpdate
 from tf_crossdev.compiler.update.slots import SharedSlot
 from tf_crossdev.cross_device.devices import is_gpu
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters.variables import inner
-from tf_crossdev.keras.step.state import step_of
 from tf_crossdev.strategy import consistency
 from tf_crossdev.strategy.replica import Replica, current_replica
 
 _SAMPLE_OF_A_GPU = 4096
 
 
-def is_known(optimizer: Any) -> bool:
-    """One of Keras's own, and no subclass."""
+def is_built_in(optimizer: Any) -> bool:
+    """Whether it is one of Keras's own, and no subclass."""
     return getattr(keras.optimizers, type(optimizer).__name__, None) is type(optimizer)
 
 
@@ -42,8 +47,8 @@ def _runs_natively(extended: Any) -> bool:
 
 def can_fuse(optimizer: Any, replica: Replica) -> bool:
     in_function = tf.inside_function() and _tf.executing_eagerly_outside_functions()
-    suits = in_function and not _tf.is_compiling_or_exporting()
-    return suits and is_known(optimizer) and _runs_natively(replica.strategy.extended)
+    suits = in_function and (primitives.is_tracing() or not _tf.is_compiling_or_exporting())
+    return suits and is_built_in(optimizer) and _runs_natively(replica.strategy.extended)
 
 
 def add_slot(
@@ -67,26 +72,87 @@ def add_slot(
 
 
 def apply(original: Original, optimizer: Any, gradients: Sequence[Any], variables: Any) -> None:
-    """Where an optimizer accumulates, clips, decays, updates and averages."""
-    replica, gradients = current_replica(), list(gradients)
-    step = step_of(replica)
-    if step and step.is_rehearsal:  # Most of a trace's time would go here, and show nothing.
-        return
-    update = None
+    """Replaces the method in which an optimizer accumulates, clips, decays and updates."""
+    replica, gradients, update = current_replica(), list(gradients), None
     if replica is not None and can_fuse(optimizer, replica):
-        gradients = [_standing_for(*pair) for pair in zip(gradients, variables, strict=True)]
-        update = _read(original, optimizer, gradients, variables)
-    checks = []
-    if replica is not None and step is None and not _is_checked_natively(replica, update):
-        checks = _compare_weights(replica, optimizer, gradients, variables)
+        rate = tf.convert_to_tensor(optimizer.learning_rate)
+        if primitives.is_tracing():
+            primitive = _Update(original, optimizer, gradients, variables)
+            primitives.call(primitive, [rate, *_parts_of(gradients)])
+            return
+        gradients = list(map(_with_own_tensors, gradients, variables))
+        update = _read(original, optimizer, gradients, variables, rate)
+    checks, host = [], None
+    if replica is not None:
+        comm = replica.strategy.extended.comm
+        host = comm.host if update and update.can_be_divided() else None
+        if not replica.is_whole_step and host is not comm:  # The divided update compares them.
+            checks = _compare_weights(replica, optimizer, gradients, variables)
     with tf.control_dependencies(checks):
-        _apply(original, optimizer, gradients, variables, update)
+        if update is None:
+            original(optimizer, gradients, variables)
+        else:
+            update.run(host, {})
 
 
-def _is_checked_natively(replica: Replica, update: FusedUpdate | None) -> bool:
-    """The divided update compares the weights among the workers of its host."""
-    comm = replica.strategy.extended.comm
-    return update is not None and update.can_be_divided() and comm.host is comm
+class _Update(Primitive):
+    """An optimizer's update in a compiled step. On one host it also sums the dense gradients."""
+
+    def __init__(self, original: Original, optimizer: Any, gradients: Any, variables: Any) -> None:
+        self._original, self._optimizer, self._variables = original, optimizer, list(variables)
+        self._is_sparse = [isinstance(x, tf.IndexedSlices) for x in gradients]
+        state = [*compat.variables_built_for(optimizer), *optimizer.variables]
+        self.writes = [handle_of(variable) for variable in state]
+
+    def choose(self, node: Node) -> Choice:
+        extended = compat.strategy_of_optimizer(self._optimizer).extended
+        is_dense = [False, *(x for y in self._is_sparse for x in ([False] * 2 if y else [True]))]
+        has_sums = any(
+            x.layout == PARTIAL_SUM and all(y is node or y.type in SHAPE_OPS for y in x.users)
+            for x in itertools.compress(node.inputs, is_dense)
+        )
+        sums = has_sums and extended.comm.host is extended.comm and not extended.ops.compresses
+        self.collectives = 1  # At least, it must be scheduled as one. `emit` knows how many.
+        return Choice([PARTIAL_SUM if sums and dense else REPLICATED for dense in is_dense], [])
+
+    def emit(self, calls: Sequence[Call], group: Collectives) -> list[list[Parts]]:
+        ((node, inputs),), optimizer, variables = calls, self._optimizer, self._variables
+        given = (parts[0] for parts in inputs)
+        rate, pairs = next(given), zip(self._is_sparse, given, strict=False)
+        gradients = [tf.IndexedSlices(x, next(given)) if is_sparse else x for is_sparse, x in pairs]
+        gradients = list(map(_with_own_tensors, gradients, variables))
+        update = _read(self._original, optimizer, gradients, variables, rate)
+        host = group.comm.host if update and update.can_be_divided() else None
+        dense = [x for x in gradients if isinstance(x, tf.Tensor)]
+        unsummed = dense if PARTIAL_SUM in node.choice.inputs else []
+        self.collectives = int(host is not None)
+        assert group.carry is not None
+        if unsummed and update and host and update.can_sum(dense):
+            group.carry(lambda others: update.run(host, {}, sums=True, extras=others))
+            return [[]]
+        sums: dict[Any, tf.Tensor] = {}
+
+        def add(others: list[tf.Tensor]) -> list[tf.Tensor]:
+            totals = group.all_reduce([Term([x], 0, None) for x in [*unsummed, *others]])
+            sums.update((x.ref(), total) for x, total in zip(unsummed, totals, strict=False))
+            return totals[len(unsummed) :]
+
+        if unsummed:
+            group.carry(add)
+            self.collectives += 1
+        if update is not None:
+            update.run(host, sums)
+            return [[]]
+        with compat.learning_rate_fixed(optimizer, rate):
+            summed = [sums.get(x.ref(), x) if isinstance(x, tf.Tensor) else x for x in gradients]
+            self._original(optimizer, summed, variables)
+        return [[]]
+
+
+def handle_of(variable: Any) -> tf.Tensor:
+    """Returns the handle of a variable's first copy, without touching state in shared memory."""
+    first = getattr(inner(variable), "values", [inner(variable)])[0]
+    return first.bare_handle if isinstance(first, SharedSlot) else first.handle
 
 
 def _compare_weights(
@@ -107,52 +173,18 @@ def _compare_weights(
     return consistency.require_same_values(extended.comm, values)
 
 
-def _apply(
-    original: Original,
-    optimizer: Any,
-    gradients: list[Any],
-    variables: Any,
-    update: FusedUpdate | None,
-) -> None:
-    replica = current_replica()
-    step = step_of(replica)
-    add_up, everything = step and step.unsummed, range(len(gradients))
-    if replica is None or update is None:
-        original(
-            optimizer,
-            add_up(gradients, variables, everything, False) if add_up else gradients,
-            variables,
-        )
-        return
-
-    extended = replica.strategy.extended
-    host = extended.comm.host if update.can_be_divided() else None
-    dense = [i for i, x in enumerate(gradients) if isinstance(x, tf.Tensor)]
-    is_one_round = host is extended.comm and not extended.ops.compresses
-    sums = bool(add_up and is_one_round and update.can_sum([gradients[i] for i in dense]))
-    summed = gradients
-    if add_up and is_one_round:  # On one host, a gather of rows beats the three rounds of a sum.
-        summed = add_up(summed, variables, [i for i in everything if i not in dense], True)
-    if add_up and not sums:
-        summed = add_up(summed, variables, dense if is_one_round else everything, False)
-    pairs = zip(_parts_of(gradients), _parts_of(summed), strict=True)
-    replaced = {old.ref(): new for old, new in pairs}
-    if step and sums:
-        step.with_riders(lambda riders: update.run(host, replaced, sums=True, riders=riders), [])
-    else:
-        update.run(host, replaced)
-
-
 def _parts_of(gradients: list[Any]) -> list[tf.Tensor]:
     return [
-        x for g in gradients for x in ([g] if isinstance(g, tf.Tensor) else [g.values, g.indices])
+        tf.convert_to_tensor(x)
+        for g in gradients
+        for x in ([g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g])
     ]
 
 
 def _read(
-    original: Original, optimizer: Any, gradients: list[Any], variables: Any
+    original: Original, optimizer: Any, gradients: list[Any], variables: Any, rate: tf.Tensor
 ) -> FusedUpdate | None:
-    """None if Keras's own path has to serve."""
+    """Returns the fused form of Keras's update, or None if it has none."""
     is_sparse = any(isinstance(x, tf.IndexedSlices) for x in gradients)
     if is_sparse and not getattr(optimizer, "epsilon", 1) > 0:  # Rows without a gradient get 0 / 0.
         return None
@@ -162,15 +194,15 @@ def _read(
     weights = map(inner, compat.variables_built_for(optimizer))
     state = {id(x): [x, *slots.get(_tf.key_of(x), ())] for x in weights}
     try:
-        with compat.learning_rate_fixed(optimizer):
+        with compat.learning_rate_fixed(optimizer, rate):
             rule = UpdateRule(lambda given: original(optimizer, given, variables), gradients)
-            return FusedUpdate(rule, list(state.values()), optimizer.learning_rate)
+            return FusedUpdate(rule, list(state.values()), rate)
     except NotFusableError:
         return None
 
 
-def _standing_for(gradient: Any, variable: Any) -> Any:
-    """With tensors of its own, even if two weights have one gradient, and with known shapes."""
+def _with_own_tensors(gradient: Any, variable: Any) -> Any:
+    """Copies a gradient, since two weights may share one, and gives it the variable's shape."""
     if not isinstance(gradient, tf.IndexedSlices):
         return tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
     values = tf.compat.v1.placeholder_with_default(

@@ -1,4 +1,4 @@
-"""Keras variables: those made outside of the scope, and those that workers must agree on."""
+"""Distributes Keras variables made outside of the scope, and broadcasts the chief's values."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -8,7 +8,7 @@ import keras
 from tf_crossdev._util.patching import Original
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import variables
-from tf_crossdev.keras.adapters.gathering import is_built_in
+from tf_crossdev.keras.compat import is_built_in
 from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.backup.training_state import Backups
 from tf_crossdev.keras.sharded import placeholders

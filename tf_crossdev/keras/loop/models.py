@@ -5,10 +5,11 @@ from typing import Any
 
 import keras
 
+from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original, override
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
-from tf_crossdev.keras.adapters import draws, metrics, optimizers, variables
+from tf_crossdev.keras.adapters import metrics, optimizers, random_ops, variables
 from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.functions import PredictFunction, StepFunction
 from tf_crossdev.strategy.extended import current_strategy
@@ -55,10 +56,10 @@ def _hooked(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _loop(name: str, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Whichever error a worker gets that has come here by itself, it shows this label.
+    # A worker that calls it alone fails in this collective, whose label then gives the advice.
     comm = model.distribute_strategy.extended.comm
     label = f"Model.{name}; on one worker only, call it inside strategy.alone()"
-    draws.agree_on_global_seed(comm, label)
+    random_ops.agree_on_global_seed(comm, label)
     _adopt_additions(model)
     with passes.loop_running(model):
         return _hooked(original, model, *args, **kwargs)
@@ -73,7 +74,7 @@ def _make_function(kind: str, _: Original, model: Any, force: bool = False) -> N
         )
     if force or getattr(model, f"{kind}_function") is None:
         function = PredictFunction if kind == "predict" else StepFunction
-        setattr(model, f"{kind}_function", function(model, f"{kind}_step"))
+        setattr(model, f"{kind}_function", function(model, kind))
 
 
 def build_early(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -84,3 +85,11 @@ def build_early(original: Original, model: Any, *args: Any, **kwargs: Any) -> No
 
 def forbids_xla(original: Original, model: Any) -> bool:
     return not is_ours(model) and original(model)
+
+
+def auto_xla(original: Original, model: Any) -> bool:
+    """Resolves `jit_compile="auto"` as in one process."""
+    if not is_ours(model):
+        return bool(original(model))
+    with compat.strategy_hidden(model), _tf.without_strategy():
+        return bool(original(model))

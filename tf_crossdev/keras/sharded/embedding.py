@@ -13,8 +13,8 @@ from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat, install
-from tf_crossdev.keras.adapters import lookups
-from tf_crossdev.keras.sharded import initialization, placeholders
+from tf_crossdev.keras.adapters.updates import handle_of
+from tf_crossdev.keras.sharded import compiled_update, initialization, lookups, placeholders
 from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.tables import archive, checkpoints, exchange
 from tf_crossdev.tables.exchange import LookupRequest
@@ -123,11 +123,13 @@ class ShardedEmbedding(keras.Layer):
     def _look_up(self, given: tf.Tensor, training: Any) -> tf.Tensor:
         request = self._request(given, keeps_texts=bool(training) or _tf.could_possibly_record())
         with _tf.stop_recording():
-            rows = lookups.rows_for(request)
+            rows = lookups.rows_for(request, handle_of(self.stand_in))
         shape = [self.input_dim or _MAX_IDS, self.output_dim]
 
         def backward(upstream: Any) -> list[tf.IndexedSlices]:
             upstream = tf.convert_to_tensor(upstream)
+            if tf.is_symbolic_tensor(upstream):
+                compiled_update.note_lookup(upstream, request.ids)
             return [tf.IndexedSlices(upstream, request.ids, tf.constant(shape, tf.int64))]
 
         placeholder = tf.convert_to_tensor(compat.tf_variable(self.stand_in))

@@ -16,19 +16,20 @@ import tensorflow as tf
 from tf_crossdev._util.patching import Original
 from tf_crossdev._util.tensors import sparse
 from tf_crossdev._util.tensors.arithmetic import scaled
+from tf_crossdev.compiler import primitives, sparse_rows
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers
-from tf_crossdev.keras.sharded import placeholders
+from tf_crossdev.keras.sharded import compiled_update, placeholders
 from tf_crossdev.keras.sharded.row_optimizer import RowOptimizer
-from tf_crossdev.keras.step.state import step_of
 from tf_crossdev.strategy.replica import current_replica
 from tf_crossdev.tables import exchange
 from tf_crossdev.tables.table import Table
 
 
 class _OwnGradient(NamedTuple):
-    rows: tf.IndexedSlices | None  # Those that this worker owns. Its first replica applies them.
+    # Those that this worker owns, on its first replica. In a compiled step, all, in pieces.
+    rows: list[tf.IndexedSlices]
     norm: tf.Tensor | None  # Of all workers' rows, if the optimizer needs it.
 
 
@@ -50,16 +51,13 @@ def apply(original: Original, optimizer: Any, grads: Any, trainable_variables: A
     if not tables:
         return original(optimizer, grads, given)
     received = _received.get()
-    if (step := step_of(current_replica())) and step.is_rehearsal:
-        received = {}
-        grads = [tf.zeros([1], x.dtype) if i in tables else x for i, x in enumerate(grads)]
-    elif received is None:
+    if received is None:
         own = {table: _as_slices(table, grads[i]) for i, table in tables.items()}
-        received = _to_owners(optimizer, own)
+        received = (_deferred if primitives.is_tracing() else _to_owners)(optimizer, own)
         for i, table in tables.items():
             norm = received[table].norm
             grads[i] = tf.zeros([1], grads[i].dtype) if norm is None else norm
-    if received and not hasattr(optimizer, "inner_optimizer"):
+    if not hasattr(optimizer, "inner_optimizer"):
         compat.build_optimizer(optimizer, weights)
         _update_rows(optimizer, grads, weights, {i: (x, received[x]) for i, x in tables.items()})
     token = _received.set(received)
@@ -75,17 +73,41 @@ def _as_slices(table: Table, gradient: Any) -> tf.IndexedSlices:
             f"The gradient of {table.name} has been made dense on its way to the optimizer. Pass "
             "it on as the tape gave it, or change only its `values`."
         )
-    return tf.IndexedSlices(gradient.values, tf.cast(gradient.indices, tf.int64))
+    return gradient
+
+
+def _needs_norms(optimizer: Any) -> bool:
+    """Whether what it does to one row of a gradient depends on the others."""
+    wraps = hasattr(optimizer, "inner_optimizer")
+    return bool(wraps or optimizer.clipnorm or optimizer.global_clipnorm)
+
+
+def _norm(squares: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(tf.sqrt(squares)[None], dtype)
+
+
+def _squares(rows: tf.IndexedSlices) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(tf.cast(rows.values, tf.float64)))
+
+
+def _deferred(optimizer: Any, gradients: dict[Table, tf.IndexedSlices]) -> _OwnGradients:
+    """In a compiled step the rows go to their owners only with the update."""
+    settings, found = compat.strategy_of_optimizer(optimizer).extended.settings, {}
+    for table, gradient in gradients.items():
+        pieces, norm = compiled_update.pieces_of(gradient), None
+        if _needs_norms(optimizer):
+            counted = [sparse_rows.merged(gradient)] if settings.merge_rows is True else pieces
+            norm = _norm(tf.add_n(list(map(_squares, counted))), gradient.dtype)
+        found[table] = _OwnGradient(pieces, norm)
+    return found
 
 
 def _to_owners(optimizer: Any, gradients: dict[Table, tf.IndexedSlices]) -> _OwnGradients:
     replica, comm = current_replica(), next(iter(gradients)).comm
-    own, merges = list(gradients.values()), False
-    if replica is not None:
-        step, merges = step_of(replica), optimizers.merges_rows(optimizer, replica)
-        if replica.is_idle or (step and step.plan.whole_batch and replica.id):
-            own = [tf.IndexedSlices(x.values[:0], x.indices[:0]) for x in own]
-    needs_norms = optimizers.needs_norms(optimizer)
+    own = [tf.IndexedSlices(x.values, tf.cast(x.indices, tf.int64)) for x in gradients.values()]
+    merges = replica is not None and optimizers.merges_rows(optimizer, replica)
+    if replica is not None and replica.is_whole_step and replica.id:  # All have all rows.
+        own = [tf.IndexedSlices(x.values[:0], x.indices[:0]) for x in own]
 
     def merged(slices: list[tf.IndexedSlices]) -> list[tf.IndexedSlices]:
         return [sparse.merge(x, native=True) for x in slices] if merges else slices
@@ -94,23 +116,20 @@ def _to_owners(optimizer: Any, gradients: dict[Table, tf.IndexedSlices]) -> _Own
         joined = merged([sparse.concatenate(own) for own in parts])
         owned = merged(exchange.to_owners(comm, joined, "the gradients of sharded tables"))
         norms: Sequence[Any] = [None] * len(owned)
-        if needs_norms:
-            squares = [tf.reduce_sum(tf.square(tf.cast(x.values, tf.float64))) for x in owned]
-            squares = comm.all_reduce(squares, label="the gradient norms of sharded tables")
-            norms = [
-                tf.cast(tf.sqrt(x)[None], rows.values.dtype)
-                for x, rows in zip(squares, owned, strict=True)
-            ]
+        if _needs_norms(optimizer):
+            label = "the gradient norms of sharded tables"
+            squares = comm.all_reduce(list(map(_squares, owned)), label=label)
+            norms = [_norm(x, rows.dtype) for x, rows in zip(squares, owned, strict=True)]
         others = len(parts[0]) - 1
         return [
-            [_OwnGradient(x, norm), *[_OwnGradient(None, norm)] * others]
+            [_OwnGradient([x], norm), *[_OwnGradient([], norm)] * others]
             for x, norm in zip(owned, norms, strict=True)
         ]
 
     if replica is None:
         results = [x[0] for x in combine([[x] for x in own])]
     else:
-        results = replica.meet(own, combine, are_common=False)
+        results = replica.merge(own, combine)
     return dict(zip(gradients, results, strict=True))
 
 
@@ -125,9 +144,12 @@ def _update_rows(
         clipped = [found[i] * scale if i in tables else None for i in range(len(grads))]
     for i, (table, (rows, norm)) in tables.items():
         by_row = _row_optimizer(optimizer, weights[i], table)
-        if rows is not None:
-            rows = rows if norm is None else scaled(rows, tf.math.divide_no_nan(clipped[i], norm))
-            by_row.update(table.shard, rows, optimizer.learning_rate)
+        if norm is not None:
+            rows = [scaled(x, tf.math.divide_no_nan(clipped[i], norm)) for x in rows]
+        if primitives.is_tracing():
+            compiled_update.add(optimizer, weights[i], table, by_row, rows)
+        elif rows:
+            by_row.update(table.shard, rows[0], optimizer.learning_rate)
 
 
 def _row_optimizer(optimizer: Any, placeholder: Any, table: Table) -> RowOptimizer:

@@ -1,4 +1,4 @@
-"""Elects the one worker that writes a file, through the store that is to hold the file.
+"""Elects the worker that writes a save, through the target's file system.
 
 A worker claims a save by making a staging folder with the save's tag. So workers that see the same
 folder get one writer, and hosts with folders of their own get one each.

@@ -1,4 +1,4 @@
-"""Computes the fingerprint of a `fit`, which tells whose a backup is.
+"""Fingerprints a `fit`, so that it resumes only from its own backup.
 
 A fingerprint maps keys such as "optimizer: class" to checksums. Only the keys that two fingerprints
 both have are compared, so that a newer Keras, or a later version of this package, may add some. A

@@ -44,9 +44,8 @@ class Backups:
         self._first_epoch: int | None = None
         self._epoch, self._is_due = 0, False
         self._restored: Any = None
-        self._storage: BackupStorage | None = (
-            None  # Only on the chief, and with a `BackupAndRestore`.
-        )
+        # Only on the chief, and with a `BackupAndRestore`.
+        self._storage: BackupStorage | None = None
         self._error: Exception | None = None
         self._csv_logs, self._preemption = CsvLogs(callbacks), preemption.SigtermHandler()
         for callback in callbacks:
@@ -197,6 +196,11 @@ class Backups:
             "first_epoch": self._first_epoch,
             "generators": [np.array(state) for state in compat.seed_states(self._model)],
             "global_generator": None if global_seed is None else np.array(global_seed),
+            "random_ops": {
+                kind: function.step.random_state()
+                for kind in ("train", "test")
+                if (function := getattr(self._model, f"{kind}_function")) is not None
+            },
             "callbacks": {
                 key: {name: getattr(callback, name) for name in names if hasattr(callback, name)}
                 for key, callback, names in self._stateful_callbacks()
@@ -213,6 +217,10 @@ class Backups:
             generator.assign(value)
         if state.get("global_generator") is not None:
             compat.global_seed_generator().state.assign(state["global_generator"])
+        for kind, counters in state.get("random_ops", {}).items():
+            if counters:
+                getattr(self._model, f"make_{kind}_function")()
+                getattr(self._model, f"{kind}_function").step.restore_random_state(counters)
         for key, callback, _ in self._stateful_callbacks():
             vars(callback).update(state.get("callbacks", {}).get(key, {}))
         self._set_residuals(state.get("residuals", []))

@@ -1,0 +1,53 @@
+"""Faster forms of a replica's product with a large weight, for TensorFlow's default CPU kernel."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev._util import _tf
+from tf_crossdev._util.threads import intra_op_threads
+
+_PANEL = 256  # Columns.
+_LEAST_ROWS = 64  # With fewer, cutting the weight into panels costs more than it saves.
+_LEAST_WIDE_SIDE = 1024  # A smaller weight stays in the cache, however it is read.
+
+
+def _is_wide(shape: Any, transposed: bool) -> bool:
+    return transposed and min(shape) >= _LEAST_WIDE_SIDE
+
+
+def _has_panels(shape: Any, transposed: bool) -> bool:
+    depth, columns = shape[::-1] if transposed else shape
+    return depth >= _PANEL and columns >= 2 * _PANEL and intra_op_threads() == 1
+
+
+def suits(shape: Any, dtype: tf.DType, transposed: bool) -> bool:
+    """Whether `product` may be faster than `tf.matmul` for a weight of this shape."""
+    if dtype != tf.float32 or not all(isinstance(x, int) for x in shape) or _tf.uses_onednn():
+        return False
+    return _is_wide(shape, transposed) or _has_panels(shape, transposed)
+
+
+def product(x: tf.Tensor, weight: tf.Tensor, transposed: bool) -> tf.Tensor:
+    """Returns `x @ weight`, or `x @ weight.T`.
+
+    On one thread the kernel is a quarter slower than on panels of the weight that fit the cache.
+    For a transposed weight it first copies that across the grain, which for a few rows takes
+    several times as long as the product; `(weight @ x.T).T` reads it as it lies.
+    """
+    shape, rows, axis = weight.shape.as_list(), tf.shape(x)[0], 0 if transposed else 1
+
+    def plain() -> tf.Tensor:
+        return tf.matmul(x, weight, transpose_b=transposed)
+
+    def in_panels() -> tf.Tensor:
+        panels = tf.split(weight, [*[_PANEL] * (shape[axis] // _PANEL - 1), -1], axis)
+        return tf.concat([tf.matmul(x, panel, transpose_b=transposed) for panel in panels], 1)
+
+    def by_rows() -> tf.Tensor:
+        has_panels = _has_panels(shape, transposed)
+        return tf.cond(rows >= _LEAST_ROWS, in_panels, plain) if has_panels else plain()
+
+    if not _is_wide(shape, transposed):
+        return by_rows()
+    return tf.cond(4 * rows <= min(shape), lambda: tf.transpose(weight @ tf.transpose(x)), by_rows)

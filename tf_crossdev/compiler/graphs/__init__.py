@@ -1,1 +1,0 @@
-"""Reads traced TensorFlow graphs. It knows neither workers nor Keras."""
