@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import (
     all_reduce,
     chart,
+    compiling,
     growth,
     memory,
     one_process,
@@ -19,6 +20,7 @@ all_reduce.sharing_cores()
 growth.main()
 training.main()
 whole_fit.main()
+compiling.main()
 memory.main()
 sharded.main()
 one_process.main()

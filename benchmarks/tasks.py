@@ -23,17 +23,14 @@ class Task(NamedTuple):
     batch: int  # Of one worker.
     untimed_steps: int
     timed_steps: int
+    loss: Any = None  # With one, the body is the whole model.
 
     def model(self) -> Any:
-        return keras.Sequential([*self.body(), layers.Dense(10)])
+        return keras.Sequential([*self.body(), *([] if self.loss else [layers.Dense(10)])])
 
 
 def _dense(*widths: int) -> Callable[[], list[Any]]:
     return lambda: [keras.Input([784]), *(layers.Dense(width, "relu") for width in widths)]
-
-
-def _with_dropout(body: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
-    return lambda: [x for layer in body() for x in (layer, layers.Dropout(0.1))]
 
 
 def _encoder_block() -> Any:
@@ -52,6 +49,30 @@ def _transformer() -> list[Any]:
 def _convnet() -> list[Any]:
     pairs = [[layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D()] for n in (16, 32)]
     return [keras.Input(_IMAGE), *pairs[0], *pairs[1], layers.Flatten()]
+
+
+def _resnet() -> list[Any]:
+    def normalized(x: Any) -> Any:
+        return layers.BatchNormalization()(layers.Conv2D(32, 3, padding="same", use_bias=False)(x))
+
+    images = keras.Input([32, 32, 3])
+    x = normalized(images)
+    for _ in range(4):
+        x = keras.ops.relu(x + normalized(keras.ops.relu(normalized(x))))
+    return [keras.Model(images, x), layers.GlobalAveragePooling2D()]
+
+
+def _towers() -> list[Any]:
+    pairs = keras.Input([2, 256])
+    sides = [pairs[:, 0], pairs[:, 1]]
+    for width, activation in [(512, "relu")] * 3 + [(64, None)]:
+        sides = [layers.Dense(width, activation)(x) for x in sides]
+    return [keras.Model(pairs, layers.concatenate(sides))]
+
+
+def _in_batch_negatives(_: Any, vectors: tf.Tensor) -> tf.Tensor:
+    scores = tf.matmul(*tf.split(vectors, 2, 1), transpose_b=True)
+    return tf.reduce_logsumexp(scores, 1) - tf.linalg.diag_part(scores)
 
 
 def _recommender(table: Any, items: int) -> Task:
@@ -110,12 +131,10 @@ def _clipping_adamw() -> Any:
 TASKS = {
     "tiny": Task(_dense(64, 64), optimizers.Adam, _noise(784), 32, 50, 400),
     "dense": Task(_dense(2048, 2048, 2048), optimizers.Adam, _noise(784), 64, 2, 10),
-    "dense, dropout": Task(
-        _with_dropout(_dense(2048, 2048, 2048)), optimizers.Adam, _noise(784), 64, 2, 10
-    ),
-    "tiny, dropout": Task(_with_dropout(_dense(64, 64)), optimizers.Adam, _noise(784), 32, 50, 400),
     "transformer": Task(_transformer, _clipping_adamw, _ids(1.2, 32, _WORDS), 8, 2, 6),
     "convnet": Task(_convnet, optimizers.Adam, _noise(*_IMAGE), 64, 36, 40),
+    "resnet": Task(_resnet, optimizers.SGD, _noise(32, 32, 3), 16, 1, 4),
+    "towers": Task(_towers, optimizers.Adam, _noise(2, 256), 512, 2, 10, _in_batch_negatives),
     "recommender": _recommender(layers.Embedding, _ITEMS),
     "sharded": _recommender(_filled, _ITEMS),
     "sharded, 10 times the rows": _recommender(_filled, 10 * _ITEMS),

@@ -14,6 +14,7 @@ from benchmarks.harness import Measure, Prepare
 
 _XLA = ", XLA"
 _CASES = ["tiny", "dense", "transformer", "convnet", "recommender", "jpegs"]
+_COUPLED = ["resnet", "towers"]  # On its own rows, a replica would compute something else.
 _COMPILED = ["dense" + _XLA, "transformer" + _XLA]
 
 
@@ -28,7 +29,7 @@ def _examples_a_second(strategy: Any, shares: int, own_loop: bool, case: str) ->
     x, y = task.examples(rng, batch * steps), rng.integers(10, size=batch * steps)
     with strategy.scope():
         model = task.model()
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        loss = task.loss or keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(task.optimizer(), loss, metrics=["accuracy"], jit_compile=_XLA in case)
     ends: list[float] = []
 
@@ -82,14 +83,15 @@ def train(name: str, shares: int) -> Prepare:
 def main(cases: list[str] | None = None) -> None:
     ours, stock = "tf_crossdev, 2 workers", "stock, 2 workers"
     on_half, on_all = "one process, half the cores", "one process, all cores"
+    others = [*_COUPLED, *_COMPILED]
     peers = {
         ours: harness.cluster(2, train, "ours", 2),
         on_all: harness.unconnected(1, 1, train, "plain", 2),
-        on_half: harness.unconnected(1, 2, train, "plain", 1)._replace(without=_COMPILED),
-        stock: harness.cluster(2, train, "stock", 2)._replace(without=_COMPILED),
+        on_half: harness.unconnected(1, 2, train, "plain", 1)._replace(without=others),
+        stock: harness.cluster(2, train, "stock", 2)._replace(without=others),
     }
     with tempfile.TemporaryDirectory() as os.environ["BENCHMARK_FOLDER"]:
-        results = harness.compare(peers, cases or [*_CASES, *_COMPILED])
+        results = harness.compare(peers, cases or [*_CASES, *others])
     ratios = {
         f"**ours / {name}**": tables.ratios(results, [ours], name)
         for name in (on_all, on_half, stock)

@@ -6,7 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_crossdev._util.tensors import checksums, encoding, matmul, packing, sparse
+from tf_crossdev._util.tensors import checksums, encoding, packing, sparse
 from tf_crossdev.comm import quantization
 
 
@@ -119,12 +119,3 @@ def test_a_batch_has_the_same_checksum_in_a_graph_as_eagerly(name):
 def test_a_checksum_tells_every_order_of_the_same_rows_apart():
     orders = set(itertools.permutations([0, 0, 1, 1, 2]))
     assert len({checksums.of_contents(tf.constant(order)) for order in orders}) == len(orders)
-
-
-@pytest.mark.parametrize("rows", [3, 300])
-def test_a_product_with_a_transposed_weight_equals_numpy(rows, monkeypatch):
-    monkeypatch.setattr(matmul._tf, "uses_onednn", lambda: False)
-    generator = np.random.default_rng(0)
-    a, b = (generator.normal(size=x).astype("float32") for x in [(rows, 1030), (1024, 1030)])
-    result = matmul.by_transposed(tf.matmul, tf.constant(a), tf.constant(b), transpose_b=True)
-    np.testing.assert_allclose(result, a @ b.T, atol=1e-3)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tests import workers
 from tests.keras.parity import assert_equals_one_process, data, trained
+from tf_crossdev.data import feeds
 
 
 class NeedsRows(keras.Layer):
@@ -109,3 +110,34 @@ def test_a_loop_of_the_users_own_is_told_of_such_a_tensor_and_of_an_empty_share(
         for warnings, message in results:
             assert warnings == (rank > 0)
             assert re.search(r"rows\W+ has 12, .*weights\W+ has 5", message)
+
+
+def per_worker_batch(strategy, dataset):
+    iterator = iter(strategy.distribute_datasets_from_function(lambda _: dataset))
+    feed = iterator.next_feed()
+    padding = iterator.source.padding or [None] * len(tf.nest.flatten(feed.batches[0]))
+    comm = strategy.extended.comm
+    return [
+        x.numpy().tolist() for x in feeds.global_batch(comm, feed, 1, padding).whole(comm).leaves
+    ]
+
+
+def test_per_worker_batches_are_padded_as_their_pipeline_pads_or_are_refused():
+    def work(strategy):
+        rank, once = strategy.rank, tf.data.Dataset.from_tensors
+        texts = tf.data.Dataset.range(1 + rank, 3 + rank).map(lambda n: tf.range(n))
+        return [
+            per_worker_batch(
+                strategy, texts.padded_batch(2, padding_values=np.int64(-1)).prefetch(1)
+            ),
+            per_worker_batch(strategy, once((tf.fill([1 + rank], rank), 7))),
+            workers.error_of(per_worker_batch, strategy, once(tf.ones([2, 1 + rank]))),
+            workers.error_of(per_worker_batch, strategy, once((tf.ones([2]), rank))),
+        ]
+
+    for padded, with_scalar, widths, scalars in workers.run_strategy(work, 2):
+        assert padded == [[[0, -1, -1], [0, 1, -1], [0, 1, -1], [0, 1, 2]]]
+        assert with_scalar == [[0, 1, 1], 7]
+        assert widths[0] == scalars[0] == "MismatchError"
+        assert "(1,), (2,)" in widths[1] and "padded_batch" in widths[1]
+        assert "no row for each example" in scalars[1]

@@ -38,7 +38,6 @@ from tensorflow.python.eager.def_function import Function
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.eager.record import could_possibly_record, record_operation, stop_recording
-from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.framework.composite_tensor import CompositeTensor
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -50,7 +49,6 @@ from tensorflow.python.framework.ops import (
     executing_eagerly_outside_functions,
 )
 from tensorflow.python.framework.tensor_util import constant_value_as_shape
-from tensorflow.python.ops import gen_math_ops
 from tensorflow.python.ops import gen_stateless_random_ops as stateless_ops
 from tensorflow.python.ops import gen_stateless_random_ops_v2 as stateless_ops_v2
 from tensorflow.python.ops.cond_v2 import cond_v2 as cond
@@ -290,8 +288,6 @@ __all__ = [
     "executing_eagerly_outside_functions",
     "flatten_with_tuple_paths",
     "function_context",
-    "gen_math_ops",
-    "get_read_write_resource_inputs",
     "get_update_replica_id",
     "is_op_determinism_enabled",
     "is_saving_non_distributed",

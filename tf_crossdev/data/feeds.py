@@ -77,7 +77,8 @@ def _joined(comm: Communicator, batches: list[list[Any]], padding: Any) -> Globa
     own = [[_described(x, int(rows.count_rows(leaves))) for x in leaves] for leaves in batches]
     (table,), _ = comm.all_gather([tf.constant(np.array(own, np.int64))], label=_LABEL)
     table = table.numpy()
-    counts, is_used = table[:, 0, 0], table[:, 0, 0] > 0
+    counts = table[:, 0, 0]
+    is_used = (counts > 0) | (not counts.any())  # An empty batch may not know its widths.
     leaves, has_rows = [], []
     for i, parts in enumerate(zip(*batches, strict=True)):
         sums, shapes = table[is_used, i, 1], table[is_used, i, 2:]

@@ -10,7 +10,7 @@ from tests.data.tf_data import guides
 from tests.marks import exhaustive
 from tf_crossdev._util.tensors import rows
 from tf_crossdev.comm.engines.local import LocalCommunicator
-from tf_crossdev.data.feeds import global_batch_of
+from tf_crossdev.data.feeds import global_batch
 from tf_crossdev.data.tf_data.alignment import AlignedPipeline
 from tf_crossdev.keras.loop.backup import fingerprints
 
@@ -49,7 +49,9 @@ def in_a_function(dataset, _):
 
 def as_keras_does(dataset, strategy):
     for feed in dataset.feeds(1, None, 0):
-        batch = global_batch_of(strategy.extended.comm, feed)
+        comm = strategy.extended.comm
+        leaves = global_batch(comm, feed, 1, None).whole(comm).leaves
+        batch = tf.nest.pack_sequence_as(feed.batches[0], leaves)
         yield as_rows(rows.share_of(batch, strategy.rank, 2))
 
 

@@ -108,13 +108,6 @@ def share_of(batch: Any, replica: int, replicas: int) -> Any:
     return slice_rows(batch, begin, end)
 
 
-def first_rows(batch: Any, most: int, fewest: int) -> Any:
-    """Returns up to `most` rows of an eager batch, which is repeated if it has under `fewest`."""
-    copies = -(-fewest // count_rows(batch))
-    longer = map_tensors(lambda x: concat_rows([x] * copies) if has_rows(x) else x, batch)
-    return slice_rows(longer, 0, min(count_rows(longer), most if copies == 1 else fewest))
-
-
 def concat_rows(parts: Sequence[Any]) -> Any:
     """Concatenates tensors that are all dense, all ragged or all sparse."""
     if len(parts) == 1:
