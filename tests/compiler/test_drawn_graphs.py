@@ -39,5 +39,5 @@ def test_a_drawn_graph_equals_one_process(seed):
 
 
 def test_without_any_rule_the_results_are_still_those_of_one_process(monkeypatch):
-    monkeypatch.setattr(rules, "RULES", {})
+    monkeypatch.setattr(rules.Signature, "choice", lambda *_: None)
     assert [check(seed).divided for seed in range(5)] == [0] * 5

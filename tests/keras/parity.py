@@ -87,7 +87,7 @@ def explanations():
 def _on_workers(script, strategy):
     with explanations() as found, pytest.MonkeyPatch.context() as patch:
         if WITHOUT_RULES:
-            patch.setattr(rules, "RULES", {})
+            patch.setattr(rules.Signature, "choice", lambda *_: None)
         return _seeded(script, strategy.scope), found
 
 

@@ -17,7 +17,7 @@ from tf_crossdev.compiler.graph import Node
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, Choice
 from tf_crossdev.compiler.primitives import Call, Primitive
 from tf_crossdev.strategy.replica import Replica
-from tf_crossdev.strategy.variables import Aggregation, SyncOnReadVariable
+from tf_crossdev.strategy.variables import WRITTEN_BY_STEPS, Aggregation, SyncOnReadVariable
 
 
 def used_by(trace: Any) -> list[Any]:
@@ -75,7 +75,11 @@ def _is_sum(variable: Any) -> bool:
 @contextlib.contextmanager
 def counted_once(replica: Replica, group: Collectives) -> Iterator[None]:
     """Encloses an eager step that every worker computes whole. Only worker 0's counts stay."""
-    before: dict[int, tuple[Any, tf.Tensor]] = {}
+    before = {
+        key: (variable, variable.values[0].read_value())
+        for key, variable in list(WRITTEN_BY_STEPS.items())
+        if variable.distribute_strategy is replica.strategy
+    }
     replica.values_before = before
     try:
         yield
@@ -83,7 +87,7 @@ def counted_once(replica: Replica, group: Collectives) -> Iterator[None]:
         for variable, value in before.values():
             first, *others = variable.values
             if not _is_sum(variable):
-                for copy in others:
+                for copy in others if tf.reduce_any(first.read_value() != value) else ():
                     copy.assign(first)
             elif group.comm.rank:
                 first.assign(value)

@@ -1,6 +1,7 @@
 """Mirrored and sync-on-read variables whose aggregations span all workers."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +48,12 @@ class MirroredVariable(VariableMethods, _tf.MirroredVariable):
         return replica.sum([value], label, mean=self.aggregation == Aggregation.MEAN)[0]
 
 
+# By id. A `tf.function` that was traced in one step changes these again with no call to Python.
+WRITTEN_BY_STEPS: "weakref.WeakValueDictionary[int, SyncOnReadVariable]" = (
+    weakref.WeakValueDictionary()
+)
+
+
 class SyncOnReadVariable(VariableMethods, _tf.SyncOnReadVariable):
     """Reading it outside of `strategy.run` is a collective, which all workers must take part in."""
 
@@ -56,8 +63,11 @@ class SyncOnReadVariable(VariableMethods, _tf.SyncOnReadVariable):
 
     def _update_replica(self, update_fn: Callable[..., Any], value: Any, **kwargs: Any) -> Any:
         replica = current_replica()
-        if replica is not None and replica.values_before is not None:
-            replica.values_before.setdefault(id(self), (self, self.values[0].read_value()))
+        if replica is not None and replica.is_whole_step:
+            WRITTEN_BY_STEPS[id(self)] = self
+            if replica.values_before is not None and id(self) not in replica.values_before:
+                with tf.init_scope():
+                    replica.values_before[id(self)] = (self, self.values[0].read_value())
         return super()._update_replica(update_fn, value, **kwargs)
 
     def _get_cross_replica(self) -> tf.Tensor:
