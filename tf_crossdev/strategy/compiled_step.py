@@ -90,9 +90,9 @@ class CompiledStep:
         """
         group, batch = self._group, self._global_batch(feed).whole(self._group.comm)
         with (
-            as_one_process(self._strategy) as replica,
+            as_one_process(self._strategy),
             tf.device(group.devices[0]),
-            step_variables.counted_once(replica, group),
+            step_variables.counted_once(self._strategy),
         ):
             results = self._function(tf.nest.pack_sequence_as(feed.batches[0], batch.leaves))
         self._note(Explanation(0, 0, 0, reason=_EAGER))

@@ -53,6 +53,7 @@ class Extended(_tf.MirroredExtended):
         self._divide_input = divide_input
         # How the latest step of each model was divided.
         self.explanations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.sync_on_read_variables = weakref.WeakValueDictionary[int, Any]()  # By id.
         self._is_users_input = True
         self._warned: set[str] = set()
         self._group_ops, self._lone_ops = ops, lone_ops
@@ -100,7 +101,10 @@ class Extended(_tf.MirroredExtended):
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> tf.Variable:
         devices = getattr(kwargs.pop("colocate_with", None), "_devices", self._devices)
         strategy = self._container_strategy()
-        return variables.create(strategy, self.comm, devices, next_creator, kwargs)
+        variable = variables.create(strategy, self.comm, devices, next_creator, kwargs)
+        if isinstance(variable, variables.SyncOnReadVariable):
+            self.sync_on_read_variables[id(variable)] = variable
+        return variable
 
     # Running
 

@@ -54,8 +54,6 @@ class Replica(tf.distribute.ReplicaContext):
         self.id = self._extended._get_replica_id_in_sync_group(local_id)
         self.is_whole_step = self.acts_for_all = is_whole_step
         self.deferred: DeferredCollectives | None = None
-        # If it is set, it gets each sync-on-read variable's value before its first change, by id.
-        self.values_before: dict[int, tuple[Any, tf.Tensor]] | None = None
         super().__init__(strategy, self.id)
 
     def __enter__(self) -> None:

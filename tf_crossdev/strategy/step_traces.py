@@ -16,11 +16,10 @@ from tf_crossdev.strategy.replica import Replica
 
 
 @contextlib.contextmanager
-def as_one_process(strategy: Any) -> Iterator[Replica]:
+def as_one_process(strategy: Any) -> Iterator[None]:
     """Inside, the strategy seems to have one replica."""
-    replica = Replica(strategy, 0, is_whole_step=True)
-    with strategy.scope(), replica, _plain_generators():
-        yield replica
+    with strategy.scope(), Replica(strategy, 0, is_whole_step=True), _plain_generators():
+        yield
 
 
 def _unsalted_key(original: Original, generator: Any, key: tf.Tensor) -> tf.Tensor:

@@ -16,8 +16,7 @@ from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.graph import Node
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, Choice
 from tf_crossdev.compiler.primitives import Call, Primitive
-from tf_crossdev.strategy.replica import Replica
-from tf_crossdev.strategy.variables import WRITTEN_BY_STEPS, Aggregation, SyncOnReadVariable
+from tf_crossdev.strategy.variables import Aggregation, SyncOnReadVariable
 
 
 def used_by(trace: Any) -> list[Any]:
@@ -73,21 +72,21 @@ def _is_sum(variable: Any) -> bool:
 
 
 @contextlib.contextmanager
-def counted_once(replica: Replica, group: Collectives) -> Iterator[None]:
-    """Encloses an eager step that every worker computes whole. Only worker 0's counts stay."""
-    before = {
-        key: (variable, variable.values[0].read_value())
-        for key, variable in list(WRITTEN_BY_STEPS.items())
-        if variable.distribute_strategy is replica.strategy
-    }
-    replica.values_before = before
+def counted_once(strategy: Any) -> Iterator[None]:
+    """Encloses an eager step that every worker computes whole. Only worker 0's counts stay.
+
+    It looks at all sync-on-read variables, since a `tf.function` may change one unseen.
+    """
+    variables = strategy.extended.sync_on_read_variables
+    before = {key: (x, x.values[0].read_value()) for key, x in variables.items()}
     try:
         yield
     finally:
-        for variable, value in before.values():
+        for key, variable in variables.items():
             first, *others = variable.values
+            value = before[key][1] if key in before else tf.zeros_like(first)
             if not _is_sum(variable):
                 for copy in others if tf.reduce_any(first.read_value() != value) else ():
                     copy.assign(first)
-            elif group.comm.rank:
+            elif strategy.extended.comm.rank:
                 first.assign(value)

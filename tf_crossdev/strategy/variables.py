@@ -1,7 +1,6 @@
 """Mirrored and sync-on-read variables whose aggregations span all workers."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,27 +47,12 @@ class MirroredVariable(VariableMethods, _tf.MirroredVariable):
         return replica.sum([value], label, mean=self.aggregation == Aggregation.MEAN)[0]
 
 
-# By id. A `tf.function` that was traced in one step changes these again with no call to Python.
-WRITTEN_BY_STEPS: "weakref.WeakValueDictionary[int, SyncOnReadVariable]" = (
-    weakref.WeakValueDictionary()
-)
-
-
 class SyncOnReadVariable(VariableMethods, _tf.SyncOnReadVariable):
     """Reading it outside of `strategy.run` is a collective, which all workers must take part in."""
 
     def _is_used_across_replicas(self) -> bool:
         inside = current_replica() is not None or _tf.get_update_replica_id() is not None
         return not inside and not _tf.is_saving_non_distributed()
-
-    def _update_replica(self, update_fn: Callable[..., Any], value: Any, **kwargs: Any) -> Any:
-        replica = current_replica()
-        if replica is not None and replica.is_whole_step:
-            WRITTEN_BY_STEPS[id(self)] = self
-            if replica.values_before is not None and id(self) not in replica.values_before:
-                with tf.init_scope():
-                    replica.values_before[id(self)] = (self, self.values[0].read_value())
-        return super()._update_replica(update_fn, value, **kwargs)
 
     def _get_cross_replica(self) -> tf.Tensor:
         if self.aggregation != Aggregation.ONLY_FIRST_REPLICA:

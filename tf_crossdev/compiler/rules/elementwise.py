@@ -225,3 +225,19 @@ def _bitcast(node: Node) -> Signature:
 def _fingerprint(node: Node) -> Signature:
     labels = axes_of(node.inputs[0])
     return Signature([without(labels, labels[1:])], [[0, None]])
+
+
+@rule("DecodeRaw")
+def _decode_raw(node: Node) -> Signature:
+    labels = axes_of(node.inputs[0])
+    return Signature([labels], [[*labels, None]])
+
+
+@rule("ParseExampleV2")
+def _parse_example(node: Node) -> Signature | None:
+    """A feature of no fixed length would be padded to the longest in the batch."""
+    shapes = [x.static_shape for x in node.outputs]
+    is_fixed = all(shape and None not in shape[1:] for shape in shapes)
+    if not is_fixed or len(shapes) != len(node.attr("Tdense")) or len(axes_of(node.inputs[0])) != 1:
+        return None
+    return Signature([["b"]], [["b", *[None] * len(shape[1:])] for shape in shapes if shape])

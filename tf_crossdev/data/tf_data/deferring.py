@@ -13,7 +13,6 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
 from tf_crossdev.data.tf_data import tfrecords
-from tf_crossdev.data.tf_data.rowwise import is_rowwise
 from tf_crossdev.data.tf_data.stage_functions import StageFunction, mapped
 from tf_crossdev.data.tf_data.stages import CONTENT_BLIND_STAGES, CannotRebuildError, Dataset, Stage
 
@@ -63,7 +62,7 @@ class DeferredPipeline(NamedTuple):
         """Returns it with a `build`, given that its elements are batches."""
         if self.build is not None:
             return self
-        mixing = (x for x in self.deferred if not is_rowwise(x.functions[0]))
+        mixing = (x for x in self.deferred if not x.functions[0].is_rowwise)
 
         def build(raw: Any) -> Dataset:
             return mapped(Dataset.from_tensors(raw), lambda x: self.finish(self.fetch(x)))
@@ -118,7 +117,7 @@ class Splitter:
         after = before._replace(deferred=(*before.deferred, stage))
         if (build := before.build) is None:
             return after._replace(finish=lambda x: function(before.finish(x)))
-        mixing = before.needs_all_rows or (None if is_rowwise(function) else stage)
+        mixing = before.needs_all_rows or (None if function.is_rowwise else stage)
         return after._replace(build=lambda raw: mapped(build(raw), function), needs_all_rows=mixing)
 
 

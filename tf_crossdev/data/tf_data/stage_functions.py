@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import checksums
+from tf_crossdev.compiler import rowwise
 
 HANDLE_DTYPES = (tf.resource, tf.variant)  # Their contents cannot be read.
 # TensorFlow calls these stateful, yet their results follow from their inputs.
@@ -85,6 +86,13 @@ class StageFunction:
     def is_costly(self) -> bool:
         """Whether its result is likely cheaper to send than to compute."""
         return any(map(_COSTLY.search, self.op_types))
+
+    @functools.cached_property
+    def is_rowwise(self) -> bool:
+        """Whether it provably computes each row of a batch from that row alone."""
+        specs = tf.nest.flatten((self.input_spec, self.output_spec))
+        is_dense = all(isinstance(spec, tf.TensorSpec | _tf.NoneTensorSpec) for spec in specs)
+        return is_dense and rowwise.is_rowwise(self.trace)
 
     def impurity(self) -> str:
         """Returns why its result may depend on more than its argument, or an empty string."""
