@@ -17,37 +17,29 @@ BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Examples a step, in all.", 
 
 def main(_: list[str]) -> None:
     strategy = tf_crossdev.MultiWorkerStrategy()
-    keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)  # Every worker must hold the same data.
     images, labels = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split(images / 16, labels, test_size=0.2, random_state=0)
+    x, x_test, y, y_test = train_test_split(images / 16, labels, test_size=0.2)
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(BATCH_SIZE.value)
-    batches = strategy.experimental_distribute_dataset(dataset)
 
-    with strategy.scope():
-        layers = [keras.layers.Dense(128, activation="relu"), keras.layers.Dense(10)]
-        model = keras.Sequential([keras.Input([64]), *layers])
-        optimizer = keras.optimizers.Adam(0.01)
-        mean_loss = keras.metrics.Mean()
+    layers = [keras.layers.Dense(128, activation="relu"), keras.layers.Dense(10)]
+    model = keras.Sequential([keras.Input([64]), *layers])
+    optimizer, mean_loss = keras.optimizers.Adam(0.01), keras.metrics.Mean()
 
-    def replica_step(x: tf.Tensor, y: tf.Tensor) -> None:
+    @strategy.function  # In place of tf.function. The step is that of one process.
+    def step(x: tf.Tensor, y: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
-            # The replicas' gradients are summed, so divide by the global batch size.
-            loss = tf.reduce_sum(losses) / BATCH_SIZE.value
+            loss = tf.reduce_mean(losses)
         optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
         mean_loss.update_state(losses)
 
-    @tf.function(input_signature=[batches.element_spec])
-    def step(batch: tuple[tf.Tensor, tf.Tensor]) -> None:
-        strategy.run(replica_step, batch)
-
     for epoch in range(EPOCHS.value):
         mean_loss.reset_state()
-        for batch in batches:
-            step(batch)
-        loss = mean_loss.result()  # A reduction, so every worker asks for it.
+        for batch in dataset:
+            step(*batch)
         if strategy.is_chief:
-            print(f"epoch {epoch + 1}: loss {loss:.4f}")
+            print(f"epoch {epoch + 1}: loss {mean_loss.result():.4f}")
     if strategy.is_chief:
         print(f"test accuracy: {(model(x_test).numpy().argmax(1) == y_test).mean():.1%}")
 

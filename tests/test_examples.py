@@ -62,6 +62,7 @@ def needs_data(name):
         ("kvstore_sparse", ["--epochs=3"], 88),
         exhaustive("fashion_mnist", ["--examples=2000", "--epochs=1", "--batch_size=64"], 55),
         exhaustive("image_folder", ["--examples=1000", "--folder={}/pictures"], 60),
+        exhaustive("two_towers", ["--epochs=2"], 25),
         exhaustive("word_embeddings", ["--epochs=1"], 60),
         exhaustive("sharded_embedding", ["--epochs=1", "--export={}/plain.keras"], 65),
     ],
@@ -79,6 +80,7 @@ def test_an_example_learns_on_two_workers(name, arguments, least, on_two_workers
         ("fashion_mnist", ["--examples=32", "--batch_size=16"]),
         ("image_folder", ["--examples=64", "--folder={}/pictures"]),
         ("word_embeddings", []),
+        ("two_towers", ["--export={}/queries"]),
         ("sharded_embedding", ["--export={}/plain.keras"]),
     ],
 )

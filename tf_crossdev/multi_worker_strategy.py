@@ -1,8 +1,9 @@
 """MultiWorkerStrategy, the public class, which installs `keras/` into `strategy/`."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,10 +18,13 @@ from tf_crossdev.cross_device.base import is_mean
 from tf_crossdev.cross_device.collective import GroupOps, join
 from tf_crossdev.cross_device.in_graph import MultiWorkerAllReduce
 from tf_crossdev.cross_device.in_process import choose_the_best
+from tf_crossdev.data.per_worker import PerWorker
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import install
 from tf_crossdev.keras.v2 import install as legacy
+from tf_crossdev.strategy import adopters, averages
 from tf_crossdev.strategy.extended import Extended, Settings
+from tf_crossdev.strategy.function import Options, StrategyFunction
 from tf_crossdev.strategy.saving import checkpoints, completion_markers
 
 
@@ -98,8 +102,10 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             super().__init__(extended)
             self._while_open.callback(extended.failed_steps.close)
             self._while_open.enter_context(_saves_served())
+            self._while_open.enter_context(install.adopting())
+            self._while_open.enter_context(legacy.adopting())
             if cluster.size > 1:
-                self._while_open.enter_context(install.watching_fit(extended))
+                self._while_open.enter_context(adopters.opened(self))
 
     @property
     def rank(self) -> int:
@@ -154,14 +160,42 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         """Inside this context, this thread's loops and reductions leave out the other workers."""
         return self.extended.alone()
 
-    def explain(self, model: Any) -> Explanation:
-        """Returns how the model's latest step was divided. It prints as a short report."""
-        if (explanation := self.extended.explanations.get(model)) is None:
+    def function(
+        self,
+        fn: Callable[..., Any] | None = None,
+        *,
+        input_signature: Sequence[Any] | None = None,
+        autograph: bool = True,
+        jit_compile: bool | None = None,
+        reduce_retracing: bool = False,
+    ) -> Any:
+        """Like `tf.function`, and with its options, for a step that is written for one process.
+
+        All workers call the result together, with the same global batch or with a batch of a
+        distributed dataset. Each computes its own rows, and all get the whole results.
+        """
+        options = Options(input_signature, autograph, jit_compile, reduce_retracing)
+        prepare = functools.partial(install.before_a_function, self.extended)
+        make = functools.partial(StrategyFunction, self, options=options, prepare=prepare)
+        return make if fn is None else make(fn)
+
+    def per_worker(self, data: Any) -> PerWorker:
+        """Marks a dataset, generator, `PyDataset` or arrays as this worker's own part of the data.
+
+        Give the result to `fit`, or iterate over it and give its batches to a `function`. A step's
+        global batch is the workers' batches joined in rank order. The parts may have any lengths.
+        """
+        return PerWorker(data, self)
+
+    def explain(self, model_or_function: Any) -> Explanation:
+        """Returns how the latest step of a model or a `function` was divided. It prints well."""
+        explanation = self.extended.explanations.get(model_or_function)
+        if explanation is None and self.num_replicas_in_sync > 1:
             raise CrossDevError(
-                "This model has made no step under this strategy. Call fit, evaluate or predict "
-                "first."
+                "This has made no step under this strategy. Call the model's fit, evaluate or "
+                "predict first, or the result of strategy.function."
             )
-        return explanation
+        return explanation or Explanation(1, 0, 0)
 
     def stats(self) -> dict[str, Any]:
         """Returns what the group of workers has done so far, as this worker saw it."""
@@ -180,7 +214,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
 
 @contextlib.contextmanager
 def _in_scope() -> Iterator[None]:
-    with _saves_served(), install.active(), legacy.active():
+    with _saves_served(), averages.patched(), install.active(), legacy.active():
         yield
 
 

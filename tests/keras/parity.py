@@ -114,7 +114,7 @@ def assert_equals_one_process(script, layout, rtol=1e-4, atol=1e-5, divided=0.99
     assert_close(results[0], _expected[script], rtol, atol)
     assert_identical(results)
     for explanation in () if WITHOUT_RULES else found[0]:
-        is_excused = re.search("fewer rows|run_eagerly", explanation.reason)
+        is_excused = re.search("fewer rows|eagerly", explanation.reason)
         assert explanation.divided >= divided or is_excused, explanation
     return results[0]
 

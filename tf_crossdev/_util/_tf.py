@@ -1,11 +1,14 @@
 """Everything private that we import from TensorFlow. tests/test_contracts.py pins it."""
 
 import contextlib
+import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from tensorflow.python.autograph.core.converter import ConversionOptions
 from tensorflow.python.autograph.impl.api import autograph_artifact as unconverted
@@ -37,7 +40,13 @@ from tensorflow.python.eager.context import anonymous_name, context
 from tensorflow.python.eager.def_function import Function
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.eager.record import could_possibly_record, record_operation, stop_recording
+from tensorflow.python.eager.record import (
+    VariableWatcher,
+    could_possibly_record,
+    record_operation,
+    stop_recording,
+)
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.framework.composite_tensor import CompositeTensor
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -57,11 +66,12 @@ from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.summary_ops_v2 import _summary_state as summary_state
+from tensorflow.python.saved_model import nested_structure_coder
 from tensorflow.python.saved_model import save as saved_model_save
 from tensorflow.python.saved_model.registration import register_checkpoint_saver
 from tensorflow.python.trackable.base import CheckpointInitialValue, Trackable
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
-from tensorflow.python.util.nest import flatten_with_tuple_paths
+from tensorflow.python.util.nest import flatten_with_tuple_paths, map_structure_up_to
 
 GENERATOR_KEY = tf.random.Generator, "_preprocess_key"
 NoneTensorSpec = type(data_structure.type_spec_from_value(None))
@@ -108,6 +118,31 @@ def is_compiling_or_exporting() -> bool:
     """Whether the graph being built is for XLA or a SavedModel, which know none of our ops."""
     graph = tf.compat.v1.get_default_graph()
     return bool(GraphOrParentsInXlaContext(graph) or is_saving_non_distributed())
+
+
+@contextlib.contextmanager
+def calling_after_each_op(function: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """Inside, `function` gets the type, inputs and outputs of each of this thread's eager ops."""
+
+    def callback(kind: Any, inputs: Any, _: Any, outputs: Any, *more: Any, **named: Any) -> None:
+        if tf.executing_eagerly():
+            function(tf.compat.as_text(kind), inputs or (), outputs or ())
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+@functools.cache
+def body_of(api: Any) -> Any:
+    """Returns an object whose `function` a public function calls, by whatever name it is known."""
+    cell = api.__closure__[api.__code__.co_freevars.index("fn")]  # Of the filter of tracebacks.
+    body: Any = types.ModuleType("body")
+    body.function = cell.cell_contents
+    cell.cell_contents = lambda *args, **kwargs: body.function(*args, **kwargs)
+    return body
 
 
 def position_of(op: tf.Operation) -> int:
@@ -181,6 +216,19 @@ def with_tensors(structure: Any, tensors: list[Any]) -> Any:
     return tf.nest.map_structure(
         lambda x: x if x is None else next(remaining), structure, expand_composites=True
     )
+
+
+def spec_of(value: Any) -> tf.TypeSpec:
+    """Unlike `tf.type_spec_from_value`, it takes None as tf.data does."""
+    return data_structure.type_spec_from_value(value)
+
+
+def encode_structure(specs: Any) -> bytes:
+    return bytes(nested_structure_coder.encode_structure(specs).SerializeToString())
+
+
+def decode_structure(data: bytes) -> Any:
+    return nested_structure_coder.decode_proto(StructuredValue.FromString(data))
 
 
 def _function_named(op: tf.Operation, name: str) -> Any:
@@ -273,6 +321,7 @@ __all__ = [
     "StrategyExtendedV1",
     "SyncOnReadVariable",
     "Trackable",
+    "VariableWatcher",
     "anonymous_name",
     "branches_of",
     "checkpoint_management",
@@ -291,6 +340,7 @@ __all__ = [
     "get_update_replica_id",
     "is_op_determinism_enabled",
     "is_saving_non_distributed",
+    "map_structure_up_to",
     "mirrored_run",
     "nccl_all_sum",
     "op_definition",

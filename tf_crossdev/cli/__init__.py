@@ -20,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.main(arguments))
     except CrossDevError as error:
+        if getattr(arguments, "is_a_worker", False):  # The error is the script's own.
+            raise
         print(f"tf-crossdev: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

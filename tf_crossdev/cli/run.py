@@ -9,10 +9,12 @@ from typing import Any
 
 from tf_crossdev.cli.arguments import script_and_arguments, whole_number
 from tf_crossdev.cluster import ENGINE_VARIABLE, Address
-from tf_crossdev.cluster.discovery import DEFAULT_PORT
+from tf_crossdev.cluster.discovery import DEFAULT_PORT, has_launcher
 from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS, MAX_WORKERS_PER_HOST
 from tf_crossdev.launcher import mpiexec
 from tf_crossdev.launcher.supervisor import supervise_with_restarts
+from tf_crossdev.launcher.unchanged import script as unchanged
+from tf_crossdev.launcher.unchanged import seeds
 from tf_crossdev.launcher.workers import local_workers, workers_of_host
 
 
@@ -22,8 +24,10 @@ def add_command(commands: Any) -> None:
         allow_abbrev=False,
         help="run a script on several workers",
         description="Runs a Python script on several workers, each with its share of the cores. "
+        "Its Keras models are divided among them, and it needs no change for that. "
         "When one fails, the rest are stopped and its exit status is returned. For several hosts, "
-        "run it on each.",
+        "run it on each. Under srun, mpiexec or torchrun, leave out -n: each of their processes is "
+        "then one worker.",
     )
 
     def option(*names: str, **settings: Any) -> None:
@@ -52,6 +56,11 @@ def add_command(commands: Any) -> None:
         metavar="K",
         help="how often to start all workers again after a failure (default: 0)",
     )
+    option(
+        "--plain",
+        action="store_true",
+        help="only start the workers: no strategy, no common seed, and all output shown",
+    )
     option("-m", "--module", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script.py ...", help="with its arguments"
@@ -60,16 +69,25 @@ def add_command(commands: Any) -> None:
 
 
 def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    if arguments.workers is None:
+    if arguments.workers is None and not has_launcher():
         parser.error("say how many workers to start on this host, as in -n 2")
     script = script_and_arguments(parser, arguments, is_module=arguments.module)
+    is_plain = arguments.plain or (arguments.module and script[0] == "tf_crossdev")
+    if arguments.engine:
+        os.environ[ENGINE_VARIABLE] = arguments.engine
+    if arguments.workers is None:
+        if arguments.nnodes > 1 or arguments.max_restarts:
+            parser.error("--nnodes and --max-restarts need -n; without it, another launcher counts")
+        arguments.is_a_worker = True
+        unchanged.run(script, is_module=arguments.module, is_plain=is_plain)
+        return 0
     if arguments.nnodes > 1 and (arguments.node_rank is None or not arguments.master_addr):
         parser.error("--nnodes needs --node-rank and --master-addr")
     if (arguments.node_rank or 0) >= arguments.nnodes:
         parser.error(f"--node-rank must be below --nnodes, which is {arguments.nnodes}")
-    if arguments.engine:
-        os.environ[ENGINE_VARIABLE] = arguments.engine
-    command = [sys.executable, "-m" if arguments.module else "--", *script]
+    os.environ[seeds.VARIABLE] = str(seeds.for_new_job())  # A restart has the same.
+    runner = [] if is_plain else ["-m", unchanged.__name__]
+    command = [sys.executable, *runner, "-m" if arguments.module else "--", *script]
     if arguments.engine == "mpi":
         workers = functools.partial(mpiexec.process_for, arguments.workers, command)
         command = _mpiexec_command(parser, arguments)

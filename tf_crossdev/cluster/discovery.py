@@ -37,6 +37,11 @@ def find_cluster(resolver: Any = None, environ: Environment = os.environ) -> Clu
     return dataclasses.replace(cluster, secret=secret)
 
 
+def has_launcher() -> bool:
+    """Whether a launcher has started this process, if only as a lone worker."""
+    return any(_launchers(os.environ))
+
+
 class _Launcher(NamedTuple):
     name: str
     variables: list[str]  # Those that tell one of its processes from another.

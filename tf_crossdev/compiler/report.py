@@ -72,8 +72,8 @@ class Explanation:
         why = self.reason or f"the op {self.gathers[0]} needs all rows of the batch"
         return (
             f"only {self.divided:.0%} of the step's arithmetic is divided, because {why}. The "
-            "result is that of one process, but more workers gain little. strategy.explain(model) "
-            "says more."
+            "result is that of one process, but more workers gain little. strategy.explain and "
+            "tf-crossdev verify say more."
         )
 
 

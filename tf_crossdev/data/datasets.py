@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
-from tf_crossdev.data import errors
+from tf_crossdev.compiler import primitives
+from tf_crossdev.data import errors, shares
 from tf_crossdev.data.config import plain_variable
 from tf_crossdev.data.feed_iterator import FeedIterator, ReadAhead
 from tf_crossdev.data.feeds import Feed
@@ -20,8 +21,9 @@ from tf_crossdev.data.sources import BatchSummary, Source, branch
 from tf_crossdev.data.tf_data import autotuning
 from tf_crossdev.data.tf_data.alignment import AlignedPipeline
 from tf_crossdev.data.tf_data.stages import Dataset, Stage, is_symbolic
+from tf_crossdev.errors import CrossDevError
 
-_EMPTY_SHARE = (
+EMPTY_SHARE = (
     "a replica of worker {} gets an empty share: a batch with no rows. TensorFlow's "
     "convolutions, pooling and CTC loss fail on that, or end the process. If yours do, batch with "
     "drop_remainder=True, and give every worker equally many batches."
@@ -123,7 +125,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor):
     """Each step is a collective, so all workers reach the end together."""
 
-    def __init__(self, iterator: tf.data.Iterator, source: Source, counter: Any = None) -> None:
+    def __init__(self, iterator: Any, source: Source, counter: Any = None) -> None:
         """`counter` is the handle of a variable that counts the steps."""
         self._iterator, self._source, self._counter = iterator, source, counter
 
@@ -176,6 +178,11 @@ class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor
         """Returns whether there is another step, and its input."""
         source = self._source
         source.setting.require_usable()
+        if primitives.is_tracing():
+            raise CrossDevError(
+                "A step that is written for one process cannot read a distributed dataset. "
+                "Iterate in Python, and pass each batch to the step."
+            )
         candidate = source.take(self._iterator)
         if tf.executing_eagerly():
             sums = BatchSummary(*source.comm.count(candidate.summary, source.label))
@@ -198,12 +205,17 @@ class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor
             own = setting.own_rows(feed.total)
             local = branch(feed.is_sliced, lambda: batch, lambda: rows.slice_rows(batch, *own))
             batches = [rows.share_of(local, i, count) for i in range(count)]
-        warn = functools.partial(self._source.warn_once, _EMPTY_SHARE.format(setting.comm.rank))
-        checks += [branch(rows.count_rows(x) == 0, warn, lambda: True) for x in batches]
+        if not tf.executing_eagerly():  # `strategy.run` sees that by itself in eager batches.
+            warn = functools.partial(self._source.warn_once, EMPTY_SHARE.format(setting.comm.rank))
+            checks += [branch(rows.count_rows(x) == 0, warn, lambda: True) for x in batches]
         batches = rows.after([check for check in checks if check is not True], batches)
-        if len(batches) == 1:
-            return batches[0]
-        return tf.nest.map_structure(lambda *parts: _tf.PerReplica(parts), *batches)
+        value = batches[0]
+        if len(batches) > 1:
+            value = tf.nest.map_structure(lambda *parts: _tf.PerReplica(parts), *batches)
+        if setting.replicas > 1 and tf.executing_eagerly():
+            total = int(feed.total) if feed.is_global else None
+            shares.mark(value, total, setting.replicas, self._source.padding)
+        return value
 
     @property
     def _type_spec(self) -> "_IteratorSpec":

@@ -72,16 +72,13 @@ def from_python(dataset: Dataset, setting: InputConfig) -> DistributedDataset:
     return DistributedDataset(prepare, int(dataset.cardinality()), reads_ahead=prefetches)
 
 
-def from_per_worker(dataset: Any, setting: InputConfig) -> DistributedDataset:
-    """Distributes a dataset of per-replica batches, which differs by worker."""
+def from_per_worker(
+    dataset: Any, setting: InputConfig, kind: type[PerWorkerSource] = PerWorkerSource
+) -> DistributedDataset:
+    """Distributes a dataset that differs by worker. By default its batches are one replica's."""
     _require_dataset(dataset)
-
-    def source(spec: Any, config: InputConfig) -> PerWorkerSource:
-        return PerWorkerSource(
-            spec, config, None if is_symbolic(dataset) else Stage(dataset).padding()
-        )
-
-    return _unchanged(dataset, source, setting)
+    padding = None if is_symbolic(dataset) else Stage(dataset).padding()
+    return _unchanged(dataset, functools.partial(kind, padding=padding), setting)
 
 
 def report_undivided(setting: InputConfig, why: str) -> None:

@@ -16,7 +16,7 @@ DIFFERENT_GENERATORS = "The workers' generators yield different data"
 DIFFERENT_LENGTHS = "The workers' datasets are not equally long"
 REMEDIES = (
     "If they are meant to be the same, seed the data alike on all workers "
-    "(keras.utils.set_random_seed). For per-worker data, use distribute_datasets_from_function. "
+    "(keras.utils.set_random_seed). For per-worker data, use strategy.per_worker. "
     "To take worker 0's batches and drop the others', pass divide_input=False to the strategy."
 )
 
@@ -27,7 +27,7 @@ def different_data(ranks: Sequence[int], detail: str = "") -> MismatchError:
     return MismatchError(
         f"{who if ranks else 'The workers'} were given different data{detail}.\nEvery worker must "
         "pass the same arrays or dataset, which the strategy then divides. Seed whatever split or "
-        "shuffle made them, or make per-worker datasets with distribute_datasets_from_function."
+        "shuffle made them, or mark each worker's own data with strategy.per_worker."
     )
 
 

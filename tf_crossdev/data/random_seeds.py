@@ -4,6 +4,7 @@ import random
 import re
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_crossdev.comm import any_tensor
@@ -18,6 +19,15 @@ def broadcast_python_random_state(comm: Communicator) -> None:
     """Gives the `random` module the state that it has on worker 0."""
     version, numbers, rest = any_tensor.share(comm, random.getstate(), "shuffling the input")[0]
     random.setstate((version, tuple(numbers), rest))
+
+
+def broadcast_global_states(comm: Communicator) -> None:
+    """Does that for NumPy's global generator too. Callbacks of the chief's may have drawn."""
+    broadcast_python_random_state(comm)
+    own: Any = np.random.get_state(legacy=False)
+    if own["bit_generator"] == "MT19937":
+        own["state"]["key"] = own["state"]["key"].tolist()
+        np.random.set_state(any_tensor.share(comm, own, "NumPy's random state")[0])
 
 
 def offset_seeds(function: StageFunction, rank: int) -> None:

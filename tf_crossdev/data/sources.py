@@ -116,8 +116,11 @@ class PerWorkerSource(Source):
         super().__init__(spec, setting)
         self.elements_per_step, self.padding = len(setting.devices), padding
 
+    def _batches(self, elements: Any) -> list[tuple[Count, Any]]:
+        return [self._next(elements) for _ in self.setting.devices]
+
     def _take(self, elements: Any) -> Candidate:
-        taken = [self._next(elements) for _ in self.setting.devices]
+        taken = self._batches(elements)
         counts = [exists * rows.count_rows(batch) for exists, batch in taken]
         summary = BatchSummary(
             continues=sum(exists for exists, _ in taken),
@@ -128,6 +131,18 @@ class PerWorkerSource(Source):
 
     def _resolve(self, element: Any, own: BatchSummary, sums: BatchSummary) -> Feed:
         return Feed(element, False, sums.rows, sums.replicas_with_rows == self.setting.replicas)
+
+
+class WorkerBatchSource(PerWorkerSource):
+    """Each worker takes one of its batches, and shares that out among its replicas."""
+
+    def __init__(self, spec: Any, setting: InputConfig, padding: list[Any] | None) -> None:
+        super().__init__(spec, setting, padding)
+        self.elements_per_step = 1
+
+    def _batches(self, elements: Any) -> list[tuple[Count, Any]]:
+        (exists, batch), count = self._next(elements), len(self.setting.devices)
+        return [(exists, rows.share_of(batch, i, count)) for i in range(count)]
 
 
 class GlobalSource(Source):

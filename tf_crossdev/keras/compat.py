@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -20,6 +21,7 @@ from keras.src.backend.common.masking import set_keras_mask as set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope as in_stateless_scope
 from keras.src.backend.tensorflow import trainer as tf_trainer
 from keras.src.legacy.saving import legacy_h5_format
+from keras.src.losses import loss as base_loss
 from keras.src.models.functional import Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import global_seed_generator as global_seed_generator
@@ -27,13 +29,13 @@ from keras.src.saving import object_registration, saving_lib
 from keras.src.trainers import compile_utils, data_adapters, trainer
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.epoch_iterator import EpochIterator
-from keras.src.utils import io_utils
+from keras.src.utils import file_utils, io_utils
 
 from tf_crossdev._util.threads import outside_of_scopes
 
 Trainer = next(c for c in keras.Model.__mro__ if c.__module__ == tf_trainer.__name__)
 METRIC_LISTS = (compile_utils.CompileMetrics, compile_utils.MetricsList)
-concat_outputs = tf_trainer.concat
+concat_outputs, apply_mask = tf_trainer.concat, base_loss.apply_mask
 
 
 class KerasFunction(NamedTuple):
@@ -62,6 +64,9 @@ EPOCH_ITERATOR_INIT = KerasFunction(
 )
 MOMENTS = KerasFunction(keras.layers.BatchNormalization, "_moments", "self inputs mask")
 NORMALIZE = KerasFunction(keras.layers.BatchNormalization, "call", "self inputs training mask")
+REDUCE_LOSS = KerasFunction(
+    base_loss, "reduce_weighted_values", "values sample_weight mask reduction dtype"
+)
 APPLY = KerasFunction(BaseOptimizer, "apply", "self grads trainable_variables")
 UPDATE = KerasFunction(BaseOptimizer, "_backend_apply_gradients", "self grads trainable_variables")
 SAVE_MODEL = KerasFunction(saving_lib, "save_model", "model filepath weights_format? zipped")
@@ -84,6 +89,7 @@ LOAD_LEGACY_BY_NAME = KerasFunction(
 ASSIGN = KerasFunction(keras.Variable, "_direct_assign", "self value")
 SKIPPED_ATTRIBUTES = KerasFunction(saving_lib, "get_attr_skipset", "obj_type")
 REGISTERED_NAME = KerasFunction(object_registration, "get_registered_name", "obj")
+MAKE_FOLDERS = KerasFunction(file_utils, "makedirs", "path")
 PRINT = KerasFunction(io_utils, "print_msg", "message line_break")
 FITS_IN_MEMORY = KerasFunction(saving_lib, "is_memory_sufficient", "model")
 _SYMBOLS = [
@@ -173,6 +179,28 @@ def set_strategy(optimizer: Any, strategy: Any) -> None:
     vars(optimizer)["_distribution_strategy"] = strategy
 
 
+def set_model_strategy(model: Any, strategy: Any) -> None:
+    vars(model)["_distribute_strategy"] = strategy
+
+
+def slots_of(optimizer: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields each slot of a built-in optimizer, and its weight. They lie in parallel lists."""
+    weights, own = optimizer._trainable_variables, set(map(id, optimizer.variables))
+    for name, found in vars(optimizer).items():
+        if isinstance(found, list) and name != "_variables" and len(found) == len(weights):
+            pairs = zip(found, weights, strict=True)
+            yield from ((x, y) for x, y in pairs if id(x) in own and x.shape == y.shape)
+
+
+def keep_local(optimizer: Any) -> None:
+    """Marks an optimizer of our own, which updates what only this worker holds."""
+    vars(optimizer)["crossdev_is_local"] = True
+
+
+def is_local(optimizer: Any) -> bool:
+    return "crossdev_is_local" in vars(optimizer)
+
+
 def layers_of(model: Any) -> list[Any]:
     """Returns the model and its layers at any depth."""
     return list(model._flatten_layers())
@@ -231,6 +259,34 @@ def is_made_of_layers(model: Any) -> bool:
     return isinstance(model, keras.Sequential | Functional)
 
 
+def blank_like(layer: Any) -> Any:
+    """Returns an object of a layer's class that has only what Keras gives every layer or model."""
+    blank = layer.__class__.__new__(layer.__class__)
+    base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
+    options = {"name": layer.name, "dtype": layer.dtype_policy, "trainable": layer.trainable}
+    base.__init__(blank, autocast=layer.autocast, **options)
+    for name in ("_auto_config", "_build_shapes_dict", "_convert_input_args", "_supports_masking"):
+        vars(blank)[name] = vars(layer)[name]
+    return blank
+
+
+def own_weights(layer: Any) -> list[Any]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def added_attributes(layer: Any, blank: Any) -> dict[str, Any]:
+    """Returns the attributes that the layer's own code has set, and not `compile` or a loop."""
+    compiled = keras.Model()
+    compiled.compile(loss="mse")
+    known = {*vars(blank), *vars(compiled), "history", "stop_evaluating", "stop_predicting"}
+    is_ours = functools.partial(re.match, "crossdev_|_eval_epoch_iterator|_self_|_tracked")
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in known and not is_ours(name) and not callable(getattr(type(layer), name, 0))
+    }
+
+
 def first_input_of(layer: Any) -> Any:
     """Returns the symbolic tensor on which a functional model first called the layer, or None."""
     return next((node.input_tensors[0] for node in layer._inbound_nodes), None)
@@ -270,11 +326,12 @@ def is_built_in(thing: Any) -> bool:
 
 @contextlib.contextmanager
 def strategy_hidden(model: Any) -> Iterator[None]:
-    strategy, vars(model)["_distribute_strategy"] = model._distribute_strategy, None
+    strategy = strategy_of(model)
+    set_model_strategy(model, None)
     try:
         yield
     finally:
-        vars(model)["_distribute_strategy"] = strategy
+        set_model_strategy(model, strategy)
 
 
 def build_metrics(model: Any, batch: Any) -> None:
@@ -414,6 +471,10 @@ def init_epoch_iterator(epochs: Any, strategy: Any, *args: Any, **kwargs: Any) -
     epochs._distribute_strategy = strategy
 
 
+def dataset_of(generator: Any) -> tf.data.Dataset:
+    return data_adapters.get_data_adapter(generator).get_tf_dataset()
+
+
 def arrays_of(adapter: Any) -> Any:
     return adapter._inputs if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
 
@@ -465,6 +526,10 @@ def count_batches_of(epochs: Any, dataset: Any) -> None:
     if isinstance(epochs.data_adapter, data_adapters.TFDatasetAdapter):
         epochs.data_adapter._dataset = dataset
         epochs._num_batches = epochs.data_adapter.num_batches
+
+
+def set_adapter(epochs: Any, adapter: Any) -> None:
+    epochs.data_adapter, epochs._num_batches = adapter, adapter.num_batches
 
 
 def set_batches(epochs: Any, batches: Any) -> None:

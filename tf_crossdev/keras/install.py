@@ -8,21 +8,17 @@ or for a model made there.
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from tf_crossdev._util.patching import Original, Patch, Patches, defining_class
 from tf_crossdev.errors import CrossDevError
+from tf_crossdev.strategy import adopters
 from tf_crossdev.strategy.extended import Extended, current_strategy
 from tf_crossdev.strategy.saving import checkpoints
 
 _FOREIGN = (
-    "This model was made outside of strategy.scope(), so it is not distributed. Create or load "
-    "it under the scope, or use it outside."
-)
-_UNDISTRIBUTED = (
-    "a model that was made outside of strategy.scope() is being fitted, so each worker trains its "
-    "own copy on all of its data. Create it under the scope, or fit it inside strategy.alone()."
+    "This model was made under another strategy, or its step is run outside of its loops. Create "
+    "or load it under this strategy's scope, or without any."
 )
 
 
@@ -54,7 +50,14 @@ def _keras_patches() -> list[Patch]:
     if message := why_unsupported():
         return [_refusal(kind, "__init__", message) for kind in (keras.Model, keras.Optimizer)]
     from tf_crossdev.keras import compat
-    from tf_crossdev.keras.adapters import batch_norm, metrics, optimizers, random_ops, updates
+    from tf_crossdev.keras.adapters import (
+        batch_norm,
+        losses,
+        metrics,
+        optimizers,
+        random_ops,
+        updates,
+    )
     from tf_crossdev.keras.loop import callbacks, inputs, models
 
     def new_model(original: Original, model: Any) -> None:
@@ -71,13 +74,15 @@ def _keras_patches() -> list[Patch]:
         (keras.callbacks.CallbackList, "set_model"): callbacks.set_model,
         **{(keras.callbacks.CallbackList, f"on_{k}_begin"): callbacks.begin for k in models.KINDS},
         compat.NORMALIZE: batch_norm.call,
-        # The next four are for loops on `strategy.run`.
+        # The next five are for loops on `strategy.run`.
+        compat.REDUCE_LOSS: losses.reduce,
         compat.MOMENTS: batch_norm.moments,
         (keras.random.SeedGenerator, "next"): random_ops.next_seed,
         **dict.fromkeys(random_ops.OPS, random_ops.draw),
         (keras.Metric, "__init__"): metrics.init,
         (compat.APPLY.owner, "__init__"): optimizers.init,
-        compat.APPLY: optimizers.refuse_foreign,
+        compat.APPLY: optimizers.apply_foreign,
+        (keras.optimizers.LossScaleOptimizer, "apply"): optimizers.apply_foreign,
         compat.UPDATE: updates.apply,
     }
     return [
@@ -99,25 +104,28 @@ def _refusal(owner: Any, name: str, message: str) -> Patch:
     return Patch(defining_class(owner, name), name, refuse)
 
 
-def _fit_patches() -> list[Patch]:
+def _adoption_patches() -> list[Patch]:
     import keras
 
-    def fit(original: Original, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(args[0].distribute_strategy.extended, Extended):
-            for extended in [one for one in _watching if not one.is_alone][:1]:
-                extended.warn_once(_UNDISTRIBUTED)
-        return original(*args, **kwargs)
+    if message := why_unsupported():
 
-    def say(original: Original, *args: Any, **kwargs: Any) -> None:
-        """Every worker would say the same."""
-        if all(one.is_alone or not one.process_group.rank for one in _watching):
-            original(*args, **kwargs)
+        def refuse(original: Original, *args: Any, **kwargs: Any) -> Any:
+            if adopters.for_a_loop() is not None:
+                raise CrossDevError(message)
+            return original(*args, **kwargs)
 
-    if why_unsupported():
-        return []
-    from tf_crossdev.keras import compat
+        return [Patch(defining_class(keras.Model, "fit"), "fit", refuse)]
+    from tf_crossdev.keras import adoption
 
-    return [Patch(defining_class(keras.Model, "fit"), "fit", fit), Patch(*compat.PRINT[:2], say)]
+    return adoption.patches()
+
+
+def before_a_function(extended: Extended, name: str) -> None:
+    """Prepares what Keras would otherwise create inside the trace of a `strategy.function`."""
+    if not _cannot_be_served():
+        from tf_crossdev.keras.adapters import random_ops
+
+        random_ops.agree_on_global_seed(extended.comm, name)
 
 
 def _saving_patches() -> list[Patch]:
@@ -170,16 +178,4 @@ _tables_served = Patches(_table_patches).applied
 _saves = Patches(_saving_patches)
 saves_served = _saves.applied
 active = Patches(_keras_patches).applied
-_fit_watched = Patches(_fit_patches).applied
-_watching: weakref.WeakSet[Extended] = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def watching_fit(extended: Extended) -> Iterator[None]:
-    """For as long as a strategy of several workers is open."""
-    _watching.add(extended)
-    try:
-        with _fit_watched():
-            yield
-    finally:
-        _watching.discard(extended)
+adopting = Patches(_adoption_patches).applied

@@ -1,5 +1,6 @@
 """Patches each of Keras's ways to save to go through `writing.save`."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ def patches() -> list[Patch]:
         compat.SAVE_LEGACY: _save_legacy,
         # To learn their attributes, Keras creates an optimizer and more, on the saving worker only.
         compat.SKIPPED_ATTRIBUTES: checkpoints.without_strategy,
+        compat.MAKE_FOLDERS: _make_folders,
         (keras.Model, "export"): _export,
     }
     return [
@@ -43,6 +45,12 @@ def _subclasses(kind: Any) -> Iterator[Any]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
+
+
+def _make_folders(original: Original, path: Any) -> None:
+    """Another worker may have made them since Keras looked."""
+    with contextlib.suppress(FileExistsError):
+        original(path)
 
 
 def _save(

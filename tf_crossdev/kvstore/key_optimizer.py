@@ -26,6 +26,7 @@ class KeyOptimizer:
         self.columns: list[str] = []  # Those of a sparse key that hold its optimizer state.
         with tf.device(stored.device):
             self._copy = copy = type(optimizer).from_config(optimizer.get_config())
+            compat.keep_local(copy)
             if isinstance(stored, SparseValue):
                 copy.build([placeholder := plain_variable(tf.zeros([1], stored.dtype))])
                 self._by_row = RowOptimizer(copy, placeholder, stored.shard, f"the key {key!r}")

@@ -1,5 +1,7 @@
 """Calls a function on every worker, with restarts. Local processes and Ray share this part."""
 
+import contextlib
+import inspect
 import itertools
 import numbers
 import sys
@@ -11,6 +13,7 @@ from tf_crossdev.cluster import blame
 from tf_crossdev.errors import CrossDevError, WorkerLostError
 from tf_crossdev.launcher import serialization
 from tf_crossdev.launcher.serialization import Pickled
+from tf_crossdev.launcher.unchanged import seeds, worker
 
 _is_unpickling = False
 
@@ -36,8 +39,9 @@ class FunctionCall:
         kwargs: Mapping[str, Any] | None = None,
         max_restarts: int = 0,
         *,
-        with_keras_settings: bool = True,
+        is_plain: bool = False,
     ) -> None:
+        """With `is_plain`, the workers get no settings of Keras's, no seed and no strategy."""
         self._max_restarts = checked_integer("max_restarts", max_restarts, 0, 1_000_000)
         if _is_unpickling:
             raise CrossDevError(
@@ -48,8 +52,14 @@ class FunctionCall:
             raise TypeError(f"fn must be a function, not {type(fn).__name__}: leave out the ().")
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, as in args=(x,), not {type(args).__name__}.")
-        keras = with_keras_settings and serialization.keras_support()
-        call = keras and keras.GlobalSettings(), fn, tuple(args), dict(kwargs or {})
+        keras, seed = not is_plain and serialization.keras_support(), seeds.for_new_job()
+        call = (
+            keras and keras.GlobalSettings(),
+            None if is_plain else seed,
+            fn,
+            tuple(args),
+            dict(kwargs or {}),
+        )
         try:
             self.pickled, self._definitions = serialization.dumps(call)
         except Exception as error:
@@ -101,10 +111,12 @@ def execute(call: Pickled) -> Reply:
     try:
         _is_unpickling = True
         try:
-            (_, fn, args, kwargs), known = serialization.loads(call)
+            (_, seed, fn, args, kwargs), known = serialization.loads(call)
         finally:
             _is_unpickling = False
-        result = fn(*args, **kwargs)
+        code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
+        with contextlib.nullcontext() if seed is None else worker.helping(code, seed):
+            result = fn(*args, **kwargs)
         try:
             return Reply(serialization.dumps(result, known)[0])
         except CrossDevError:

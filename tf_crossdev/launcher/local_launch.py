@@ -33,9 +33,10 @@ def launch(
 ) -> list[Any]:
     """Calls `fn(*args, **kwargs)` on new workers of this host, and returns the results by rank.
 
-    It works from a notebook. `fn` makes its own `MultiWorkerStrategy`. The functions, classes and
-    data that it uses are sent with it, and the workers share one copy of a large array. A Keras
-    model that it returns arrives as a plain one. However the call ends, no worker is left.
+    It works from a notebook. `fn` may be written for one process, as a script for `tf-crossdev run`
+    may, or make its own `MultiWorkerStrategy`. The functions, classes and data that it uses are
+    sent with it, and the workers share one copy of a large array. A Keras model that it returns
+    arrives as a plain one. However the call ends, no worker is left.
 
     Args:
       fn: Any function, a closure or a lambda too.

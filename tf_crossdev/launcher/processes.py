@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tf_crossdev.cluster import blame
 from tf_crossdev.launcher.output import JobOutput, LineBuffer
+from tf_crossdev.launcher.unchanged import held_output
 from tf_crossdev.launcher.workers import WorkerSpec
 
 # Seconds after a failure. The others get time to report what they saw, and then to clean up.
@@ -50,17 +51,29 @@ class WorkerProcesses:
     def _start(
         self, worker: WorkerSpec, command: Sequence[str], cleanup: contextlib.ExitStack
     ) -> None:
+        held = [cleanup.enter_context(held_output.new_file()).fileno()] if worker.rank else []
+        worker.environment.pop(held_output.FILE_VARIABLE, None)
+        for descriptor in held:
+            worker.environment[held_output.FILE_VARIABLE] = str(descriptor)
+            cleanup.callback(self._show_held_output, worker.rank, descriptor)
         # Only a worker that fails creates this file, so a launcher that is killed leaves none.
         path = Path(tempfile.gettempdir(), f"tf-crossdev-blame-{secrets.token_hex(16)}")
         worker.environment[blame.FILE_VARIABLE] = str(path)
         cleanup.callback(self._read_blame, worker.rank, path)
         stdin = None if self._forward_stdin and not worker.rank else subprocess.DEVNULL
-        process = worker.start(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        process = worker.start(
+            command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=held
+        )
         self._running[worker.rank] = cleanup.enter_context(process)
         cleanup.callback(self.signal, signal.SIGKILL)  # Leaving `process` waits for it.
         for pipe in filter(None, (process.stdout, process.stderr)):
             source = worker.rank, pipe is process.stderr, LineBuffer()
             self._pipes.register(pipe, selectors.EVENT_READ, source)
+
+    def _show_held_output(self, rank: int | None, descriptor: int) -> None:
+        """A worker that has died could not show it itself."""
+        if rank in self.failed and rank not in self.secondary:
+            self._output.write(rank, held_output.take_end(descriptor), is_stderr=True)
 
     def _read_blame(self, rank: int | None, path: Path) -> None:
         with contextlib.suppress(FileNotFoundError, ValueError):  # It may be half written.

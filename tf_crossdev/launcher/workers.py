@@ -17,6 +17,7 @@ from tf_crossdev.cluster.ports import ReservedPort
 from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS_PER_HOST, Address, Cluster
 from tf_crossdev.cluster.tf_config import format_tf_config
 from tf_crossdev.errors import CrossDevError
+from tf_crossdev.launcher.unchanged import seeds
 
 _RENDEZVOUS_SECONDS = 600.0
 _PR_SET_PDEATHSIG = 1
@@ -55,7 +56,7 @@ def workers_of_host(count: int, master: Address, host: int, hosts: int) -> list[
     """Returns this host's workers, after a rendezvous with the other hosts' launchers at `master`.
 
     Worker 0 then takes over that port. The workers' secret is new for every start; each launcher
-    derives it from the user's secret.
+    derives it from the user's secret. Their seed is host 0's.
     """
     secret = os.environ.get(JOB_VARIABLE, "").strip()
     launchers = Cluster((master,), host, size=hosts, job="launch", secret=secret)
@@ -63,6 +64,7 @@ def workers_of_host(count: int, master: Address, host: int, hosts: int) -> list[
         channel = Channel(launchers, _RENDEZVOUS_SECONDS)
         with channel.closed_on_error():
             counts = channel.share("workers", count, schemas.integer(1, MAX_WORKERS_PER_HOST))
+            seed = channel.share("seed", seeds.for_new_job(), seeds.SCHEMA)[0]
         channel.close(linger=_RENDEZVOUS_SECONDS)
     except CrossDevError as error:  # To the channel, each launcher is a worker.
         raise type(error)(re.sub(r"\bworker\b", "launcher", str(error))) from None
@@ -71,7 +73,8 @@ def workers_of_host(count: int, master: Address, host: int, hosts: int) -> list[
     # Only worker 0 opens its port. The other ports only tell the workers apart.
     addresses = [Address(x, (master.port + rank - 1) % 65535 + 1) for rank, x in enumerate(by_rank)]
     first = sum(counts[:host])
-    return _workers(range(first, first + count), addresses, channel.key_for("workers"))
+    workers = _workers(range(first, first + count), addresses, channel.key_for("workers"))
+    return [x._replace(environment=x.environment | {seeds.VARIABLE: str(seed)}) for x in workers]
 
 
 def _workers(ranks: range, addresses: Sequence[Address], secret: str) -> list[WorkerSpec]:

@@ -22,7 +22,8 @@ from tf_crossdev.strategy.step_traces import StepTraces, as_one_process
 
 LABELS = {"train": "a training step", "test": "an evaluation step", "predict": "a prediction step"}
 _FEW_ROWS = "the batch has fewer rows than there are replicas"
-_EAGER = "run_eagerly=True leaves no graph to divide"
+_NO_ROWS = "none of its arguments is a batch"
+_EAGER = "running it eagerly leaves no graph to divide"
 
 
 class _Compiled(NamedTuple):
@@ -36,10 +37,17 @@ class CompiledStep:
     _latest: tuple[Any, Any, tf.Tensor] | None  # What the last batch was like, and what it needed.
 
     def __init__(
-        self, strategy: Any, function: Callable[[Any], Any], label: str, in_xla: bool
+        self,
+        strategy: Any,
+        function: Callable[[Any], Any],
+        label: str,
+        in_xla: bool,
+        *,
+        reduce_retracing: bool = True,
     ) -> None:
         """`label` names the step in messages."""
-        self._strategy, self._function, self._in_xla = strategy, function, in_xla
+        self._strategy, self._function = strategy, function
+        self._options = {"jit_compile": in_xla, "reduce_retracing": reduce_retracing}
         self._extended = extended = strategy.extended
         ops = extended.ops
         self._group = Collectives(
@@ -71,6 +79,13 @@ class CompiledStep:
             tf.nest.flatten(feed.batches[0])
         )
 
+    def batch_of(self, feed: Feed) -> GlobalBatch:
+        padding = None if feed.is_global else self.padding_for(feed)
+        return feeds.global_batch(self._group.comm, feed, len(self._group.devices), padding)
+
+    def before_compiling(self, traced: TracedStep) -> None:
+        """All workers call it together, before they compare their traces."""
+
     # Running
 
     def run(self, steps: Sequence[Feed], *, in_one_call: bool = False) -> Any:
@@ -88,7 +103,7 @@ class CompiledStep:
 
         Those may differ, for unseeded random numbers.
         """
-        group, batch = self._group, self._global_batch(feed).whole(self._group.comm)
+        group, batch = self._group, self.batch_of(feed).whole(self._group.comm)
         with (
             as_one_process(self._strategy),
             tf.device(group.devices[0]),
@@ -105,13 +120,9 @@ class CompiledStep:
         chiefs = dict(zip(own, received, strict=True))
         return tf.nest.pack_sequence_as(results, [chiefs.get(i, x) for i, x in enumerate(leaves)])
 
-    def _global_batch(self, feed: Feed) -> GlobalBatch:
-        padding = None if feed.is_global else self.padding_for(feed)
-        return feeds.global_batch(self._group.comm, feed, len(self._group.devices), padding)
-
     def _call_for(self, feed: Feed) -> tuple[Any, list[tf.Tensor]]:
         """Returns a compiled function and its arguments. Most batches are like the one before."""
-        batch = self._global_batch(feed)
+        batch = self.batch_of(feed)
         structure = feed.iterator or rows.paths_of(feed.batches[0])
         likeness: Any = structure, batch[1:], rows.signature(batch.leaves)
         if self._latest is None or self._latest[0] != likeness:
@@ -159,6 +170,7 @@ class CompiledStep:
         total = None if any(batch.has_rows) else batch.bounds[-1]
         key = traced.trace.graph, batch.has_rows, batch.is_sliced, divides, total
         if key not in self._compiled:
+            self.before_compiling(traced)
             distributed = step_variables.used_by(traced.trace)
             self.variables.update((id(x), x) for x in distributed)
             pairs = zip(batch.leaves, batch.has_rows, strict=True)
@@ -175,7 +187,9 @@ class CompiledStep:
                 self._undividable.add(traced.trace.graph)
                 return None
             function = self._emit(traced, program, batch, distributed)
-            reason = program.reason or ("" if divides else _FEW_ROWS)
+            reason = program.reason or (
+                "" if divides else _FEW_ROWS if batch.bounds[-1] else _NO_ROWS
+            )
             explanation = dataclasses.replace(program.explanation, reason=reason)
             if reason:
                 explanation = dataclasses.replace(explanation, divided=0, gathers=())
@@ -225,7 +239,7 @@ class CompiledStep:
 
     def restore_random_state(self, state: list[Any]) -> None:
         """Forgets all traces. The next step makes those of `state` again."""
-        self._traces = StepTraces(self._strategy, self._function, self._in_xla, state)
+        self._traces = StepTraces(self._strategy, self._function, self._options, state)
         self._undividable: set[tf.Graph] = set()
         self._compiled: dict[Any, _Compiled] = {}
         self._by_shapes: dict[Any, _Compiled | None] = {}

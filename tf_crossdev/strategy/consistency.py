@@ -1,19 +1,21 @@
 """Compares the workers' variables by checksum, and copies the chief's values to all."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.compiler.fingerprint import different_models
 from tf_crossdev.compiler.update.slots import SharedSlot
 from tf_crossdev.errors import MismatchError
+from tf_crossdev.strategy.variables import copies_of
 
+_WEIGHTS_PER_STEP = 1 << 20  # Compared on average, so that a large table does not slow each step.
 _ADVICE = (
     "Look for code that sets them on some workers only, or from what differs by worker: the rank, "
     "a replica's rows, unseeded random numbers."
@@ -22,17 +24,17 @@ _ADVICE = (
 
 class NamedVariable(NamedTuple):
     name: str
-    variable: _tf.MirroredVariable
+    variable: Any  # Mirrored, or plain.
 
 
-def _checksums(comm: Communicator, variables: Iterable[_tf.MirroredVariable]) -> list[list[int]]:
+def _checksums(comm: Communicator, variables: Iterable[Any]) -> list[list[int]]:
     """Returns checksums by variable and device. State in memory that all workers share gets 0."""
 
     def of_copy(copy: Any) -> int:
         is_shared = comm.host is comm and isinstance(copy, SharedSlot) and copy.equals_shared_copy()
         return 0 if is_shared else checksums.of_tensor(copy.value())
 
-    return [[of_copy(copy) for copy in variable.values] for variable in variables]
+    return [[of_copy(copy) for copy in copies_of(variable)] for variable in variables]
 
 
 class VariableCheck:
@@ -63,17 +65,41 @@ class VariableCheck:
         raise MismatchError("\n".join([heading, *lines[:10], *more, _ADVICE]))
 
 
-def require_same_values(comm: Communicator, tensors: Mapping[str, tf.Tensor]) -> list[Any]:
+def steps_per_check(variables: Iterable[Any]) -> int:
+    return 1 + sum(math.prod(filter(None, x.shape)) for x in variables) // _WEIGHTS_PER_STEP
+
+
+class PeriodicCheck:
+    """Compares variables after the first step, and then as often as their size allows."""
+
+    def __init__(self, comm: Communicator, named: Callable[[], Sequence[NamedVariable]]) -> None:
+        self._comm, self._named, self.steps, self._due = comm, named, 0, 1
+
+    def after_step(self) -> None:
+        self.steps += 1
+        if self.steps >= self._due:
+            named = self._named()
+            self._due = self.steps + steps_per_check(x for _, x in named)
+            check = VariableCheck(self._comm, named)
+            when = "After the first step" if self.steps == 1 else f"After step {self.steps}"
+            sums = self._comm.count(check.numbers, "the check of the variables")
+            check.raise_if_different(sums, when)
+
+
+def require_same_values(
+    comm: Communicator, tensors: Mapping[str, tf.Tensor], advice: str = _ADVICE, label: str = ""
+) -> list[Any]:
     """Compares the values of named variables, eagerly or in a graph. Returns the ops that do."""
     with tf.device("/device:CPU:0"):
         own = [tf.fingerprint(tf.reshape(tensor, [1, -1])) for tensor in tensors.values()]
         own = tf.bitcast(tf.stack(own, 1), tf.int64)
-        (gathered,), _ = comm.all_gather([own], label="the comparison of weights")
+        (gathered,), _ = comm.all_gather([own], label=label or "the comparison of weights")
         differs = tf.reduce_any(gathered != gathered[:1], 0)
-        messages = [f"The workers hold different values of {name!r}. {_ADVICE}" for name in tensors]
+        messages = [f"The workers hold different values of {name!r}. {advice}" for name in tensors]
         first, agree = tf.argmax(tf.cast(differs, tf.int32)), ~tf.reduce_any(differs)
         if not tf.executing_eagerly():
-            return [tf.raw_ops.Assert(condition=agree, data=[tf.gather(messages, first)])]
+            text = "MismatchError: " + tf.gather(messages, first)
+            return [tf.raw_ops.Assert(condition=agree, data=[text])]
     if not agree:
         raise MismatchError(messages[first])
     return []
@@ -82,7 +108,9 @@ def require_same_values(comm: Communicator, tensors: Mapping[str, tf.Tensor]) ->
 def copy_from_chief(comm: Communicator, variables: Sequence[Any], label: str) -> list[bool]:
     """Broadcasts the variables that differ, and returns which did. Fails if the models differ."""
     shape = 1, len(variables), -1 if variables else 0
-    own = np.array(_checksums(comm, variables), np.int64).reshape(shape)
+    found = _checksums(comm, variables)
+    most = max(map(len, found), default=0)
+    own = np.array([(x * most)[:most] for x in found], np.int64).reshape(shape)
     label = f"{label}, {len(variables)} variables"
     gathered = comm.all_gather([tf.constant(own)], label=label).tensors[0].numpy()
     differ = (gathered != gathered[:1, :, :1]).any((0, 2)).tolist()
@@ -94,9 +122,9 @@ def copy_from_chief(comm: Communicator, variables: Sequence[Any], label: str) ->
 
 def broadcast_from_chief(comm: Communicator, variables: Sequence[Any], label: str) -> None:
     """Assigns the chief's values to all copies of the variables, eagerly or in a graph."""
-    values = any_tensor.broadcast(comm, [one.values[0].value() for one in variables], label)
+    values = any_tensor.broadcast(comm, [copies_of(one)[0].value() for one in variables], label)
     for variable, value in zip(variables, values, strict=True):
-        for copy in variable.values[comm.rank == 0 :]:
+        for copy in copies_of(variable)[comm.rank == 0 :]:
             copy.assign(value, read_value=False)
 
 

@@ -1,6 +1,8 @@
 """Implements TensorFlow's `StrategyExtended` interface on a group of workers."""
 
 import contextlib
+import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -17,8 +19,9 @@ from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.data import distributing
 from tf_crossdev.data.config import InputClock, InputConfig, LatestBatchSize
 from tf_crossdev.data.datasets import DistributedDataset
-from tf_crossdev.strategy import variables
-from tf_crossdev.strategy.replica import Replica, current_replica
+from tf_crossdev.strategy import position_ids, variables
+from tf_crossdev.strategy.replica import Replica, RunNotes, current_replica
+from tf_crossdev.strategy.run_checks import RunChecks
 from tf_crossdev.strategy.saving.failed_steps import FailedSteps
 
 
@@ -51,9 +54,12 @@ class Extended(_tf.MirroredExtended):
         self.scope_hook, self.settings = scope_hook, settings
         self.input_clock, self.input_latest = InputClock(), LatestBatchSize()
         self._divide_input = divide_input
-        # How the latest step of each model was divided.
+        # How the latest step of each model, or `strategy.function`, was divided.
         self.explanations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.sync_on_read_variables = weakref.WeakValueDictionary[int, Any]()  # By id.
+        self.is_automatic = False  # Whether the launcher has made it, for a script without one.
+        self._thread = os.getpid(), threading.get_ident()
+        self._run_checks = RunChecks()
         self._is_users_input = True
         self._warned: set[str] = set()
         self._group_ops, self._lone_ops = ops, lone_ops
@@ -84,6 +90,11 @@ class Extended(_tf.MirroredExtended):
         return tracing.is_in(id(self))
 
     @property
+    def is_own_thread(self) -> bool:
+        """Whether this is the thread that has made the strategy."""
+        return self._thread == (os.getpid(), threading.get_ident())
+
+    @property
     def residuals(self) -> Residuals | None:
         return self.ops.residuals
 
@@ -106,6 +117,13 @@ class Extended(_tf.MirroredExtended):
             self.sync_on_read_variables[id(variable)] = variable
         return variable
 
+    def variable_created_in_scope(self, v: Any) -> bool:
+        replica = current_replica()
+        return bool(replica and replica.is_whole_step) or super().variable_created_in_scope(v)
+
+    def _validate_colocate_with_variable(self, colocate_with_variable: Any) -> None:
+        """Any will do: a compiled step may train a variable that was made outside of the scope."""
+
     # Running
 
     def running_step(self, *, trains: bool | None = None) -> AbstractContextManager[None]:
@@ -117,25 +135,35 @@ class Extended(_tf.MirroredExtended):
         return self.failed_steps.running(trains=trains)
 
     def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        strategy = self._container_strategy()
-        with self.running_step(), self.process_group.comm.own_errors():
-            if len(self._devices) == 1:
+        comm = self.process_group.comm
+        with self.running_step(), comm.own_errors():
+            notes = self._run_checks.before(comm, fn, (args, kwargs))
+            results = self._run_replicas(fn, args, kwargs, notes)
+            self._run_checks.after(comm, notes, (args, kwargs))
+        return results
+
+    def _run_replicas(self, fn: Callable[..., Any], args: Any, kwargs: Any, notes: RunNotes) -> Any:
+        strategy, is_alone = self._container_strategy(), self.is_alone
+        is_traced = isinstance(fn, _tf.Function)
+
+        def on_replica(own_args: Any, own_kwargs: Any, local_id: int, thread: Any = None) -> Any:
+            data = () if is_traced or self.all_replicas == 1 else (own_args, own_kwargs)
+            with Replica(strategy, local_id, thread, notes), position_ids.following(data):
+                return fn(*own_args, **own_kwargs)
+
+        def in_thread(*own_args: Any, **own_kwargs: Any) -> Any:
+            thread = tf.distribute.get_replica_context()
+            with self.alone() if is_alone else contextlib.nullcontext():
+                return on_replica(own_args, own_kwargs, thread._replica_id, thread)
+
+        if len(self._devices) == 1:
+            with tf.device(self._devices[0]), self._own_random_seed():
                 args, kwargs = _tf.distribute_utils.select_replica(0, (args, kwargs))
-                with Replica(strategy, 0), tf.device(self._devices[0]), self._own_random_seed():
-                    return fn(*args, **kwargs)
-            if isinstance(fn, _tf.Function):
-                return self._clone(fn)(*args, **kwargs)
-
-            is_alone = self.is_alone
-
-            def in_thread(*own_args: Any, **own_kwargs: Any) -> Any:
-                thread = tf.distribute.get_replica_context()
-                as_the_caller = self.alone() if is_alone else contextlib.nullcontext()
-                with as_the_caller, Replica(strategy, thread._replica_id, thread):
-                    return fn(*own_args, **own_kwargs)
-
-            with self._own_random_seed():
-                return _tf.mirrored_run._call_for_each_replica(strategy, in_thread, args, kwargs)
+                return on_replica(args, kwargs, 0)
+        if is_traced:
+            return self._clone(fn)(*args, **kwargs)
+        with self._own_random_seed():
+            return _tf.mirrored_run._call_for_each_replica(strategy, in_thread, args, kwargs)
 
     def _clone(self, function: Any) -> Any:
         """Returns a `tf.function` around all replicas, since they cannot merge inside of one."""
@@ -308,7 +336,8 @@ class Extended(_tf.MirroredExtended):
 
     @property
     def should_checkpoint(self) -> bool:
-        return self.process_group.is_chief
+        """A script for one process expects to find its files on every worker."""
+        return self.process_group.is_chief or self.is_automatic
 
     @property
     def should_save_summary(self) -> bool:

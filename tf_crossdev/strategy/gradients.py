@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors.arithmetic import as_value
 from tf_crossdev.compiler import buckets
 from tf_crossdev.compiler.overlap import BucketPlan
+from tf_crossdev.strategy import position_ids
 from tf_crossdev.strategy.replica import Replica
 
 
@@ -28,6 +31,7 @@ def summed(
     early = (
         buckets.of_variables(own, {i: variables[i] for i in own}) if replica.crosses_hosts else []
     )
+    count = replica.num_replicas_in_sync
     late = sorted(set(own).difference(*early))
     schedule = BucketPlan(early, [getattr(own[i], "values", own[i]) for i in late])
     for chosen, overlap in (list(itertools.chain(*early)), schedule), (late, None):
@@ -42,4 +46,7 @@ def summed(
         )
         for i, total in zip(chosen, sums, strict=True):
             results[i] = total
+            is_joined = isinstance(total, tf.IndexedSlices) and not merge_rows
+            if is_joined and count > 1 and not position_ids.depends_on_data(own[i].indices):
+                results[i] = position_ids.summed_if_shared(total, count)
     return results

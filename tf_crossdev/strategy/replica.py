@@ -1,6 +1,7 @@
 """The replica context that code sees inside `strategy.run`, or inside a compiled step."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -27,6 +28,14 @@ class DeferredCollectives(Protocol):
         """Makes them, since what follows may need their results."""
 
 
+@dataclasses.dataclass
+class RunNotes:
+    """What the code in a call of `strategy.run` has done that must be checked afterwards."""
+
+    assigned: dict[int, Any] = dataclasses.field(default_factory=dict)  # Weights, by id.
+    assumes_even_shares: bool = False
+
+
 def current_replica() -> "Replica | None":
     context = tf.distribute.get_replica_context()
     return context if isinstance(context, Replica) else None
@@ -42,7 +51,13 @@ class Replica(tf.distribute.ReplicaContext):
     """A replica context that reaches all workers, also from within control flow."""
 
     def __init__(
-        self, strategy: Any, local_id: int, thread: Any = None, *, is_whole_step: bool = False
+        self,
+        strategy: Any,
+        local_id: int,
+        thread: Any = None,
+        notes: RunNotes | None = None,
+        *,
+        is_whole_step: bool = False,
     ) -> None:
         """`thread` is the context of TensorFlow's replica thread, if the worker has several.
 
@@ -50,7 +65,8 @@ class Replica(tf.distribute.ReplicaContext):
         """
         self._extended = strategy.extended
         self._thread = thread
-        self.local_id = local_id
+        self.local_id, self.notes = local_id, notes or RunNotes()
+        self._graph = tf.compat.v1.get_default_graph()
         self.id = self._extended._get_replica_id_in_sync_group(local_id)
         self.is_whole_step = self.acts_for_all = is_whole_step
         self.deferred: DeferredCollectives | None = None
@@ -70,6 +86,12 @@ class Replica(tf.distribute.ReplicaContext):
     def crosses_hosts(self) -> bool:
         """Whether its sums wait for a network."""
         return bool(self._extended.comm.crosses_hosts)
+
+    @property
+    def can_communicate(self) -> bool:
+        """Whether a collective can stand here."""
+        is_nested = self._thread is not None and self._graph is not tf.compat.v1.get_default_graph()
+        return not (is_nested or _tf.is_compiling_or_exporting())
 
     @property
     def num_replicas_in_sync(self) -> int:

@@ -35,10 +35,14 @@ class StepTraces:
     """It traces again exactly when one process would, since each trace restarts its random ops."""
 
     def __init__(
-        self, strategy: Any, function: Callable[[Any], Any], in_xla: bool, earlier: list[Any]
+        self,
+        strategy: Any,
+        function: Callable[[Any], Any],
+        options: dict[str, bool],
+        earlier: list[Any],
     ) -> None:
-        """`earlier` is a `random_state()`. Its traces are made again first, in their order."""
-        self._strategy, self._function, self._in_xla = strategy, function, in_xla
+        """`options` are `tf.function`'s. `earlier` is a `random_state()`, whose traces go first."""
+        self._strategy, self._function, self._options = strategy, function, options
         self._earlier = earlier
         self._tracers: dict[Any, Any] = {}  # By the structure of the batch.
         self._traces: dict[tf.Graph, TracedStep] = {}
@@ -56,7 +60,9 @@ class StepTraces:
             self._tracers[key] = self._tracer(tf.nest.map_structure(lambda _: None, batch))
         trace = self._tracers[key].get_concrete_function(specs)
         if trace.graph not in self._traces:
-            self._traces[trace.graph] = TracedStep(trace, self._in_xla, RandomState())
+            self._traces[trace.graph] = TracedStep(
+                trace, self._options["jit_compile"], RandomState()
+            )
             shapes = [x.shape.as_list() if isinstance(x, tf.TensorSpec) else None for x in specs]
             self._shapes.append(shapes)
         return self._traces[trace.graph]
@@ -65,14 +71,13 @@ class StepTraces:
         def traced_step(leaves: list[Any]) -> Any:
             with as_one_process(self._strategy), primitives.tracing():
                 results = self._function(tf.nest.pack_sequence_as(structure, leaves))
-            if not isinstance(results, dict):
+            if type(results) is not dict:
                 return results
             # TensorFlow would sort it by its keys, and generated names may differ between workers.
             self._result_keys[tf.compat.v1.get_default_graph()] = list(results)
             return list(results.values())
 
-        options = {"autograph": False, "reduce_retracing": True, "jit_compile": self._in_xla}
-        return tf.function(traced_step, **options)
+        return tf.function(traced_step, autograph=False, **self._options)
 
     def results_of(self, traced: TracedStep, tensors: list[tf.Tensor]) -> Any:
         """Gives a trace's flat results the structure that the step returns."""

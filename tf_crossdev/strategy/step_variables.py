@@ -16,13 +16,26 @@ from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.graph import Node
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, Choice
 from tf_crossdev.compiler.primitives import Call, Primitive
-from tf_crossdev.strategy.variables import Aggregation, SyncOnReadVariable
+from tf_crossdev.strategy.variables import Aggregation, SyncOnReadVariable, distributed_or_plain
 
 
 def used_by(trace: Any) -> list[Any]:
     """Returns the distributed variables that a concrete function captures."""
     owners = (_tf.owner_of(x) for x in trace.captured_inputs)
     return list({id(x): x for x in owners if x is not None}.values())
+
+
+def plain_ones(trace: Any) -> list[Any]:
+    """Returns the other variables that it captures, in the order of their first use."""
+    plain = (x for x in trace.variables if not isinstance(x, _tf.DistributedVariable))
+    by_handle = {id(x.handle): x for x in plain if _tf.owner_of(x.handle) is None}
+    return [by_handle[id(x)] for x in trace.captured_inputs if id(x) in by_handle]
+
+
+def in_order(watcher: Any) -> list[Any]:
+    """Returns the trainable variables that eager code has used, in the order of their creation."""
+    found = map(distributed_or_plain, watcher.watched_variables())
+    return list({id(x): x for x in found if not isinstance(x, SyncOnReadVariable)}.values())
 
 
 class _ReadCopies(Primitive):

@@ -30,8 +30,11 @@ class MirroredVariable(VariableMethods, _tf.MirroredVariable):
 
     def _update_replica(self, update_fn: Callable[..., Any], value: Any, **kwargs: Any) -> Any:
         replica = current_replica()
-        if replica and not replica.acts_for_all and self.aggregation != Aggregation.NONE:
-            value = self._aggregate(replica, value)
+        if replica and not replica.acts_for_all:
+            if self.trainable and self.dtype.is_floating:
+                replica.notes.assigned[id(self)] = self
+            if self.aggregation != Aggregation.NONE:
+                value = self._aggregate(replica, value)
         return update_fn(self._get_on_device_or_primary(), value, **kwargs)
 
     def _aggregate(self, replica: Replica, value: Any) -> DenseOrSparse:
@@ -112,6 +115,7 @@ def create(
 ) -> tf.Variable:
     """A variable with a part on each device, all starting from the chief's initial value."""
     initial = arguments.get("initial_value")  # A SavedModel's variables get theirs later.
+    adopted = arguments.pop("crossdev_adopted", None)
 
     def chiefs_value() -> tf.Tensor:
         value = initial() if callable(initial) else initial
@@ -125,7 +129,10 @@ def create(
         with tf.device(devices[0]):
             first = None if initial is None else chiefs_value()
         parts: list[tf.Variable] = []
-        for i, device in enumerate(devices):
+        if adopted is not None:
+            adopted.assign(first)
+            parts.append(adopted)
+        for i, device in list(enumerate(devices))[len(parts) :]:
             if parts:
                 options["name"] = f"{parts[0].name.split(':')[0]}/replica_{i}/"
             with tf.device(device):
@@ -141,3 +148,33 @@ def create(
         )
     _tf.mark_handles(variable)
     return variable
+
+
+def adopting(plain: Any) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which a strategy's new variable has `plain` as its first copy.
+
+    So the functions, checkpoints and attributes that hold `plain` go on seeing its value.
+    """
+    return _tf.creating_variables_with(lambda create, **x: create(**x, crossdev_adopted=plain))
+
+
+def adopt(strategy: tf.distribute.Strategy, plain: Any) -> None:
+    """Distributes a `tf.Variable`, with the chief's value. See `distributed_or_plain`."""
+    with _tf.outside_of_replicas(strategy), adopting(plain):
+        plain.crossdev_distributed = tf.Variable(plain.read_value(), plain.trainable)
+
+
+def distributed_or_plain(variable: Any) -> Any:
+    """Returns the distributed variable of which it is a copy, or else itself."""
+    is_plain = type(variable) is _tf.ResourceVariable
+    owner = _tf.owner_of(variable.handle) if is_plain else None
+    return variable if owner is None else owner
+
+
+def copies_of(variable: Any) -> Sequence[Any]:
+    return variable.values if isinstance(variable, _tf.DistributedVariable) else [variable]
+
+
+def is_replicated(variable: Any) -> bool:
+    """Whether it is mirrored or plain, so that a compiled step keeps it the same on all workers."""
+    return isinstance(variable, tf.Variable) and not isinstance(variable, _tf.SyncOnReadVariable)

@@ -20,18 +20,22 @@ class Table(_tf.Trackable):
         `comm()` returns the current communicator, which must keep the same workers.
         """
         self.name, self.height, self._comm = name, height, comm
-        self.shard, self._workers = Shard(blank), comm().size
+        self.shard, self.workers = Shard(blank), comm().size
         self._texts: Any = None
 
     @property
     def comm(self) -> Communicator:
-        if (comm := self._comm()).size != self._workers:
+        if (comm := self._comm()).size != self.workers:
             raise CrossDevError(
-                f"The rows of {self.name} lie on all {self._workers} workers, so all must take "
+                f"The rows of {self.name} lie on all {self.workers} workers, so all must take "
                 "part in using or saving it. That cannot be done inside strategy.alone(); for a "
                 "model that one worker can use, have all call tf_crossdev.unshard."
             )
         return comm
+
+    def move_to(self, comm: Callable[[], Communicator]) -> None:
+        """Gives it other workers. Its rows must then be loaded again."""
+        self._comm, self.workers = comm, comm().size
 
     def barrier(self, action: str) -> None:
         """Waits for all workers, so that one that is here alone gets an error that names `action`.

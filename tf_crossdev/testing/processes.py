@@ -14,8 +14,9 @@ def run_workers(
 ) -> list[Any]:
     """Calls `fn(*args)` in each of `num_workers` new processes, and returns the results by rank.
 
-    Each process has its TF_CONFIG. As with `multiprocessing`, `fn` must be defined at the top
-    level of a module, and a script needs an `if __name__ == "__main__":` guard.
+    Each process has its TF_CONFIG, and `fn` makes its own strategy. As with `multiprocessing`, `fn`
+    must be defined at the top level of a module, and a script needs an
+    `if __name__ == "__main__":` guard.
 
     Raises:
       Exception: The error of the worker at fault, with that worker's traceback as its cause.
@@ -30,7 +31,7 @@ def run_workers(
         ) from None
     preparation = multiprocessing.spawn.get_preparation_data("worker")
     del preparation["authkey"]
-    spawned = FunctionCall(_call_as_spawned, (preparation, call), with_keras_settings=False)
+    spawned = FunctionCall(_call_as_spawned, (preparation, call), is_plain=True)
     return local_launch.run(spawned, num_workers, timeout=timeout, prefix_stdout=False)
 
 

@@ -321,3 +321,48 @@ assert "tf_crossdev" not in sys.modules
 """
     printed = subprocess.check_output([sys.executable, "-c", serve, tmp_path / "1.keras"])
     assert_close(np.array(printed.split(), float), expected.ravel())
+
+
+class Gated(keras.layers.Layer):
+    """Has no config, since its constructor takes a layer."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.gain = inner, self.add_weight([], "ones")
+
+    def call(self, x):
+        return self.gain * self.inner(x)
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.tables = {"words": Gated(tf_crossdev.ShardedEmbedding(None, 2, combiner="mean"))}
+        self.head = [keras.layers.Dropout(0.1), Gated(keras.layers.Dense(1))]
+
+    def call(self, words):
+        return self.head[1](self.head[0](self.tables["words"](words)))
+
+
+def test_a_subclassed_model_unshards_and_exports_and_its_table_lists_its_ids(tmp_path):
+    words = np.array([["a", "é"], ["b", "a"], ["c", "d"], ["e", "a"]], object)
+
+    def work(strategy):
+        with strategy.scope():
+            model, numbered = Subclassed(), tf_crossdev.ShardedEmbedding(5, 1)
+            model.compile(keras.optimizers.SGD(0.5), "mse")
+        model.fit(words, np.arange(4.0), verbose=0)
+        plain = tf_crossdev.unshard(model)
+        if strategy.is_chief:
+            signature = [tf.TensorSpec([None, 2], tf.string)]
+            plain.export(str(tmp_path), input_signature=signature, verbose=False)
+        ids = [
+            sorted(np.concatenate(list(x.ids()))) for x in (model.tables["words"].inner, numbered)
+        ]
+        return model.predict(words, verbose=0), plain(tf.constant(words)).numpy(), ids
+
+    results = workers.run_strategy(work, 2)
+    served = tf.saved_model.load(str(tmp_path)).serve(words)
+    for expected, unsharded, ids in results:
+        np.testing.assert_allclose([unsharded, served], [expected] * 2, 1e-5)
+        assert ids == [list("abcdeé"), list(range(5))]

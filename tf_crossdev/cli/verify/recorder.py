@@ -18,6 +18,7 @@ from tf_crossdev.cluster import Cluster
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.compiler.report import Explanation
 from tf_crossdev.strategy.consistency import NamedVariable
+from tf_crossdev.strategy.variables import copies_of
 
 
 class Recorder:
@@ -31,7 +32,7 @@ class Recorder:
         self.strategy: Any = None
         self.has_16_bits = False  # Some layer computes in 16 bits.
         self.notices: list[str] = []
-        self.explanation: Explanation | None = None  # Of the first step of a `fit`.
+        self.explanation: Explanation | None = None  # Of the first compiled step.
         self._initial: dict[int, np.ndarray] = {}  # By id(variable), until the first step is done.
         self._started, self._elapsed = 0.0, 0.0
         self._seconds: list[float] = []  # Of a step, for each call of `step`.
@@ -149,5 +150,5 @@ class Recorder:
 
 
 def _value(variable: Any) -> np.ndarray:
-    value = np.asarray(variable.values[0].numpy())
+    value = np.asarray(copies_of(variable)[0].numpy())
     return value.astype(np.float32) if value.dtype.kind == "V" else value  # bfloat16

@@ -5,9 +5,7 @@ python -m tf_crossdev.cli.verify.script_runner FOLDER STEPS script.py [args]
 
 import contextlib
 import logging
-import os
 import random
-import runpy
 import sys
 import weakref
 from collections.abc import Iterator
@@ -23,9 +21,11 @@ from tf_crossdev._util.tensors import checksums
 from tf_crossdev.cli.verify.recorder import Recorder
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.errors import MismatchError
+from tf_crossdev.launcher.unchanged import script as unchanged
 from tf_crossdev.multi_worker_strategy import MultiWorkerStrategy
 from tf_crossdev.strategy import variables
 from tf_crossdev.strategy.consistency import NamedVariable
+from tf_crossdev.strategy.function import StrategyFunction
 
 
 class StepDetector:
@@ -50,6 +50,7 @@ class StepDetector:
             Patch(trainer, "train_on_batch", self._call),
             Patch(run, "run", self._call),
             Patch(_tf.Function, "__call__", self._call),
+            Patch(StrategyFunction, "__call__", self._call),
         ]
 
     def _new_strategy(self, original: Original, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -91,12 +92,22 @@ class StepDetector:
             recorder.start_clock()
             result = original(*args, **kwargs)
             recorder.stop_clock()
+            if isinstance(args[0], StrategyFunction):
+                self._note_function(args[0])
             after = self._checksums()
             # This call may also have updated a weight that it created. The next one shows it.
             if any(after.get(key, old) != old for key, old in before.items()):
+                if isinstance(args[0], StrategyFunction) and recorder.explanation is None:
+                    recorder.explanation = recorder.strategy.explain(args[0])
                 is_global = original.__name__ != "run"
                 recorder.step(self._watched(), _first_scalar(result) if is_global else {})
         return result
+
+    def _note_function(self, function: StrategyFunction) -> None:
+        """It may train variables that no strategy has made."""
+        known = {id(variable) for _, variable in self._watched()}
+        new = (x for _, x in function.variables() if id(x) not in known and x.dtype != tf.string)
+        self._variables += map(weakref.ref, new)
 
     def _watched(self) -> list[NamedVariable]:
         alive = [x for x in (reference() for reference in self._variables) if x is not None]
@@ -104,7 +115,7 @@ class StepDetector:
 
     def _checksums(self) -> dict[int, int]:
         weights = [variable for _, variable in self._watched() if variable.trainable]
-        return {id(weight): checksums.of_tensor(weight.values[0].value()) for weight in weights}
+        return {id(x): checksums.of_tensor(variables.copies_of(x)[0].value()) for x in weights}
 
 
 def _first_scalar(result: Any) -> dict[str, float]:
@@ -119,7 +130,8 @@ def _first_scalar(result: Any) -> dict[str, float]:
 def main(folder: str, steps: str, script: str, *arguments: str) -> None:
     cluster = find_cluster()
     recorder = Recorder(Path(folder), cluster, int(steps))
-    # Worker 0 has the single process's seed. The others differ, as they would without a seed.
+    # Worker 0 has the single process's seed. With a strategy of the script's own the others
+    # differ, as they would without a seed.
     for seed in (random.seed, np.random.seed, tf.random.set_seed):
         seed(cluster.rank)
 
@@ -128,10 +140,9 @@ def main(folder: str, steps: str, script: str, *arguments: str) -> None:
         return True
 
     log.logger.addFilter(keep)
-    sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
     try:
         with Patches(StepDetector(recorder).patches).applied():
-            runpy.run_path(script, run_name="__main__")
+            unchanged.run([script, *arguments], seed=0, seed_apart=cluster.rank)
     except SystemExit as end:
         recorder.write_report(f"The script exited with {end.code!r}." if end.code else None)
         raise

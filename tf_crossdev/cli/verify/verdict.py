@@ -55,8 +55,8 @@ def failure(report: RunReport | None, where: str) -> str | None:
     if report["error"]:
         return f"The script has failed {where}: {report['error']}"
     if not report["has_strategy"]:
-        return "The script makes no MultiWorkerStrategy."
-    return None if report["steps"] else "The script trains nothing under its strategy's scope."
+        return "The script distributes nothing: it calls no fit, and makes no MultiWorkerStrategy."
+    return None if report["steps"] else "The script trains nothing with its strategy."
 
 
 def as_text(result: dict[str, Any]) -> str:

@@ -25,12 +25,15 @@ class SharedSlot(_tf.ResourceVariable):
     _is_pinned = False
 
     @classmethod
-    def take_over(cls, variable: Any) -> None:
-        """Turns a variable into one. A deferred restore may have set it, so its value is read."""
+    def take_over(cls, variable: Any, *, is_pinned: bool) -> None:
+        """Turns a variable into one. It `is_pinned` if a graph may have its handle already.
+
+        A deferred restore may have set it, so its value is read.
+        """
         with tf.init_scope():
             is_zeros = not np.asarray(variable.value()).any()
-            variable.__class__ = cls
-            if is_zeros:
+            variable.__class__, variable._is_pinned = cls, is_pinned
+            if is_zeros and not is_pinned:
                 variable._hold(tf.zeros([0]))
 
     def share(self, host: ShmCommunicator) -> Region:

@@ -52,6 +52,8 @@ def adopt(strategy: tf.distribute.Strategy, optimizers: Iterable[Any]) -> bool:
     for optimizer in optimizers:
         _adapt(optimizer, strategy)
         adopted |= variables.adopt(strategy, optimizer.variables)
+        if updates.is_built_in(optimizer):
+            updates.adopt_slots(optimizer)
     return adopted
 
 
@@ -98,6 +100,8 @@ def _with_sums(apply: Original, optimizer: Any, grads: Any, weights: Any) -> Any
     if (replica := current_replica()) is None or compat.in_stateless_scope():
         return apply(grads)
     grads, merges = list(grads), merges_rows(optimizer, replica)
+    if replica.is_whole_step:
+        variables.adopt(replica.strategy, weights)
     pairs = enumerate(map(variables.inner, weights[: len(grads)]))
     own = {i: weight for i, weight in pairs if not placeholders.table_of(weight)}
 
@@ -128,11 +132,19 @@ def _prepared(gradient: Any, tag: Gradient, merges: bool) -> Any:
     return gradient
 
 
-def refuse_foreign(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def apply_foreign(
+    original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
+    """Meets an optimizer that was made outside of the scope. A compiled step adopts it."""
     replica = current_replica()
-    if replica is not None and not replica.acts_for_all and "apply" not in vars(optimizer):
+    if replica is None or "apply" in vars(optimizer) or compat.is_local(optimizer):
+        return original(optimizer, grads, trainable_variables)
+    if replica.is_whole_step:
+        adopt(replica.strategy, [optimizer, *held_by(optimizer)])
+        return _apply(original, optimizer, grads, trainable_variables)
+    if not replica.acts_for_all:
         raise CrossDevError(
             f"The optimizer {optimizer.name!r} was made outside of strategy.scope(), so it would "
             "not sum the workers' gradients in time. Create it under the scope."
         )
-    return original(optimizer, *args, **kwargs)
+    return original(optimizer, grads, trainable_variables)

@@ -24,6 +24,7 @@ from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters.variables import inner
 from tf_crossdev.strategy import consistency
 from tf_crossdev.strategy.replica import Replica, current_replica
+from tf_crossdev.strategy.variables import copies_of
 
 _SAMPLE_OF_A_GPU = 4096
 
@@ -60,15 +61,30 @@ def add_slot(
 ) -> Any:
     """Notes whose slot it is, and lets the host's workers share it."""
     slot = original(optimizer, reference_variable, name, initializer)
+    _note_slot(optimizer, slot, reference_variable, may_be_captured=False)
+    return slot
+
+
+def adopt_slots(optimizer: Any) -> None:
+    """Does the same for the slots of a built-in optimizer that was built outside of the scope."""
+    for slot, weight in compat.slots_of(optimizer):
+        if "slot_of" not in vars(inner(slot)):
+            _note_slot(optimizer, slot, weight, may_be_captured=True)
+
+
+def _note_slot(optimizer: Any, slot: Any, weight: Any, *, may_be_captured: bool) -> None:
     extended, own = compat.strategy_of_optimizer(optimizer).extended, inner(slot)
     # A norm is taken of what has accumulated, so that stays whole.
-    is_whole = name == "gradient_accumulator" and (optimizer.clipnorm or optimizer.global_clipnorm)
-    if isinstance(own, _tf.MirroredVariable) and not is_whole:
-        own.slot_of = _tf.key_of(inner(reference_variable))
+    is_clipped = optimizer.clipnorm or optimizer.global_clipnorm
+    if isinstance(own, _tf.MirroredVariable) and not (is_clipped and _accumulates(slot)):
+        own.slot_of = _tf.key_of(inner(weight))
         has_floats = own.dtype == tf.float32 and own.shape.num_elements()
         if has_floats and extended.shares_memory and _runs_natively(extended):
-            SharedSlot.take_over(own.values[0])
-    return slot
+            SharedSlot.take_over(own.values[0], is_pinned=may_be_captured)
+
+
+def _accumulates(slot: Any) -> bool:
+    return bool(slot.name.endswith("_gradient_accumulator"))
 
 
 def apply(original: Original, optimizer: Any, gradients: Sequence[Any], variables: Any) -> None:
@@ -151,7 +167,7 @@ class _Update(Primitive):
 
 def handle_of(variable: Any) -> tf.Tensor:
     """Returns the handle of a variable's first copy, without touching state in shared memory."""
-    first = getattr(inner(variable), "values", [inner(variable)])[0]
+    first = copies_of(inner(variable))[0]
     return first.bare_handle if isinstance(first, SharedSlot) else first.handle
 
 
@@ -162,15 +178,24 @@ def _compare_weights(
     extended = replica.strategy.extended
     if replica.local_id or extended.comm.size == 1:
         return []
+    return consistency.require_same_values(
+        extended.comm, compared_values(extended, optimizer, gradients, variables)
+    )
+
+
+def compared_values(
+    extended: Any, optimizer: Any, gradients: Sequence[Any], variables: Any
+) -> dict[str, tf.Tensor]:
+    """Returns, by name, the learning rate and what the gradients change of the weights."""
     values = {f"{optimizer.name}/learning_rate": tf.convert_to_tensor(optimizer.learning_rate)}
     for gradient, variable in zip(gradients, variables, strict=True):
-        value, name = inner(variable), getattr(variable, "path", variable.name)
+        value, name = copies_of(inner(variable))[0], getattr(variable, "path", variable.name)
         if isinstance(gradient, tf.IndexedSlices):
-            value = tf.gather(value.values[0], gradient.indices)
+            value = tf.gather(value, gradient.indices)
         if is_gpu(extended.worker_devices[0]):  # Only a sample is copied to the host.
             value = tf.reshape(value, [-1])[:: 1 + tf.size(value) // _SAMPLE_OF_A_GPU]
         values[f"{name} ({len(values)})" if name in values else name] = value
-    return consistency.require_same_values(extended.comm, values)
+    return values
 
 
 def _parts_of(gradients: list[Any]) -> list[tf.Tensor]:

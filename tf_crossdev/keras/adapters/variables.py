@@ -1,5 +1,6 @@
 """Distributes Keras variables made outside of the scope, and broadcasts the chief's values."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,10 +11,12 @@ from tf_crossdev._util import _tf
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.keras import compat
 from tf_crossdev.strategy import consistency
+from tf_crossdev.strategy import variables as tf_variables
 
 
 def inner(variable: Any) -> Any:
-    return compat.tf_variable(variable) if isinstance(variable, keras.Variable) else variable
+    own = compat.tf_variable(variable) if isinstance(variable, keras.Variable) else variable
+    return tf_variables.distributed_or_plain(own)
 
 
 def adopt(strategy: tf.distribute.Strategy, variables: Iterable[Any]) -> bool:
@@ -23,13 +26,27 @@ def adopt(strategy: tf.distribute.Strategy, variables: Iterable[Any]) -> bool:
         old = inner(variable)
         if getattr(old, "distribute_strategy", None) is strategy:
             continue
-        with tf.init_scope():
-            value = getattr(old, "values", [old])[0].read_value()
-        with strategy.scope():
-            compat.reinitialize(variable, value)
-        _tf.give_key(inner(variable).values[0], _tf.key_of(old))
         adopted = True
+        if not isinstance(variable, keras.Variable):
+            tf_variables.adopt(strategy, variable)
+            continue
+        with _tf.outside_of_replicas(strategy):
+            value = tf_variables.copies_of(old)[0].read_value()
+            stays = _can_stay(old, strategy.extended.worker_devices[0])
+            with tf_variables.adopting(old) if stays else contextlib.nullcontext():
+                compat.reinitialize(variable, value)
+            if isinstance(new := inner(variable), tf_variables.SyncOnReadVariable):
+                new.assign(value)  # What has been counted so far counts once.
+        _tf.give_key(new.values[0], _tf.key_of(old))
     return adopted
+
+
+def _can_stay(variable: Any, device: str) -> bool:
+    """Whether it can be the first copy. It may lie on a GPU that is now another worker's."""
+    if isinstance(variable, _tf.DistributedVariable):
+        return False
+    own, wanted = map(tf.DeviceSpec.from_string, (variable.device, device))
+    return bool(own.device_type == "CPU" == wanted.device_type or own == wanted)
 
 
 def mirrored(owners: Iterable[Any], more: Iterable[Any] = ()) -> list[consistency.NamedVariable]:

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 
 from tf_crossdev._util.patching import Original
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.data import random_seeds
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import variables
 from tf_crossdev.keras.compat import is_built_in
@@ -81,6 +83,8 @@ class _SyncWorkers(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         if self.backups is not None:
             self.backups.finish(may_delete=True)
+            if (extended := self.model.distribute_strategy.extended).is_automatic:
+                random_seeds.broadcast_global_states(extended.comm)
 
     def _sync(self, ended: str, function: Any, when: str = "") -> list[int]:
         """Runs the one all-reduce between two steps. Returns the sums of the backups' flags.
@@ -116,6 +120,26 @@ def _flattened(callbacks: Any) -> Iterator[Any]:
             yield callback.callback if isinstance(callback, ChiefOnlyCallback) else callback
 
 
+def _needed_here(callbacks: list[Any], model: Any, extended: Extended) -> list[Any]:
+    """Returns the callbacks that write, and that this worker runs even if it is not the chief.
+
+    All workers take part in saving a sharded table. A script for one process reads its files back,
+    from a path that may be each worker's own, or on its own host; a save is still written once.
+    """
+    if extended.comm.size == 1:
+        return []
+    savers = [x for x in callbacks if isinstance(x, keras.callbacks.ModelCheckpoint)]
+    if not placeholders.tables_in(model):
+        savers = [x for x in savers if is_built_in(x) and extended.is_automatic]
+    logs = [x for x in callbacks if type(x) is keras.callbacks.CSVLogger and extended.is_automatic]
+    if not logs:
+        return savers
+    paths = [str(x.filename) for x in logs]
+    by_rank = any_tensor.share(extended.comm, paths, "the files of CSVLogger")
+    taken = {path for theirs in by_rank[: extended.comm.rank] for path in theirs}
+    return savers + [x for x, path in zip(logs, paths, strict=True) if path not in taken]
+
+
 def _adapt(callbacks: Any, model: Any) -> None:
     """Drops from a `CallbackList` what this worker must not run, and appends `_SyncWorkers`."""
     extended = getattr(compat.strategy_of(model), "extended", None)
@@ -130,17 +154,14 @@ def _adapt(callbacks: Any, model: Any) -> None:
         return
     # An evaluator is not the chief, but it shows its own progress and writes its own summaries.
     unwanted = WRITERS if extended.comm.rank else () if extended.should_checkpoint else _SAVERS
-    # All workers must take part in saving a sharded table.
-    is_sharded = extended.comm.size > 1 and placeholders.tables_in(model)
-    on_all = (keras.callbacks.ModelCheckpoint,) if is_sharded else ()
-    dropped = (_SyncWorkers, *unwanted)
-    kept = [x for x in given if isinstance(x, on_all) or not isinstance(x, dropped)]
+    shared = set(map(id, _needed_here(given, model, extended)))
+    kept = [x for x in given if id(x) in shared or not isinstance(x, (_SyncWorkers, *unwanted))]
     last = _SyncWorkers(kept)
     last.set_model(model)
     last.set_params(getattr(callbacks, "params", None))
     callbacks.callbacks = [
         ChiefOnlyCallback(x, extended)
-        if isinstance(x, WRITERS) and not (is_built_in(x) or isinstance(x, on_all))
+        if isinstance(x, WRITERS) and not (is_built_in(x) or id(x) in shared)
         else x
         for x in [*kept, last]
     ]

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,15 +11,14 @@ import tensorflow as tf
 from tf_crossdev._util.tensors import rows
 from tf_crossdev.data.feed_iterator import FeedIterator
 from tf_crossdev.data.feeds import Feed
-from tf_crossdev.data.sources import GlobalSource
+from tf_crossdev.data.sources import GlobalSource, Source, WorkerBatchSource
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
+from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.backup.training_state import EpochProgress
 from tf_crossdev.keras.loop.inputs import SlowInputMonitor
 from tf_crossdev.keras.loop.model_step import ModelStep
 from tf_crossdev.strategy import consistency
-
-_WEIGHTS_PER_CALL = 1 << 20  # On average, so that a large table does not slow each step.
 
 
 class _Function:
@@ -29,7 +27,7 @@ class _Function:
         self._extended = model.distribute_strategy.extended
         self._steps: dict[Any, ModelStep] = {}  # Inside `alone()` the step has other collectives.
         self._sources: dict[Any, GlobalSource] = {}
-        self._calls: dict[Any, int] = {}  # Of `_on_batch` methods.
+        self._checks: dict[Any, consistency.PeriodicCheck] = {}  # Of `_on_batch` methods.
         self.feed_iterator: Callable[[], FeedIterator | None] = lambda: None  # Of the latest feed.
 
     @property
@@ -44,33 +42,30 @@ class _Function:
         if isinstance(given[0], Feed):
             self.feed_iterator = given[0].iterator
             return step(given)
-        if comm not in self._sources:  # No callback does these two things for it.
+        if comm not in self._checks:  # No callback does these things for it.
             self._sources[comm] = GlobalSource(None, self._extended.input)
             variables.copy_from_chief(self._model, optimizers.held_by(self._model))
-        batch = keras.tree.map_structure(_as_tensor, given[0])
-        feed = next(FeedIterator(self._sources[comm], iter([batch]), 1, 1))
-        results = step([feed])
-        calls = self._calls[comm] = self._calls.get(comm, 0) + 1
-        if calls == 1 or (self._kind == "train" and calls % self._calls_per_check == 0):
-            check = self.check()
-            when = "After the first step" if calls == 1 else f"After step {calls}"
-            check.raise_if_different(comm.count(check.numbers, "the check of the variables"), when)
+            self._checks[comm] = consistency.PeriodicCheck(comm, self._named)
+        batch, loop = keras.tree.map_structure(_as_tensor, given[0]), passes.current_loop()
+        source: Source = self._sources[comm]
+        if loop is not None and loop.is_per_worker(0):
+            source = WorkerBatchSource(None, self._extended.input, None)
+        results = step([next(FeedIterator(source, iter([batch]), 1, 1))])
+        if self._kind == "train" or not self._checks[comm].steps:
+            self._checks[comm].after_step()
         return results
 
-    @functools.cached_property
-    def _calls_per_check(self) -> int:
-        return 1 + sum(math.prod(x.shape) for x in self._model.weights) // _WEIGHTS_PER_CALL
-
     def check(self) -> consistency.VariableCheck:
-        """Returns a check of all variables that must be the same everywhere."""
+        return consistency.VariableCheck(self._extended.comm, self._named())
+
+    def _named(self) -> list[consistency.NamedVariable]:
+        """Returns all variables that must be the same everywhere."""
         model = self._model
         seeds = compat.seed_states(model)
         free = {id(variables.inner(variable)) for variable in [*seeds, *model.metrics_variables]}
         used = [variable for step in self._steps.values() for variable in step.variables.values()]
         named = variables.mirrored([model, *optimizers.held_by(model)], used)
-        return consistency.VariableCheck(
-            self._extended.comm, [one for one in named if id(one.variable) not in free]
-        )
+        return [one for one in named if id(one.variable) not in free]
 
 
 def _as_tensor(leaf: Any) -> Any:

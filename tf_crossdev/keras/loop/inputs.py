@@ -15,7 +15,8 @@ from tf_crossdev.data.datasets import DistributedDataset
 from tf_crossdev.data.divided.arrays import DividedArrays
 from tf_crossdev.data.divided.sequences import DividedSequence
 from tf_crossdev.keras import compat
-from tf_crossdev.keras.loop.passes import Passes
+from tf_crossdev.keras.loop import own_data
+from tf_crossdev.keras.loop.passes import Passes, current_loop
 from tf_crossdev.strategy.extended import Extended
 
 _MAY_KEEP_STATE = (
@@ -43,6 +44,8 @@ def init_epochs(
     if not isinstance(extended := getattr(distribute_strategy, "extended", None), Extended):
         original(epochs, distribute_strategy, *args, **kwargs)
         return
+    if (loop := current_loop()) is not None and loop.is_per_worker(len(loop.inputs)):
+        return own_data.init_epochs(epochs, distribute_strategy, **kwargs)
     compat.init_epoch_iterator(epochs, distribute_strategy, *args, **kwargs)
     setting, adapter = extended.input, epochs.data_adapter
     is_arrays, is_sequence = compat.arrays_of(adapter) is not None, hasattr(adapter, "py_dataset")

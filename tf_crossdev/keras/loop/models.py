@@ -1,5 +1,6 @@
 """Adapts a Keras model that is made under our scope. Only the instance changes, not its class."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -8,14 +9,14 @@ import keras
 from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original, override
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.keras import compat
+from tf_crossdev.keras import compat, loop_arguments
 from tf_crossdev.keras.adapters import metrics, optimizers, random_ops, variables
 from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.functions import PredictFunction, StepFunction
 from tf_crossdev.strategy.extended import current_strategy
 
 KINDS = ("train", "test", "predict")
-_LOOPS = ("fit", "evaluate", "predict", *(f"{kind}_on_batch" for kind in KINDS))
+LOOPS = ("fit", "evaluate", "predict", *(f"{kind}_on_batch" for kind in KINDS))
 _SAVERS = ("save", "save_weights", "load_weights", "export")
 
 
@@ -26,10 +27,23 @@ def is_ours(model: Any) -> bool:
 def init(original: Original, model: Any) -> None:
     original(model)
     if current_strategy() is not None:
-        loops = {name: functools.partial(_loop, name) for name in _LOOPS}
-        makers = {f"make_{k}_function": functools.partial(_make_function, k) for k in KINDS}
-        savers = dict.fromkeys(_SAVERS, _hooked)  # For a model that outlives its strategy.
-        override(model, compile=_compile, **savers, **loops, **makers)
+        _adapt(model)
+
+
+def _adapt(model: Any) -> None:
+    loops = {name: functools.partial(loop, name) for name in LOOPS}
+    makers = {f"make_{k}_function": functools.partial(_make_function, k) for k in KINDS}
+    savers = dict.fromkeys(_SAVERS, _hooked)  # For a model that outlives its strategy.
+    override(model, compile=_compile, **savers, **loops, **makers)
+
+
+def adopt(model: Any, strategy: Any) -> None:
+    """Makes a plain model as if it had been made under the scope. Its loops take its variables."""
+    compat.set_model_strategy(model, strategy)
+    _adapt(model)
+    vars(model)["crossdev_is_adopted"] = True
+    for kind in KINDS:
+        setattr(model, f"{kind}_function", None)
 
 
 def _adopt_additions(model: Any) -> None:
@@ -55,14 +69,18 @@ def _hooked(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any
         return original(model, *args, **kwargs)
 
 
-def _loop(name: str, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # A worker that calls it alone fails in this collective, whose label then gives the advice.
-    comm = model.distribute_strategy.extended.comm
-    label = f"Model.{name}; on one worker only, call it inside strategy.alone()"
-    random_ops.agree_on_global_seed(comm, label)
-    _adopt_additions(model)
-    with passes.loop_running(model):
-        return _hooked(original, model, *args, **kwargs)
+def loop(name: str, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    extended = model.distribute_strategy.extended
+    # A script for one process may predict in the threads of its input, or in a forked process.
+    is_aside = "crossdev_is_adopted" in vars(model) and not extended.is_own_thread
+    with extended.alone() if is_aside else contextlib.nullcontext():
+        # A worker that calls it alone fails in this collective, whose label gives the advice.
+        label = f"Model.{name}; on one worker only, call it inside strategy.alone()"
+        random_ops.agree_on_global_seed(extended.comm, label)
+        _adopt_additions(model)
+        given = loop_arguments.unwrap(getattr(compat.Trainer, name), args, kwargs)
+        with passes.loop_running(model, given.per_worker):
+            return _hooked(original, model, *given.args, **given.kwargs)
 
 
 def _make_function(kind: str, _: Original, model: Any, force: bool = False) -> None:

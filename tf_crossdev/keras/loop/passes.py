@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tf_crossdev.data.feed_iterator import FeedIterator
@@ -29,8 +29,12 @@ class Loop:
 
     model: Any
     exit_stack: contextlib.ExitStack  # Is closed when the call ends.
+    per_worker: Sequence[bool]  # For the data, and then for that of validation.
     inputs: list["Passes"] = dataclasses.field(default_factory=list)  # Training, then validation.
     validation: Any = None  # A backup's record of that input, which Keras makes only later.
+
+    def is_per_worker(self, index: int) -> bool:
+        return self.per_worker[min(index, len(self.per_worker) - 1)]
 
 
 _loop: contextvars.ContextVar[Loop | None] = contextvars.ContextVar("loop", default=None)
@@ -38,17 +42,23 @@ current_loop = _loop.get
 
 
 @contextlib.contextmanager
-def loop_running(model: Any) -> Iterator[None]:
+def loop_running(model: Any, per_worker: Sequence[bool]) -> Iterator[None]:
     with contextlib.ExitStack() as ending:
-        ending.callback(_loop.reset, _loop.set(Loop(model, ending)))
+        ending.callback(_loop.reset, _loop.set(Loop(model, ending, per_worker)))
         yield
 
 
 class Passes:
     """What Keras iterates over, once for each pass over the data."""
 
-    def __init__(self, epochs: Any, adapter: Any, data: Any, *, is_by_index: bool) -> None:
-        """`data` has the method `feeds`. With `is_by_index`, reading changes nothing in it."""
+    def __init__(
+        self, epochs: Any, adapter: Any, data: Any, *, is_by_index: bool, is_own: bool = False
+    ) -> None:
+        """`data` has the method `feeds`. With `is_by_index`, reading changes nothing in it.
+
+        If it `is_own`, it differs by worker, so the chief's record of its state suits no other.
+        """
+        self._is_own = is_own
         self._epochs: Any = weakref.proxy(epochs)
         self._adapter, self._data, self.is_by_index = adapter, data, is_by_index
         self._group, steps = epochs.steps_per_execution, epochs.num_batches
@@ -112,13 +122,14 @@ class Passes:
     def start_recording(self, loop: Loop) -> None:
         """Starts to keep what `record` needs."""
         self.is_backed_up = True
-        if (dataset := getattr(self._adapter, "py_dataset", None)) is not None:
+        if (dataset := getattr(self._adapter, "py_dataset", None)) is not None and not self._is_own:
             self.hooks = EpochHooks(self._epochs.data_adapter, dataset)
             loop.exit_stack.enter_context(self.hooks.watched())
 
     def fingerprint(self, model: Any, folder: str) -> fingerprints.Fingerprint:
         steps = self._epochs.steps_per_epoch
-        return fingerprints.of_fit(model, self._adapter, self._aligned, steps, folder)
+        adapter = None if self._is_own else self._adapter  # It may be random, as it may differ.
+        return fingerprints.of_fit(model, adapter, self._aligned, steps, folder)
 
     def record(self) -> dict[str, Any]:
         """Returns the position in the data, as a backup stores it."""

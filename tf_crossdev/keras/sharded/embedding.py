@@ -1,7 +1,7 @@
 """An embedding layer whose table is divided among the workers."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -23,6 +23,7 @@ from tf_crossdev.tables.table import Table, id_of
 
 _COMBINERS = (None, "sum", "mean", "sqrtn")
 _MAX_IDS = 2**63 - 1
+_IDS_PER_PIECE = 1 << 20
 
 
 @keras.saving.register_keras_serializable("tf_crossdev")
@@ -186,6 +187,22 @@ class ShardedEmbedding(keras.Layer):
         """Returns `input_dim`, or else the number of rows trained or set. All workers call it."""
         label = "counting the rows of a sharded table"
         return self.input_dim or self.table.comm.count([len(self.table.shard)], label)[0]
+
+    def ids(self) -> Iterator[np.ndarray]:
+        """Yields all ids that have rows, in pieces. All workers iterate together, to the end.
+
+        They are int64, or `str` if the rows were trained or set by strings.
+        """
+        if self.input_dim is not None:
+            for first in range(0, self.input_dim, _IDS_PER_PIECE):
+                yield np.arange(first, min(first + _IDS_PER_PIECE, self.input_dim), dtype=np.int64)
+            return
+        for piece in archive.pieces(self.table, [])[1]:
+            if "letters" in piece:
+                texts = exchange.decode_texts(piece["lengths"], piece["letters"]).numpy()
+                yield np.array([x.decode() for x in texts], object)
+            else:
+                yield piece["ids"].numpy()
 
     def save_own_variables(self, store: Any) -> None:
         values = {name: variable.numpy() for name, variable in self._saved_variables().items()}

@@ -9,7 +9,9 @@ import keras
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev.errors import CrossDevError
+from tf_crossdev._util.tensors import checksums
+from tf_crossdev.comm import any_tensor
+from tf_crossdev.errors import CrossDevError, MismatchError
 from tf_crossdev.keras import compat
 from tf_crossdev.tables import archive
 from tf_crossdev.tables.table import Table
@@ -40,3 +42,18 @@ def tables_in(model: Any) -> list[Table]:
 def refuse_tables(model: Any, what: str, advice: str) -> None:
     for table in tables_in(model):
         raise CrossDevError(f"{what} would leave out the rows of {table.name}. {advice}")
+
+
+def share_out(table: Table, extended: Any) -> None:
+    """Divides among the workers a table that each holds whole, as when it was made or loaded."""
+    if table.workers == extended.comm.size:
+        return
+    saved = {name: x.numpy() for part in archive.arrays(table) for name, x in part.items()}
+    own = checksums.of_array(list(map(checksums.of_array, saved.values())))
+    if len(set(any_tensor.share(extended.comm, own, "comparing the rows of a table"))) > 1:
+        raise MismatchError(
+            f"The workers hold different rows of {table.name}, which was made outside of "
+            "strategy.scope(). Give it the same rows on all, or create it under the scope."
+        )
+    table.move_to(lambda: extended.comm)
+    archive.load(table, saved.__getitem__, "the worker's own copy")

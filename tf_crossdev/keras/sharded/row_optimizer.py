@@ -40,6 +40,7 @@ class RowOptimizer:
     def _build(self, kind: Any, config: dict[str, Any], blank: tf.Tensor) -> None:
         with tf.device(blank.device):
             self._copy = copy = kind.from_config(config)
+            compat.keep_local(copy)
             weight = keras.Variable(blank, dtype=blank.dtype.name, name="embeddings")
             copy.build([weight])
             state = [weight, *(x for x in copy.variables if x.ndim)]

@@ -1,6 +1,8 @@
 """Makes a model of stock layers from one with sharded tables."""
 
 import itertools
+import types
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -23,29 +25,28 @@ def unshard(model: Any) -> Any:
     has no row gets zeros there.
 
     Args:
-      model: A functional or `Sequential` model, or one `ShardedEmbedding`.
+      model: Any model or layer, or one `ShardedEmbedding`.
     """
     for table in placeholders.tables_in(model)[:1]:
         table.barrier("unsharding a model with")
     copies: dict[int, Any] = {}
     pairs: list[tuple[Any, Any]] = []  # The layers without tables, each with its copy.
 
-    def plain(layer: Any) -> Any:
+    def plain(layer: Any, is_in_code: bool = False) -> Any:
         if id(layer) not in copies:
-            copies[id(layer)] = copy_of(layer)
+            copies[id(layer)] = copy_of(layer, is_in_code)
         return copies[id(layer)]
 
-    def copy_of(layer: Any) -> Any:
+    def copy_of(layer: Any, is_in_code: bool) -> Any:
+        """A layer that `is_in_code` is an attribute of a subclassed one, and may have no config."""
         if isinstance(layer, ShardedEmbedding):
             return _as_stock_layers(layer)
-        if not (tables := placeholders.tables_in(layer)):
+        by_config = not is_in_code or compat.is_built_in(layer)
+        if by_config and not placeholders.tables_in(layer):
             pairs.append((layer, type(layer).from_config(layer.get_config())))
             return pairs[-1][1]
         if not compat.is_made_of_layers(layer):
-            raise ValueError(
-                f"{type(layer).__name__} calls {tables[0].name} from code of its own, which "
-                "unshard cannot rewrite. Make a new one with unshard(layer) in that layer's place."
-            )
+            return _with_attributes(layer, lambda x: plain(x, True))
         return keras.models.clone_model(layer, clone_function=plain)
 
     result = plain(model)
@@ -55,6 +56,35 @@ def unshard(model: Any) -> Any:
                 copy.build_from_config(layer.get_build_config())
             compat.copy_state(layer, copy)
     return result
+
+
+def _with_attributes(layer: Any, plain: Callable[[Any], Any]) -> Any:
+    """Copies a layer that calls its sublayers from code of its own, without its constructor."""
+    copy, variables = compat.blank_like(layer), {}
+    for old in compat.own_weights(layer):
+        options = {name: getattr(old, name) for name in ("dtype", "trainable", "name")}
+        new = variables[id(old)] = copy.add_weight(old.shape, "zeros", **options)
+        new.assign(old.numpy())
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, keras.Layer):
+            return copy if value is layer else plain(value)
+        if isinstance(value, keras.Metric):
+            return type(value).from_config(value.get_config())
+        if isinstance(value, keras.random.SeedGenerator):
+            return keras.random.SeedGenerator(**value.get_config())
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
+            return types.MethodType(value.__func__, copied(value.__self__))
+        if isinstance(value, dict):
+            return {key: copied(x) for key, x in value.items()}
+        if isinstance(value, list) or type(value) is tuple:
+            return (list if isinstance(value, list) else tuple)(map(copied, value))
+        return variables.get(id(value), value)
+
+    for name, value in compat.added_attributes(layer, copy).items():
+        setattr(copy, name, copied(value))
+    copy.built = layer.built
+    return copy
 
 
 def _as_stock_layers(layer: ShardedEmbedding) -> Any:

@@ -4,12 +4,12 @@ from typing import Any
 
 import tf_keras
 
-from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.strategy import consistency
 from tf_crossdev.strategy.chief_only_callback import ChiefOnlyCallback
 from tf_crossdev.strategy.extended import Extended, current_strategy
+from tf_crossdev.strategy.variables import is_replicated
 
 _WRITERS = tuple(
     getattr(tf_keras.callbacks, name)
@@ -25,11 +25,11 @@ class _SyncWorkers(tf_keras.callbacks.Callback):
         self._extended, self._supports_tf_logs = extended, True
 
     def _variables(self) -> list[Any]:
-        """Returns the mirrored variables. `model.variables` would raise if it is not built."""
+        """Returns the replicated ones. `model.variables` would raise if it is not built."""
         layers = [self.model, *self.model.submodules]
         kinds = ("_trainable_weights", "_non_trainable_weights")
         weights = (x for kind in kinds for layer in layers for x in getattr(layer, kind, ()))
-        return [x for x in weights if isinstance(x, _tf.MirroredVariable)]
+        return list(filter(is_replicated, weights))
 
     def on_train_begin(self, logs: Any = None) -> None:
         # The chief may have loaded weights.

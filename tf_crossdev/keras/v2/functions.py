@@ -8,6 +8,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev.compiler.program import TracedStep
 from tf_crossdev.data.feeds import Feed
 from tf_crossdev.strategy.compiled_step import LABELS, CompiledStep
+from tf_crossdev.strategy.variables import is_replicated
 
 
 class _Step(CompiledStep):
@@ -60,4 +61,4 @@ class StepFunction:
     def _mirrored(self) -> list[Any]:
         state = getattr(self._model.optimizer, "variables", list)
         variables = [*self._model.variables, *(state if isinstance(state, list) else state())]
-        return [x for x in variables if isinstance(x, _tf.MirroredVariable)]
+        return list(filter(is_replicated, variables))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_crossdev._util.patching import Original, Patch, Patches, override
 from tf_crossdev.data import random_seeds
 from tf_crossdev.errors import CrossDevError
-from tf_crossdev.keras.v2 import functions, saving
+from tf_crossdev.keras.v2 import adoption, functions, saving
 from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.strategy.replica import current_replica
 
@@ -36,6 +36,8 @@ def _patches() -> list[Patch]:
     from tf_keras.src import losses
     from tf_keras.src.callbacks import CallbackList
     from tf_keras.src.engine import base_layer, data_adapter, training
+    from tf_keras.src.optimizers.legacy.optimizer_v2 import OptimizerV2
+    from tf_keras.src.optimizers.optimizer import Optimizer
     from tf_keras.src.utils import io_utils
 
     from tf_crossdev.keras.v2 import callbacks
@@ -46,6 +48,7 @@ def _patches() -> list[Patch]:
             for kind in _KINDS
         ),
         Patch(data_adapter, "get_data_handler", _data_handler),
+        *(Patch(x, "apply_gradients", adoption.apply_gradients) for x in (Optimizer, OptimizerV2)),
         Patch(losses.Loss, "_get_reduction", _reduction),
         Patch(base_layer.Layer, "add_weight", _add_weight),
         Patch(CallbackList, "_add_default_callbacks", callbacks.add_defaults),
@@ -57,6 +60,8 @@ def _patches() -> list[Patch]:
 _applied = Patches(_patches).applied
 _saves = Patches(lambda: saving.patches() if _is_used() else [])
 saves_served = _saves.applied
+_adoption = Patches(lambda: adoption.patches() if _is_used() else [])
+adopting, refresh = _adoption.applied, _adoption.refresh
 
 
 def _refuse(what: str, advice: str) -> None:
@@ -70,6 +75,9 @@ def _data_handler(original: Original, *args: Any, **kwargs: Any) -> Any:
     for name in (f"make_{one}_function" for one in _KINDS):
         if not getattr(kind, name).__module__.startswith("tf_keras."):
             _refuse(f"{kind.__name__}'s own {name}", "Override the step instead.")
+    if adoption.opens_own_data():
+        handler = original(*args, **kwargs, distribute=False)
+        return adoption.with_own_data(handler, strategy.extended.input)
     if kwargs.get("shuffle") and hasattr(kwargs["x"], "on_epoch_end"):  # A Sequence.
         random_seeds.broadcast_python_random_state(strategy.extended.comm)
     is_users = isinstance(kwargs["x"], tf.data.Dataset)

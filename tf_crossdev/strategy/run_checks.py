@@ -1,0 +1,83 @@
+"""Checks, after a call of `strategy.run`, what its code has relied on without saying so."""
+
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from tf_crossdev._util import _tf, log
+from tf_crossdev._util.tensors import rows
+from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.data import shares
+from tf_crossdev.data.config import plain_variable
+from tf_crossdev.data.datasets import EMPTY_SHARE
+from tf_crossdev.data.sources import branch
+from tf_crossdev.errors import MismatchError
+from tf_crossdev.strategy import consistency
+from tf_crossdev.strategy.replica import RunNotes
+
+_DRIFT = (
+    "Sum the gradients with all_reduce before you apply them, and set weights on all workers "
+    "alike. Or write the step as for one process, under strategy.function."
+)
+_UNEVEN = (
+    "The replicas have different numbers of rows, and a loss takes its mean where it cannot ask "
+    "for the global count: under XLA, or in a nested function on several devices. Divide a sum by "
+    "the global batch size, batch with drop_remainder=True, or use strategy.function."
+)
+
+
+class RunChecks:
+    def __init__(self) -> None:
+        # A `tf.function` that has been traced runs no Python, and so takes no notes.
+        self._traced: weakref.WeakKeyDictionary[Any, RunNotes] = weakref.WeakKeyDictionary()
+        self._countdowns: dict[tuple[int, ...], Any] = {}  # By the ids of the compared variables.
+        self._has_warned = False
+
+    def before(self, comm: Communicator, function: Any, arguments: Any) -> RunNotes:
+        """Returns the notes that the replicas are to take."""
+        if not self._has_warned and any(map(shares.is_empty, tf.nest.flatten(arguments))):
+            self._has_warned = True
+            log.warning(EMPTY_SHARE.format(comm.rank))
+        if isinstance(function, _tf.Function):
+            return self._traced.setdefault(function, RunNotes())
+        return RunNotes()
+
+    def after(self, comm: Communicator, notes: RunNotes, arguments: Any) -> None:
+        if _tf.is_compiling_or_exporting() or not _tf.executing_eagerly_outside_functions():
+            return
+        if notes.assumes_even_shares:
+            _require_even_shares(comm, arguments)
+        if notes.assigned and comm.size > 1:
+            self._compare_when_due(comm, list(notes.assigned.values()))
+
+    def _compare_when_due(self, comm: Communicator, variables: list[Any]) -> None:
+        if (key := tuple(map(id, variables))) not in self._countdowns:
+            self._countdowns[key] = plain_variable(tf.int64)
+            weakref.finalize(variables[0], self._countdowns.pop, key, None)
+        countdown = self._countdowns[key]
+
+        def compare() -> Any:
+            values: dict[str, tf.Tensor] = {}
+            for i, variable in enumerate(variables):
+                name = variable.name.removesuffix(":0")
+                values[f"{name} ({i})" if name in values else name] = variable.values[0].value()
+            with tf.control_dependencies(consistency.require_same_values(comm, values, _DRIFT)):
+                return tf.constant(consistency.steps_per_check(variables), tf.int64)
+
+        countdown.assign(branch(countdown <= 1, compare, lambda: countdown - 1))
+
+
+def _require_even_shares(comm: Communicator, arguments: Any) -> None:
+    leaves = [
+        x.values if isinstance(x, _tf.PerReplica) else [x] for x in tf.nest.flatten(arguments)
+    ]
+    if not (by_replica := next((parts for parts in leaves if rows.has_rows(parts[0])), None)):
+        return
+    own = tf.stack([tf.cast(rows.count_rows(x), tf.int64) for x in by_replica])
+    (counts,), _ = comm.all_gather([own], label="counting the replicas' rows")
+    are_even = tf.reduce_min(counts) == tf.reduce_max(counts)
+    if not tf.executing_eagerly():
+        tf.Assert(are_even, [f"MismatchError: {_UNEVEN}"])
+    elif not are_even:
+        raise MismatchError(_UNEVEN)
