@@ -51,7 +51,8 @@ test-integrations: $(VENV)/installed
 	$(BIN)/pytest -m integrations
 
 docs: $(VENV)/installed
-	$(BIN)/pip install -q "mkdocs<2" "mkdocstrings[python]"
+	$(BIN)/python docs/make_api.py
+	$(BIN)/pip install -q "mkdocs<2"
 	$(BIN)/mkdocs build --strict
 
 wheel: | $(BIN)/pip

@@ -2,14 +2,17 @@ site_name: tf_crossdev
 theme: readthedocs
 nav:
   - Tutorial: index.md
-  - strategy.md
+  - scripts.md
+  - loops.md
+  - migrating.md
+  - verify.md
+  - launching.md
+  - input.md
   - keras.md
-  - tf_keras.md
+  - strategy.md
   - saving.md
   - tables.md
-  - verify.md
-  - migrating.md
-  - launching.md
+  - tf_keras.md
   - cluster.md
   - failures.md
   - ops.md
@@ -20,13 +23,4 @@ nav:
 validation:
   anchors: warn
   omitted_files: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            allow_inspection: false
-            show_source: false
-            heading_level: 3
+exclude_docs: "*.py"

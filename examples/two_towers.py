@@ -40,7 +40,7 @@ class TwoTowers(keras.Model):
         """Returns the score of every query with every candidate of the batch."""
         return tf.matmul(self.query(pairs[0]), self.candidate(pairs[1]), transpose_b=True)
 
-    def compute_loss(self, x: Any = None, y: Any = None, y_pred: Any = None, **_: Any) -> tf.Tensor:
+    def compute_loss(self, x: Any, y: Any, y_pred: Any, *_: Any, **__: Any) -> tf.Tensor:
         return tf.reduce_mean(tf.reduce_logsumexp(y_pred, 1) - tf.linalg.diag_part(y_pred))
 
 
@@ -57,7 +57,8 @@ def main(_: list[str]) -> None:
 
     # All workers take part in these, since each has only some of the rows.
     pieces = list(model.candidate.words.ids())
-    index = np.concatenate([model.candidate.predict(x, BATCH_SIZE, verbose=0) for x in pieces])
+    vectors = (model.candidate.predict(tf.constant(x), BATCH_SIZE, verbose=0) for x in pieces)
+    index = np.concatenate(list(vectors))
     queries = tf_crossdev.unshard(model.query)
     if strategy.is_chief:
         scores = queries(tf.constant(test[0])).numpy() @ index.T

@@ -31,6 +31,7 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils import file_utils, io_utils
 
+from tf_crossdev._util import context
 from tf_crossdev._util.threads import outside_of_scopes
 
 Trainer = next(c for c in keras.Model.__mro__ if c.__module__ == tf_trainer.__name__)
@@ -223,7 +224,7 @@ def redirect(variable: Any, other: Any) -> None:
 
 def learning_rate_fixed(optimizer: Any, rate: tf.Tensor) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which the optimizer uses `rate`, and calls no schedule."""
-    return _replaced(optimizer, _get_current_learning_rate=lambda: rate)
+    return context.replaced(optimizer, _get_current_learning_rate=lambda: rate)
 
 
 def share_learning_rate(optimizer: Any, copy: Any) -> None:
@@ -324,14 +325,8 @@ def is_built_in(thing: Any) -> bool:
     return bool((getattr(thing, "__module__", None) or "").startswith("keras."))
 
 
-@contextlib.contextmanager
-def strategy_hidden(model: Any) -> Iterator[None]:
-    strategy = strategy_of(model)
-    set_model_strategy(model, None)
-    try:
-        yield
-    finally:
-        set_model_strategy(model, strategy)
+def strategy_hidden(model: Any) -> contextlib.AbstractContextManager[None]:
+    return context.replaced(model, _distribute_strategy=None)
 
 
 def build_metrics(model: Any, batch: Any) -> None:
@@ -347,21 +342,10 @@ def resume_at(model: Any, epoch: int) -> None:
     model._initial_epoch = epoch or None
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Overrides methods for one object, and not for its class."""
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-
-
 def backup_io_replaced(backup: Any, load: Any, save: Any) -> Any:
     """Returns a context in which a `BackupAndRestore` calls these to load and to save."""
     refuse = backup._load_model  # Keras's own method raises for a model that is not built.
-    return _replaced(
+    return context.replaced(
         backup, _load_model=lambda: load() if backup.model.built else refuse(), _save_model=save
     )
 
@@ -410,7 +394,7 @@ def saved_groups(model: Any, optimizers: Any) -> list[H5Group]:
         for optimizer in {id(one): one for one in optimizers}.values():
             if type(optimizer).save_own_variables is BaseOptimizer.save_own_variables:
                 save = functools.partial(uncopied, optimizer)
-                stack.enter_context(_replaced(optimizer, save_own_variables=save))
+                stack.enter_context(context.replaced(optimizer, save_own_variables=save))
         saving_lib._save_state(model, collector := _CollectingStore(), None, "", set())
     return collector.groups
 

@@ -117,10 +117,6 @@ class Extended(_tf.MirroredExtended):
             self.sync_on_read_variables[id(variable)] = variable
         return variable
 
-    def variable_created_in_scope(self, v: Any) -> bool:
-        replica = current_replica()
-        return bool(replica and replica.is_whole_step) or super().variable_created_in_scope(v)
-
     def _validate_colocate_with_variable(self, colocate_with_variable: Any) -> None:
         """Any will do: a compiled step may train a variable that was made outside of the scope."""
 

@@ -345,13 +345,13 @@ class Subclassed(keras.Model):
 
 
 def test_a_subclassed_model_unshards_and_exports_and_its_table_lists_its_ids(tmp_path):
-    words = np.array([["a", "é"], ["b", "a"], ["c", "d"], ["e", "a"]], object)
+    words = [["a", "é"], ["b", "a"], ["c", "d"], ["e", "a"]]
 
     def work(strategy):
         with strategy.scope():
             model, numbered = Subclassed(), tf_crossdev.ShardedEmbedding(5, 1)
             model.compile(keras.optimizers.SGD(0.5), "mse")
-        model.fit(words, np.arange(4.0), verbose=0)
+        model.fit(tf.constant(words), np.arange(4.0), verbose=0)
         plain = tf_crossdev.unshard(model)
         if strategy.is_chief:
             signature = [tf.TensorSpec([None, 2], tf.string)]
@@ -359,7 +359,7 @@ def test_a_subclassed_model_unshards_and_exports_and_its_table_lists_its_ids(tmp
         ids = [
             sorted(np.concatenate(list(x.ids()))) for x in (model.tables["words"].inner, numbered)
         ]
-        return model.predict(words, verbose=0), plain(tf.constant(words)).numpy(), ids
+        return model.predict(tf.constant(words), verbose=0), plain(tf.constant(words)).numpy(), ids
 
     results = workers.run_strategy(work, 2)
     served = tf.saved_model.load(str(tmp_path)).serve(words)

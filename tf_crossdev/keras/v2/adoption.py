@@ -4,6 +4,7 @@ Its variables stay plain. A compiled step needs no more than that they start equ
 """
 
 import contextvars
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tf_crossdev._util import context
@@ -13,6 +14,7 @@ from tf_crossdev.data.config import InputConfig
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import loop_arguments
 from tf_crossdev.strategy import adopters
+from tf_crossdev.strategy.extended import current_strategy
 from tf_crossdev.strategy.replica import current_replica
 
 # In a loop: whether each of its inputs that is yet to be opened is per-worker data.
@@ -57,9 +59,20 @@ def apply_gradients(original: Original, optimizer: Any, *args: Any, **kwargs: An
     """In a compiled step, an optimizer acts as if it had been made under the scope."""
     if (replica := current_replica()) is None or not replica.is_whole_step:
         return original(optimizer, *args, **kwargs)
-    names = vars(optimizer)
-    own, names["_distribution_strategy"] = names["_distribution_strategy"], replica.strategy
-    try:
+    with (
+        context.replaced(optimizer, _distribution_strategy=replica.strategy),
+        _any_variable_taken(replica.strategy),
+    ):
         return original(optimizer, *args, **kwargs)
-    finally:
-        names["_distribution_strategy"] = own
+
+
+def validate_compile(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if (strategy := current_strategy()) is None:
+        return original(model, *args, **kwargs)
+    with _any_variable_taken(strategy):
+        return original(model, *args, **kwargs)
+
+
+def _any_variable_taken(strategy: Any) -> AbstractContextManager[None]:
+    """tf_keras would refuse those that were made outside of the scope."""
+    return context.replaced(strategy.extended, variable_created_in_scope=lambda _: True)

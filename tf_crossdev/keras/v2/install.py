@@ -49,6 +49,7 @@ def _patches() -> list[Patch]:
         ),
         Patch(data_adapter, "get_data_handler", _data_handler),
         *(Patch(x, "apply_gradients", adoption.apply_gradients) for x in (Optimizer, OptimizerV2)),
+        Patch(training.Model, "_validate_compile", adoption.validate_compile),
         Patch(losses.Loss, "_get_reduction", _reduction),
         Patch(base_layer.Layer, "add_weight", _add_weight),
         Patch(CallbackList, "_add_default_callbacks", callbacks.add_defaults),
