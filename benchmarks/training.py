@@ -18,7 +18,7 @@ _COUPLED = ["resnet", "towers"]  # On its own rows, a replica would compute some
 _COMPILED = ["dense" + _XLA, "transformer" + _XLA]
 
 
-def _examples_a_second(strategy: Any, shares: int, own_loop: bool, case: str) -> Measure:
+def _examples_a_second(strategy: Any, shares: int, way: str, case: str) -> Measure:
     import keras
     import tensorflow as tf
 
@@ -35,7 +35,7 @@ def _examples_a_second(strategy: Any, shares: int, own_loop: bool, case: str) ->
 
     slices, is_dataset = tf.data.Dataset.from_tensor_slices, isinstance(x, tf.data.Dataset)
     dataset = tf.data.Dataset.zip(x if is_dataset else slices(x), slices(y))
-    dataset = dataset.batch(batch, drop_remainder=own_loop).prefetch(2)
+    dataset = dataset.batch(batch, drop_remainder=way == "run").prefetch(2)
 
     def replica_step(x: Any, y: Any) -> Any:
         with tf.GradientTape() as tape:
@@ -52,6 +52,23 @@ def _examples_a_second(strategy: Any, shares: int, own_loop: bool, case: str) ->
             ends.append(time.perf_counter())
         return last
 
+    def whole_step(x: Any, y: Any) -> Any:
+        with tf.GradientTape() as tape:
+            predicted = model(x, training=True)
+            mean = loss(y, predicted)
+        model.optimizer.apply(tape.gradient(mean, model.trainable_weights), model.trainable_weights)
+        accuracy.update_state(y, predicted)
+        return mean
+
+    accuracy = keras.metrics.SparseCategoricalAccuracy()
+    compiled = strategy.function(whole_step) if way == "function" else whole_step
+
+    def function_loop() -> Any:
+        for x, y in dataset:
+            last = float(compiled(x, y))
+            ends.append(time.perf_counter())
+        return last
+
     def fit() -> Any:
         clock = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
@@ -60,7 +77,7 @@ def _examples_a_second(strategy: Any, shares: int, own_loop: bool, case: str) ->
         return model.fit(*data, shuffle=False, verbose=0, callbacks=[clock]).history["loss"][0]
 
     def measure() -> float:
-        assert np.isfinite(loop() if own_loop else fit())
+        assert np.isfinite({"run": loop, "function": function_loop, "fit": fit}[way]())
         return float(batch * task.timed_steps / (ends[-1] - ends[-1 - task.timed_steps]))
 
     return measure
@@ -76,16 +93,20 @@ def train(name: str, shares: int) -> Prepare:
         "plain": tf.distribute.get_strategy,
         "stock": tf.distribute.MultiWorkerMirroredStrategy,  # Its fit fails with Keras 3.
         "ours": tf_crossdev.MultiWorkerStrategy,
+        "function": tf_crossdev.MultiWorkerStrategy,
     }
-    return functools.partial(_examples_a_second, kinds[name](), shares, name == "stock")
+    way = {"stock": "run", "function": "function"}.get(name, "fit")
+    return functools.partial(_examples_a_second, kinds[name](), shares, way)
 
 
 def main(cases: list[str] | None = None) -> None:
     ours, stock = "tf_crossdev, 2 workers", "stock, 2 workers"
     on_half, on_all = "one process, half the cores", "one process, all cores"
     others = [*_COUPLED, *_COMPILED]
+    in_a_loop, only_in_fit = "strategy.function, 2 workers", [*_CASES[2:], *others]
     peers = {
         ours: harness.cluster(2, train, "ours", 2),
+        in_a_loop: harness.cluster(2, train, "function", 2)._replace(without=only_in_fit),
         on_all: harness.unconnected(1, 1, train, "plain", 2),
         on_half: harness.unconnected(1, 2, train, "plain", 1)._replace(without=others),
         stock: harness.cluster(2, train, "stock", 2)._replace(without=others),
@@ -94,7 +115,7 @@ def main(cases: list[str] | None = None) -> None:
         results = harness.compare(peers, cases or [*_CASES, *others])
     ratios = {
         f"**ours / {name}**": tables.ratios(results, [ours], name)
-        for name in (on_all, on_half, stock)
+        for name in (on_all, on_half, stock, in_a_loop)
     }
     tables.show("examples a second", results, derived=ratios)
 

@@ -101,9 +101,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
             self._while_open.callback(extended.failed_steps.close)
-            self._while_open.enter_context(_saves_served())
-            self._while_open.enter_context(install.adopting())
-            self._while_open.enter_context(legacy.adopting())
+            self._while_open.enter_context(outside_of_scope())
             if cluster.size > 1:
                 self._while_open.enter_context(adopters.opened(self))
 
@@ -210,6 +208,20 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             weakref.finalize(self, refusing.close)
         self._while_open.close()
         self._group.close()
+
+
+@contextlib.contextmanager
+def outside_of_scope() -> Iterator[None]:
+    """Applies the patches that last for as long as a strategy is open."""
+    with _saves_served(), install.adopting(), legacy.adopting():
+        refresh_patches()
+        yield
+
+
+def refresh_patches() -> None:
+    """Extends them to the libraries and classes that have been loaded since."""
+    install.refresh()
+    legacy.refresh()
 
 
 @contextlib.contextmanager

@@ -202,3 +202,45 @@ def test_a_gradient_of_pure_rounding_is_no_fault_but_one_of_another_scale_is():
         == "momentum 0"
     )
     assert tolerances.first_fault(changes([real], [real * np.nan]), False) is not None
+
+
+UNCHANGED = """
+    import keras, numpy as np, tensorflow as tf
+
+    x = np.random.default_rng().normal(size=(12, 2)) + tf.random.normal([12, 2]).numpy()
+    noise = keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(2,))
+    model = keras.Sequential([keras.Input([2]), noise, keras.layers.Dense(2)])
+    model.compile("sgd", "mse")
+    model.fit(x, x, batch_size=4)
+"""
+FUNCTION = """
+    import numpy as np, tensorflow as tf, tf_crossdev
+
+    strategy, weight = tf_crossdev.MultiWorkerStrategy(), tf.Variable(tf.random.normal([2, 2]))
+
+    checkpoint = tf.train.Checkpoint(weight=weight)
+    manager = tf.train.CheckpointManager(checkpoint, "checkpoints", 1)
+    checkpoint.restore(manager.latest_checkpoint)
+
+    @strategy.function
+    def step(x):
+        weight.assign_sub(0.1 * tf.transpose(x) @ (x @ weight))
+
+    for x in np.random.default_rng(0).normal(size=(4, 6, 2)).astype("float32"):
+        step(x)
+        manager.save()
+        checkpoint.save("others/last")
+"""
+
+
+@pytest.mark.parametrize("source", [UNCHANGED, FUNCTION], ids=["unchanged", "function"])
+def test_a_script_without_a_strategy_or_with_a_function_is_the_same(source, verify, tmp_path):
+    status, result = verify(source)
+    assert (status, result["steps"], result["divided"]) == (0, 3, 1), result["error"]
+    assert [path.name for path in tmp_path.iterdir()] == ["my script.py"]
+
+
+@pytest.mark.exhaustive
+def test_per_worker_data_is_named_as_the_reason_for_a_difference(verify):
+    status, result = verify(FUNCTION.replace("  step(x)\n", "  step(strategy.per_worker(x))\n"))
+    assert status == 1 and "per_worker" in result["cause"]

@@ -88,3 +88,24 @@ def test_a_table_that_every_worker_holds_whole_is_divided_at_the_first_loop():
 
     _, known, is_divided = parity.assert_equals_one_process(script, (2, 1), divided=0.9)
     assert known.tolist() == ids.ravel().tolist() and is_divided
+
+
+@pytest.mark.parametrize("devices", [1, exhaustive(2)])
+def test_after_adoption_a_plain_optimizer_and_an_earlier_trace_of_a_metric_still_work(devices):
+    def script(_):
+        model, metric, optimizer = parity.network(), keras.metrics.Sum(), keras.optimizers.Adam()
+        model.counted = metric
+        count = tf.function(lambda: metric.update_state(3.0))
+        count()
+        model.predict(X, verbose=0)
+        count()
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(model(X))
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+        step(), tf.function(step)()
+        return model.get_weights(), metric.result().numpy(), parity.OnEachDevice(model.weights)
+
+    assert parity.assert_equals_one_process(script, (2, devices))[1] == 6

@@ -209,6 +209,7 @@ def test_what_would_not_equal_one_process_is_an_error():
             workers.error_of(step, iter(data)),
             workers.error_of(tf.function(lambda: step(X))),
             workers.error_of(strategy.function(lambda i=iter(data): next(i))),  # noqa: B008
+            workers.error_of(strategy.function(lambda i=iter(batches()): next(i))),  # noqa: B008
             workers.error_of(strategy.function(lambda x: x * strategy.rank), X),
         ]
         with strategy.alone():
@@ -222,6 +223,7 @@ def test_what_would_not_equal_one_process_is_an_error():
         ("CrossDevError", "pass it each batch"),
         ("CrossDevError", "Call it from Python"),
         ("CrossDevError", "cannot read a distributed dataset"),
+        ("CrossDevError", "pass it each batch"),
         ("MismatchError", "different models"),
         ("CrossDevError", "strategy.alone()"),
         (
@@ -234,7 +236,7 @@ def test_what_would_not_equal_one_process_is_an_error():
             assert kind == wanted and words in message, message
 
 
-def test_a_method_does_not_keep_its_object_alive():
+def test_it_keeps_neither_the_object_of_a_method_nor_an_argument_alive():
     def work(strategy):
         class Doubler:
             @strategy.function
@@ -243,8 +245,10 @@ def test_a_method_does_not_keep_its_object_alive():
 
         doubler = Doubler()
         result, reference = float(doubler.double(tf.constant(2.0))), weakref.ref(doubler)
+        apply = strategy.function(lambda one, x: one.double(x))
+        result += float(apply(doubler, tf.constant(0.0)))
         del doubler
-        gc.collect(0)
+        gc.collect()
         return result, reference()
 
     assert workers.run_strategy(work, 1) == [(4, None)]

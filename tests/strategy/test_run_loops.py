@@ -73,8 +73,12 @@ def test_masks_and_sample_weights_count_over_all_replicas():
 
 def test_under_xla_a_mean_loss_needs_even_shares():
     def work(strategy):
-        step = tf.function(tf.nn.compute_average_loss, jit_compile=True)
-        even, uneven = (first_batch(strategy, x) for x in ([1, 2, 3, 6], [1, 2, 6]))
+        mean = tf.function(tf.nn.compute_average_loss, jit_compile=True)
+
+        def step(_, x):
+            return mean(x)
+
+        even, uneven = ((tf.ones(3), *first_batch(strategy, x)) for x in ([1, 2, 3, 6], [1, 2, 6]))
         return total(strategy, step, even, MODES[0]), workers.error_of(strategy.run, step, uneven)
 
     for mean, (kind, message) in workers.run_strategy(work, 2):
@@ -83,6 +87,7 @@ def test_under_xla_a_mean_loss_needs_even_shares():
 
 LOOKUPS = {
     "positions": lambda x: tf.range(3),
+    "from a function": lambda x: tf.function(lambda: tf.range(3))(),
     "by the batch's width": lambda x: tf.range(tf.shape(x)[1])[None],
     "tiled positions": lambda x: tf.tile(tf.range(3)[None], [tf.shape(x)[0], 1]),
     "data that is the same on all": lambda x: tf.cast(x, tf.int32) * [[1, 1, 1]],
@@ -118,7 +123,7 @@ def test_the_gradient_of_a_position_embedding_is_that_of_one_process(layout):
         return [[update(name, mode) for name in LOOKUPS] for mode in MODES]
 
     # Adam's first step is the rate times the sum of the rows, over the root of their squares.
-    expected = 0.1 * np.sqrt([1, 1, 2 * replicas, replicas])
+    expected = 0.1 * np.sqrt([1, 1, 1, 2 * replicas, replicas])
     for result in workers.run_strategy(work, *layout):
         np.testing.assert_allclose(result, [expected] * 2, 1e-3)
 

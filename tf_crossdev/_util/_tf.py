@@ -20,6 +20,7 @@ from tensorflow.python.distribute import distribute_utils, mirrored_run
 from tensorflow.python.distribute.device_util import current as current_device
 from tensorflow.python.distribute.distribute_lib import (
     StrategyExtendedV1,
+    UpdateContext,
     _CrossReplicaThreadMode,
     _DefaultReplicaThreadMode,
     _pop_per_thread_mode,
@@ -36,7 +37,7 @@ from tensorflow.python.distribute.values import (
     SyncOnReadVariable,
 )
 from tensorflow.python.distribute.values_util import is_saving_non_distributed
-from tensorflow.python.eager.context import anonymous_name, context
+from tensorflow.python.eager.context import Context, anonymous_name, context
 from tensorflow.python.eager.def_function import Function
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.eager.polymorphic_function import function_context
@@ -46,7 +47,7 @@ from tensorflow.python.eager.record import (
     record_operation,
     stop_recording,
 )
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework import op_callbacks, random_seed
 from tensorflow.python.framework.composite_tensor import CompositeTensor
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -60,6 +61,7 @@ from tensorflow.python.framework.ops import (
 from tensorflow.python.framework.tensor_util import constant_value_as_shape
 from tensorflow.python.ops import gen_stateless_random_ops as stateless_ops
 from tensorflow.python.ops import gen_stateless_random_ops_v2 as stateless_ops_v2
+from tensorflow.python.ops import stateful_random_ops
 from tensorflow.python.ops.cond_v2 import cond_v2 as cond
 from tensorflow.python.ops.cond_v2 import get_func_graphs as branches_of
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
@@ -74,6 +76,8 @@ from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
 from tensorflow.python.util.nest import flatten_with_tuple_paths, map_structure_up_to
 
 GENERATOR_KEY = tf.random.Generator, "_preprocess_key"
+GENERATOR_ENTROPY = stateful_random_ops, "non_deterministic_ints"
+OP_SEEDS, CLEAR_KERNELS = (random_seed, "get_seed"), (Context, "clear_kernel_cache")
 NoneTensorSpec = type(data_structure.type_spec_from_value(None))
 
 # `unconverted` marks a function of ours that users call from a tf.function. AutoGraph leaves it
@@ -83,6 +87,10 @@ NoneTensorSpec = type(data_structure.type_spec_from_value(None))
 def call_flat(trace: Any, tensors: list[tf.Tensor]) -> Any:
     """Calls a concrete function on flat tensors that are known to fit. Checking them is slow."""
     return trace._call_flat(tensors, trace.captured_inputs)
+
+
+def global_seed() -> Any:
+    return context()._seed
 
 
 def graphs_being_built() -> list[Any]:
@@ -321,6 +329,7 @@ __all__ = [
     "StrategyExtendedV1",
     "SyncOnReadVariable",
     "Trackable",
+    "UpdateContext",
     "VariableWatcher",
     "anonymous_name",
     "branches_of",

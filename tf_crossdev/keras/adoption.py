@@ -4,6 +4,7 @@ A model is adopted by its first loop. An optimizer that is applied outside of an
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -31,10 +32,12 @@ _OWN_MODELS = (
 _LONE_UPDATE = "an optimizer's update; on one worker only, apply it inside strategy.alone()"
 
 
-def patches() -> list[Patch]:
+def patches(on_adoption: Callable[[], None]) -> list[Patch]:
     return [
         *(
-            Patch(defining_class(keras.Model, name), name, functools.partial(_loop, name))
+            Patch(
+                defining_class(keras.Model, name), name, functools.partial(_loop, name, on_adoption)
+            )
             for name in models.LOOPS
         ),
         Patch(*compat.PRINT[:2], _print),
@@ -42,7 +45,15 @@ def patches() -> list[Patch]:
     ]
 
 
-def _loop(name: str, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _loop(
+    name: str,
+    on_adoption: Callable[[], None],
+    original: Original,
+    model: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     # A model that a callback or the input uses stays local: not all workers may be calling it.
     if models.is_ours(model) or passes.current_loop() is not None:
         return original(model, *args, **kwargs)
@@ -55,6 +66,7 @@ def _loop(name: str, original: Original, model: Any, /, *args: Any, **kwargs: An
     for table in () if strategy.extended.is_alone else placeholders.tables_in(model):
         placeholders.share_out(table, strategy.extended)
     models.adopt(model, strategy)
+    on_adoption()
     return models.loop(name, original, model, *args, **kwargs)
 
 

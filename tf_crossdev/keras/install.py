@@ -117,7 +117,7 @@ def _adoption_patches() -> list[Patch]:
         return [Patch(defining_class(keras.Model, "fit"), "fit", refuse)]
     from tf_crossdev.keras import adoption
 
-    return adoption.patches()
+    return adoption.patches(_saves.refresh)
 
 
 def before_a_function(extended: Extended, name: str) -> None:
@@ -176,6 +176,6 @@ def for_tables(layer: Any) -> None:
 
 _tables_served = Patches(_table_patches).applied
 _saves = Patches(_saving_patches)
-saves_served = _saves.applied
+saves_served, refresh = _saves.applied, _saves.refresh
 active = Patches(_keras_patches).applied
 adopting = Patches(_adoption_patches).applied

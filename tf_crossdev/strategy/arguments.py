@@ -1,6 +1,7 @@
 """Takes the arguments of a call apart as `tf.function` does: into tensors, and what is traced."""
 
 import inspect
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,16 @@ from tf_crossdev.data.per_worker import PerWorker
 from tf_crossdev.errors import CrossDevError
 
 _PRIMITIVES = bool, bytes, float, int, str, type(None)
-_DISTRIBUTED = tf.distribute.DistributedDataset, tf.distribute.DistributedIterator
+_READERS = (
+    tf.data.Dataset,
+    tf.data.Iterator,
+    tf.distribute.DistributedDataset,
+    tf.distribute.DistributedIterator,
+)
+TAKES_BATCHES = (
+    "The step of a strategy.function cannot read a dataset or an iterator. Iterate in Python, and "
+    "pass it each batch."
+)
 
 
 class _Slot:
@@ -21,6 +31,10 @@ class _Slot:
 
     def __init__(self, spec: tf.TypeSpec | None = None) -> None:
         self.spec = spec
+
+
+class _Reference(weakref.ref[Any]):
+    """Stands for an object that counts by its identity, such as a model."""
 
 
 class Skeleton(NamedTuple):
@@ -34,7 +48,7 @@ class Skeleton(NamedTuple):
 
         def of_leaf(leaf: Any) -> Any:
             if not isinstance(leaf, _Slot):
-                return leaf
+                return leaf() if isinstance(leaf, _Reference) else leaf
             if leaf.spec is None:
                 return next(remaining)
             return _tf.with_tensors(leaf.spec, [next(remaining) for _ in _tf.tensors_in(leaf.spec)])
@@ -51,18 +65,16 @@ class Arguments:
             args = *map(_converted, args, signature), *args[len(signature) :]
         given = tf.nest.map_structure(_with_own_batch, (args, bound.kwargs))
         self.tensors: list[Any] = []
-        leaves = list(map(self._without_tensors, tf.nest.flatten(given)))
+        leaves = [_weakly(self._without_tensors(leaf)) for leaf in tf.nest.flatten(given)]
+        self.objects = [leaf() for leaf in leaves if isinstance(leaf, _Reference)]
         self.skeleton = Skeleton(tf.nest.map_structure(lambda _: None, given), leaves)
         self.key = rows.paths_of(given), repr(self.skeleton.structure), *map(_key_of, leaves)
         # What the workers can compare of the rest.
         self.text = repr([x for x in leaves if isinstance(x, _PRIMITIVES)])
 
     def _without_tensors(self, leaf: Any) -> Any:
-        if isinstance(leaf, _DISTRIBUTED):
-            raise CrossDevError(
-                "strategy.function takes batches, not a distributed dataset or its iterator. "
-                "Iterate in Python, and pass it each batch."
-            )
+        if isinstance(leaf, _READERS):
+            raise CrossDevError(TAKES_BATCHES)
         if isinstance(leaf, tf.distribute.DistributedValues | tf.Variable):
             if isinstance(leaf, _tf.PerReplica) and not shares.is_marked(leaf):
                 raise CrossDevError(
@@ -101,11 +113,21 @@ def _converted(value: Any, spec: Any) -> Any:
     )
 
 
+def _counts_by_value(leaf: Any) -> bool:
+    has_hash = isinstance(leaf, Hashable) and not hasattr(leaf, "__array__")
+    return has_hash and type(leaf).__hash__ is not object.__hash__
+
+
+def _weakly(leaf: Any) -> Any:
+    is_kept = isinstance(leaf, _Slot) or _counts_by_value(leaf) or not type(leaf).__weakrefoffset__
+    return leaf if is_kept else _Reference(leaf)
+
+
 def _key_of(leaf: Any) -> Any:
-    """An object without a hash counts by its identity. The trace's skeleton keeps it alive."""
     if isinstance(leaf, _Slot):
         return _Slot, leaf.spec
+    if isinstance(leaf, _Reference):
+        return _Reference, id(leaf())
     if isinstance(leaf, _PRIMITIVES):
-        return leaf if leaf == leaf else "nan", isinstance(leaf, str)
-    has_hash = isinstance(leaf, Hashable) and not hasattr(leaf, "__array__")
-    return type(leaf), leaf if has_hash else id(leaf)
+        return leaf if leaf == leaf else (float, "nan")
+    return type(leaf), leaf if _counts_by_value(leaf) else id(leaf)

@@ -58,6 +58,7 @@ class Extended(_tf.MirroredExtended):
         self.explanations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.sync_on_read_variables = weakref.WeakValueDictionary[int, Any]()  # By id.
         self.is_automatic = False  # Whether the launcher has made it, for a script without one.
+        self.has_stepped = False
         self._thread = os.getpid(), threading.get_ident()
         self._run_checks = RunChecks()
         self._is_users_input = True
@@ -126,6 +127,7 @@ class Extended(_tf.MirroredExtended):
         """Encloses a step of a loop that knows if it `trains`, or any call of `strategy.run`."""
         if self.is_alone:
             return contextlib.nullcontext()
+        self.has_stepped = True
         if trains is None:
             return self.failed_steps.running_replicas(not tf.executing_eagerly())
         return self.failed_steps.running(trains=trains)
@@ -133,18 +135,19 @@ class Extended(_tf.MirroredExtended):
     def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         comm = self.process_group.comm
         with self.running_step(), comm.own_errors():
-            notes = self._run_checks.before(comm, fn, (args, kwargs))
-            results = self._run_replicas(fn, args, kwargs, notes)
-            self._run_checks.after(comm, notes, (args, kwargs))
+            self._run_checks.before(comm, (args, kwargs))
+            results = self._run_replicas(fn, args, kwargs, notes := RunNotes())
+            self._run_checks.after(comm, fn, (args, kwargs), notes)
         return results
 
     def _run_replicas(self, fn: Callable[..., Any], args: Any, kwargs: Any, notes: RunNotes) -> Any:
         strategy, is_alone = self._container_strategy(), self.is_alone
         is_traced = isinstance(fn, _tf.Function)
+        follows = self.all_replicas > 1 and position_ids.mark((args, kwargs)) and not is_traced
 
         def on_replica(own_args: Any, own_kwargs: Any, local_id: int, thread: Any = None) -> Any:
-            data = () if is_traced or self.all_replicas == 1 else (own_args, own_kwargs)
-            with Replica(strategy, local_id, thread, notes), position_ids.following(data):
+            following = position_ids.following() if follows else contextlib.nullcontext()
+            with Replica(strategy, local_id, thread, notes), following:
                 return fn(*own_args, **own_kwargs)
 
         def in_thread(*own_args: Any, **own_kwargs: Any) -> Any:

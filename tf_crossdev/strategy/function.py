@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_crossdev._util import _tf, tracebacks
+from tf_crossdev.compiler import effects
 from tf_crossdev.compiler.program import TracedStep
 from tf_crossdev.data import shares
 from tf_crossdev.data.feeds import Feed, GlobalBatch
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.strategy import consistency, step_variables
-from tf_crossdev.strategy.arguments import Arguments
+from tf_crossdev.strategy.arguments import TAKES_BATCHES, Arguments
 from tf_crossdev.strategy.compiled_step import CompiledStep
 from tf_crossdev.strategy.replica import current_replica
 
@@ -90,6 +91,8 @@ class StrategyFunction:
                 self._prepare(self._name)
                 function = functools.partial(self._traced, given.skeleton)
                 self._steps[key] = _Step(self._strategy, function, self._name, self._options)
+                for one in given.objects:
+                    weakref.finalize(one, _forget, weakref.ref(self), key).atexit = False
             results = (step := self._steps[key])(given.tensors)
         extended.explanations[self] = step.explanation
         return results
@@ -103,6 +106,12 @@ class StrategyFunction:
         """Returns the variables that its steps have used and that all workers hold alike."""
         found = {id(x.variable): x for step in self._steps.values() for x in step.named()}
         return list(found.values())
+
+
+def _forget(function: Callable[[], StrategyFunction | None], key: Any) -> None:
+    """Drops the traces for an argument that is gone, and the variables that they hold."""
+    if (alive := function()) is not None:
+        alive._steps.pop(key, None)
 
 
 class _Step(CompiledStep):
@@ -139,6 +148,9 @@ class _Step(CompiledStep):
 
     def before_compiling(self, traced: TracedStep) -> None:
         """Variables start from the chief's values, wherever they were made."""
+        kinds = (kind for op in traced.trace.graph.get_operations() for kind in effects.kinds(op))
+        if any(kind.startswith(("IteratorGetNext", "ReduceDataset")) for kind in kinds):
+            raise CrossDevError(TAKES_BATCHES)  # Only the chief's data would count.
         new = [x for x in step_variables.plain_ones(traced.trace) if id(x) not in self._plain]
         consistency.copy_from_chief(self._group.comm, new, f"the variables of {self._group.label}")
         self._plain.update((id(x), x) for x in new)

@@ -6,26 +6,30 @@ summed, while an id that the data repeats must stay apart.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors import rows
 from tf_crossdev.compiler import effects
 from tf_crossdev.compiler.graph import SHAPE_OPS
+from tf_crossdev.data import shares
 
 
-@contextlib.contextmanager
-def following(arguments: Any) -> Iterator[None]:
-    """Marks a replica's arguments as data, and the results of the eager ops that use them."""
-    tensors = _tf.tensors_in(rows.tensors_of(arguments))
+def mark(arguments: Any) -> bool:
+    """Marks the distributed ones among `run`'s arguments as data. Returns whether any is eager."""
+    leaves = tf.nest.flatten(arguments)
+    data = [x for x in leaves if shares.is_marked(x) or isinstance(x, _tf.PerReplica)]
+    tensors = [x for x in _tf.tensors_in(data) if isinstance(x, tf.Tensor)]
     for tensor in tensors:
         tensor.crossdev_is_data = True
-    is_followed = tensors and tf.executing_eagerly()
-    with _tf.calling_after_each_op(_pass_mark_on) if is_followed else contextlib.nullcontext():
-        yield
+    return bool(tensors) and tf.executing_eagerly()
+
+
+def following() -> contextlib.AbstractContextManager[None]:
+    """Inside, the results of eager ops on data are marked too."""
+    return _tf.calling_after_each_op(_pass_mark_on)
 
 
 def _is_marked(tensor: Any) -> bool:
@@ -40,23 +44,29 @@ def _pass_mark_on(kind: Any, inputs: Any, outputs: Any) -> None:
 
 def depends_on_data(ids: tf.Tensor) -> bool:
     """Whether their values may follow from the batch's, and not from its shape alone."""
-    pending, seen, captured = [ids], set(), {}
+    # Each tensor comes with the calls that lead to its graph.
+    pending: list[tuple[Any, tuple[tf.Operation, ...]]] = [(ids, ())]
+    seen, captured = set(), functools.cache(effects.captured)
     while pending:
-        if _is_marked(tensor := pending.pop()):
+        tensor, calls = pending.pop()
+        if _is_marked(tensor):
             return True
-        if not tf.is_symbolic_tensor(tensor) or (op := tensor.op) in seen:
+        if not tf.is_symbolic_tensor(tensor) or (tensor.ref(), calls) in seen:
             continue
-        seen.add(op)
-        if op.graph not in captured:
-            captured[op.graph] = effects.captured(op.graph)
-        if (outer := captured[op.graph].get(tensor.ref())) is not None:
-            pending.append(outer)
-        elif op.type == "Placeholder":
-            return True
+        seen.add((tensor.ref(), calls))
+        op = tensor.op
+        if calls and op.type == "Placeholder":
+            place = [x.ref() for x in op.graph.inputs].index(tensor.ref())
+            pending.append((calls[-1].inputs[place], calls[:-1]))
+        elif not calls and (outer := captured(op.graph).get(tensor.ref())) is not None:
+            pending.append((outer, ()))
+        elif op.type.endswith("PartitionedCall"):
+            body, _ = _tf.function_called(op, op.get_attr("f").name)
+            pending.append((body.outputs[tensor.value_index], (*calls, op)))
         elif op.type not in (*SHAPE_OPS, "ReadVariableOp"):
-            if _tf.is_stateful(op):
+            if op.type == "Placeholder" or _tf.is_stateful(op):
                 return True
-            pending += op.inputs
+            pending += [(x, calls) for x in op.inputs]
     return False
 
 

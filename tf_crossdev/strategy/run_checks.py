@@ -1,5 +1,6 @@
 """Checks, after a call of `strategy.run`, what its code has relied on without saying so."""
 
+import inspect
 import weakref
 from typing import Any
 
@@ -29,23 +30,28 @@ _UNEVEN = (
 
 class RunChecks:
     def __init__(self) -> None:
-        # A `tf.function` that has been traced runs no Python, and so takes no notes.
-        self._traced: weakref.WeakKeyDictionary[Any, RunNotes] = weakref.WeakKeyDictionary()
+        self._notes: dict[Any, RunNotes] = {}  # By the code of the function.
         self._countdowns: dict[tuple[int, ...], Any] = {}  # By the ids of the compared variables.
         self._has_warned = False
 
-    def before(self, comm: Communicator, function: Any, arguments: Any) -> RunNotes:
-        """Returns the notes that the replicas are to take."""
+    def before(self, comm: Communicator, arguments: Any) -> None:
         if not self._has_warned and any(map(shares.is_empty, tf.nest.flatten(arguments))):
             self._has_warned = True
             log.warning(EMPTY_SHARE.format(comm.rank))
-        if isinstance(function, _tf.Function):
-            return self._traced.setdefault(function, RunNotes())
-        return RunNotes()
 
-    def after(self, comm: Communicator, notes: RunNotes, arguments: Any) -> None:
+    def after(self, comm: Communicator, function: Any, arguments: Any, new: RunNotes) -> None:
+        """A `tf.function` takes notes only as it is traced, which one worker may do by itself.
+
+        So earlier notes count too, until the same code trains other variables.
+        """
         if _tf.is_compiling_or_exporting() or not _tf.executing_eagerly_outside_functions():
             return
+        inner = inspect.unwrap(function)
+        notes = self._notes.setdefault(getattr(inner, "__code__", type(inner)), RunNotes())
+        if new.assigned and notes.assigned.keys().isdisjoint(new.assigned):
+            notes.assigned = {}
+        notes.assigned |= new.assigned
+        notes.assumes_even_shares |= new.assumes_even_shares
         if notes.assumes_even_shares:
             _require_even_shares(comm, arguments)
         if notes.assigned and comm.size > 1:
@@ -72,11 +78,12 @@ def _require_even_shares(comm: Communicator, arguments: Any) -> None:
     leaves = [
         x.values if isinstance(x, _tf.PerReplica) else [x] for x in tf.nest.flatten(arguments)
     ]
-    if not (by_replica := next((parts for parts in leaves if rows.has_rows(parts[0])), None)):
+    counts = [list(map(rows.count_rows, parts)) for parts in leaves if rows.has_rows(parts[0])]
+    if not counts:
         return
-    own = tf.stack([tf.cast(rows.count_rows(x), tf.int64) for x in by_replica])
-    (counts,), _ = comm.all_gather([own], label="counting the replicas' rows")
-    are_even = tf.reduce_min(counts) == tf.reduce_max(counts)
+    own = [tf.stack([tf.cast(count, tf.int64) for count in parts]) for parts in counts]
+    gathered = comm.all_gather(own, label="counting the replicas' rows").tensors
+    are_even = tf.reduce_all([tf.reduce_min(x) == tf.reduce_max(x) for x in gathered])
     if not tf.executing_eagerly():
         tf.Assert(are_even, [f"MismatchError: {_UNEVEN}"])
     elif not are_even:

@@ -1,5 +1,6 @@
 """The methods of a plain `tf.Variable` that TensorFlow's distributed variables lack."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,17 @@ class VariableMethods:
         return repr(self._get_on_device_or_primary())
 
     __str__ = __repr__
+
+    # An optimizer of the default strategy gives a variable where a replica's number belongs.
+
+    def _get_replica(self: Any, replica_id: Any) -> Any:
+        number = 0 if isinstance(replica_id, tf.Variable) else replica_id
+        return super()._get_replica(number)  # type: ignore[misc]
+
+    def _update(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_for_all = isinstance(_tf.get_update_replica_id(), tf.Variable)
+        with _tf.UpdateContext(None) if is_for_all else contextlib.nullcontext():
+            return super()._update(*args, **kwargs)  # type: ignore[misc]
 
     def _update_cross_replica(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = super()._update_cross_replica(*args, **kwargs)  # type: ignore[misc]

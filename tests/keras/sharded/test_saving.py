@@ -339,9 +339,10 @@ class Subclassed(keras.Model):
         super().__init__()
         self.tables = {"words": Gated(tf_crossdev.ShardedEmbedding(None, 2, combiner="mean"))}
         self.head = [keras.layers.Dropout(0.1), Gated(keras.layers.Dense(1))]
+        self.look_up = keras.layers.Lambda(lambda x: self.tables["words"](x))
 
     def call(self, words):
-        return self.head[1](self.head[0](self.tables["words"](words)))
+        return self.head[1](self.head[0](self.look_up.call(words)))
 
 
 def test_a_subclassed_model_unshards_and_exports_and_its_table_lists_its_ids(tmp_path):
@@ -362,7 +363,8 @@ def test_a_subclassed_model_unshards_and_exports_and_its_table_lists_its_ids(tmp
         return model.predict(tf.constant(words), verbose=0), plain(tf.constant(words)).numpy(), ids
 
     results = workers.run_strategy(work, 2)
-    served = tf.saved_model.load(str(tmp_path)).serve(words)
+    loaded = tf.saved_model.load(str(tmp_path))
+    served = loaded.serve(tf.constant(words))
     for expected, unsharded, ids in results:
         np.testing.assert_allclose([unsharded, served], [expected] * 2, 1e-5)
         assert ids == [list("abcdeé"), list(range(5))]

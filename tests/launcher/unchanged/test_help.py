@@ -114,10 +114,12 @@ def test_under_another_launcher_the_command_without_n_is_one_worker(tmp_path):
 
 def test_a_strategy_from_another_module_takes_the_help_away(tmp_path):
     (tmp_path / "setup.py").write_text("import tf_crossdev\ntf_crossdev.MultiWorkerStrategy()")
-    code = "import random; random.seed(1); print('before'); import setup; print('after')\n"
+    code = "import random, numpy; random.seed(1); numpy.random.default_rng()\n"
+    code += "print('before'); import setup; print('after')\n"
     code += DRAWS + "import tensorflow as tf; drawn.append(float(tf.random.normal([])))\n" + NOTE
     for output in in_workers(tmp_path, code):
-        assert re.findall("before|after|nothing was", output) == ["before", "after"]
+        assert re.findall("before$|after$|nothing was", output, re.M) == ["before", "after"]
+        assert "draws the same numbers" in output
     assert np.equal(*drawn(tmp_path)).tolist() == [[True, False, False, False]]
 
 
@@ -139,6 +141,46 @@ def test_a_script_without_any_seed_trains_one_model_and_is_told_of_its_own_loop(
     chief, other = in_workers(tmp_path, textwrap.dedent(code) + NOTE)
     assert np.equal(*drawn(tmp_path)).all() and "tf_crossdev" not in other
     assert "applied outside of fit" in chief and "nothing was distributed" not in chief
+
+
+def test_the_common_seed_leaves_unseeded_draws_as_varied_as_in_one_process(tmp_path):
+    code = """
+    import multiprocessing, keras, numpy as np, tensorflow as tf
+    def in_a_child():
+        ours, theirs = multiprocessing.Pipe()
+        if not os.fork():
+            theirs.send(np.random.default_rng().random())
+            os._exit(0)
+        return ours.recv()
+    def drawing(draw):
+        return [float(draw()), float(draw())]
+    drawn = drawing(in_a_child) + drawing(lambda: tf.random.normal([]))
+    drawn += drawing(lambda: (keras.backend.clear_session(False), tf.random.normal([]))[1])
+    drawn += drawing(lambda: next(iter(tf.data.Dataset.range(10**4).shuffle(10**4))) / 1)
+    drawn += drawing(lambda: tf.random.Generator.from_non_deterministic_state().normal([]))
+    noisy = tf.data.Dataset.range(1).map(lambda _: tf.random.normal([]))
+    in_graphs = drawing(lambda: next(iter(noisy)))
+    in_graphs += drawing(lambda: tf.function(lambda: tf.random.normal([]))())
+    assert len({*drawn, *in_graphs}) == 14, (drawn, in_graphs)
+    """
+    in_workers(tmp_path, textwrap.dedent(code) + NOTE)
+    assert np.equal(*drawn(tmp_path)).all()
+
+
+def test_a_save_before_any_loop_is_written_once_and_nothing_counts_as_distributed(tmp_path):
+    code = """
+    import keras
+    class Noting(keras.layers.Dense):
+        def save_own_variables(self, store):
+            print(file=open("writes", "a"))
+            super().save_own_variables(store)
+    model = keras.Sequential([keras.Input([2]), Noting(1)])
+    for _ in range(5):
+        model.save_weights("first.weights.h5")
+        model.load_weights("first.weights.h5")
+    """
+    chief, _ = in_workers(tmp_path, code)
+    assert (tmp_path / "writes").read_text() == "\n" * 5 and "nothing was distributed" in chief
 
 
 def test_an_archive_is_fetched_and_unpacked_once(tmp_path):

@@ -31,6 +31,7 @@ class Recorder:
         self._folder, self._cluster, self._max_steps = folder, cluster, steps
         self.strategy: Any = None
         self.has_16_bits = False  # Some layer computes in 16 bits.
+        self.has_own_data = False  # The script has called `per_worker`.
         self.notices: list[str] = []
         self.explanation: Explanation | None = None  # Of the first compiled step.
         self._initial: dict[int, np.ndarray] = {}  # By id(variable), until the first step is done.
@@ -135,6 +136,7 @@ class Recorder:
                 "explanation": self.explanation and str(self.explanation),
                 "error": error,
                 "is_mismatch": is_mismatch,
+                "has_own_data": self.has_own_data,
                 "has_strategy": self.strategy is not None,
             }
             (self._folder / f"{self._cluster.size}.json").write_text(json.dumps(report))

@@ -26,6 +26,7 @@ from tf_crossdev.multi_worker_strategy import MultiWorkerStrategy
 from tf_crossdev.strategy import variables
 from tf_crossdev.strategy.consistency import NamedVariable
 from tf_crossdev.strategy.function import StrategyFunction
+from tf_crossdev.strategy.saving import writing
 
 
 class StepDetector:
@@ -45,6 +46,9 @@ class StepDetector:
         )
         return [
             Patch(MultiWorkerStrategy, "__init__", self._new_strategy),
+            Patch(MultiWorkerStrategy, "per_worker", self._own_data),
+            Patch(writing, "save", self._save),
+            Patch(tf.train.CheckpointManager, "save", self._save),
             Patch(variables, "create", self._new_variable),
             Patch(trainer, "fit", self._fit),
             Patch(trainer, "train_on_batch", self._call),
@@ -56,6 +60,15 @@ class StepDetector:
     def _new_strategy(self, original: Original, strategy: Any, *args: Any, **kwargs: Any) -> None:
         original(strategy, *args, **kwargs)
         self._recorder.strategy = strategy
+
+    def _own_data(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._recorder.has_own_data = True
+        return original(*args, **kwargs)
+
+    def _save(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """What a few steps have trained must neither replace real files, nor reach the next run."""
+        strategy = self._recorder.strategy
+        return None if strategy and strategy.extended.has_stepped else original(*args, **kwargs)
 
     def _new_variable(self, original: Original, *args: Any) -> Any:
         variable = original(*args)

@@ -11,6 +11,10 @@ _CAUSES = {
         "unseeded input, or sync_batch_norm=False. Inside strategy.run, also a loss that is not "
         "divided by the global batch size, or a layer or a loss that mixes examples."
     ),
+    "own data": (
+        "the script uses strategy.per_worker, so its batches follow the number of workers, and one "
+        "process trains differently. That is no fault, but such a script cannot be compared."
+    ),
     "undivided": "the runs agree only because every worker computes the whole batch.",
     "mismatch": (
         "the workers differ from each other, as after an unseeded split or shuffle, or with a "
@@ -29,6 +33,8 @@ def verdict(workers: int, alone: RunReport | None, ours: RunReport | None) -> di
     kind = difference.pop("kind", "mismatch" if ours.get("is_mismatch") else None)
     if not (kind or error) and ours["steps"] != alone["steps"]:
         kind = "length"
+    if kind in ("start", "step", "length") and ours.get("has_own_data"):
+        kind = "own data"
     if not (kind or error) and ours.get("divided") == 0:
         kind = "undivided"
     seconds = {"alone": alone.get("seconds_a_step"), "workers": ours.get("seconds_a_step")}

@@ -46,6 +46,8 @@ def _adapt(metric: Any) -> None:
 def adopt(strategy: tf.distribute.Strategy, metrics: Iterable[Any]) -> bool:
     adopted = False
     for metric in _with_inner(metrics):
+        if "update_state" not in vars(metric):  # An earlier trace may add all rows to its state.
+            vars(metric)["crossdev_is_whole"] = True
         _adapt(metric)
         with _variables_for(metric):
             adopted |= variables.adopt(strategy, compat.own_variables(metric))
@@ -59,13 +61,17 @@ def _with_inner(metrics: Iterable[Any]) -> Iterator[Any]:
             yield from _with_inner(compat.parts_of_metric(metric))
 
 
+def _keeps_own_sums(metric: Any) -> bool:
+    return is_built_in(metric) and "crossdev_is_whole" not in vars(metric)
+
+
 def _variables_for(metric: Any) -> AbstractContextManager[None]:
     def mirrored(next_creator: Original, **kwargs: Any) -> tf.Variable:
         kwargs["synchronization"] = tf.VariableSynchronization.ON_WRITE
         kwargs["aggregation"] = tf.VariableAggregation.NONE
         return next_creator(**kwargs)
 
-    return nullcontext() if is_built_in(metric) else _tf.creating_variables_with(mirrored)
+    return nullcontext() if _keeps_own_sums(metric) else _tf.creating_variables_with(mirrored)
 
 
 def _add_variable(original: Original, metric: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +85,7 @@ def _update_state(original: Original, metric: Any, *args: Any, **kwargs: Any) ->
         return original(metric, *args, **kwargs)
     if not (replica.acts_for_all or _counts_row_by_row(metric, *args, **kwargs)):
         return _update_with_all_rows(metric, replica, (args, kwargs))
-    if not (replica.acts_for_all and replica.id and is_built_in(metric)):
+    if not (replica.acts_for_all and replica.id and _keeps_own_sums(metric)):
         return original(metric, *args, **kwargs)
     # All replicas have the same rows, so only the first one's sums may grow. The update must run
     # all the same, for it may create variables, which all workers do together.
@@ -94,8 +100,8 @@ def _counts_row_by_row(
     metric: Any, y_true: Any = None, y_pred: Any = None, *_: Any, **__: Any
 ) -> bool:
     """Whether the metric surely treats each example by itself."""
-    if not (is_built_in(metric) and isinstance(metric, keras.metrics.MeanMetricWrapper)):
-        return is_built_in(metric)
+    if not (_keeps_own_sums(metric) and isinstance(metric, keras.metrics.MeanMetricWrapper)):
+        return _keeps_own_sums(metric)
     function, options = compat.wrapped_function(metric)
     is_known = is_built_in(function) and (
         ".metrics." in function.__module__ or getattr(function, "__name__", "") in _ROW_BY_ROW

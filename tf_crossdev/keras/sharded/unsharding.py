@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev._util import _tf
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.sharded import placeholders
 from tf_crossdev.keras.sharded.embedding import ShardedEmbedding
@@ -41,12 +42,15 @@ def unshard(model: Any) -> Any:
         """A layer that `is_in_code` is an attribute of a subclassed one, and may have no config."""
         if isinstance(layer, ShardedEmbedding):
             return _as_stock_layers(layer)
-        by_config = not is_in_code or compat.is_built_in(layer)
+        by_config = not is_in_code or (
+            compat.is_built_in(layer) and not isinstance(layer, keras.layers.Lambda)
+        )
         if by_config and not placeholders.tables_in(layer):
             pairs.append((layer, type(layer).from_config(layer.get_config())))
             return pairs[-1][1]
         if not compat.is_made_of_layers(layer):
-            return _with_attributes(layer, lambda x: plain(x, True))
+            copies[id(layer)] = compat.blank_like(layer)  # Its sublayers may refer to it.
+            return _with_attributes(layer, copies[id(layer)], lambda x: plain(x, True))
         return keras.models.clone_model(layer, clone_function=plain)
 
     result = plain(model)
@@ -58,9 +62,9 @@ def unshard(model: Any) -> Any:
     return result
 
 
-def _with_attributes(layer: Any, plain: Callable[[Any], Any]) -> Any:
-    """Copies a layer that calls its sublayers from code of its own, without its constructor."""
-    copy, variables = compat.blank_like(layer), {}
+def _with_attributes(layer: Any, copy: Any, plain: Callable[[Any], Any]) -> Any:
+    """Fills the blank copy of a layer that calls its sublayers from code of its own."""
+    variables = {}
     for old in compat.own_weights(layer):
         options = {name: getattr(old, name) for name in ("dtype", "trainable", "name")}
         new = variables[id(old)] = copy.add_weight(old.shape, "zeros", **options)
@@ -68,13 +72,17 @@ def _with_attributes(layer: Any, plain: Callable[[Any], Any]) -> Any:
 
     def copied(value: Any) -> Any:
         if isinstance(value, keras.Layer):
-            return copy if value is layer else plain(value)
+            return plain(value)
         if isinstance(value, keras.Metric):
             return type(value).from_config(value.get_config())
         if isinstance(value, keras.random.SeedGenerator):
             return keras.random.SeedGenerator(**value.get_config())
         if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
             return types.MethodType(value.__func__, copied(value.__self__))
+        if isinstance(value, _tf.Function):
+            return tf.function(copied(value.python_function))
+        if isinstance(value, types.FunctionType) and value.__closure__:
+            return _with_closure(value, copied)
         if isinstance(value, dict):
             return {key: copied(x) for key, x in value.items()}
         if isinstance(value, list) or type(value) is tuple:
@@ -84,6 +92,18 @@ def _with_attributes(layer: Any, plain: Callable[[Any], Any]) -> Any:
     for name, value in compat.added_attributes(layer, copy).items():
         setattr(copy, name, copied(value))
     copy.built = layer.built
+    return copy
+
+
+def _with_closure(function: Any, copied: Callable[[Any], Any]) -> Any:
+    """Copies a function, such as a lambda, so that it sees the copies of the layers around it."""
+    cells = [
+        types.CellType(copied(x.cell_contents)) if isinstance(x.cell_contents, keras.Layer) else x
+        for x in function.__closure__
+    ]
+    parts = function.__code__, function.__globals__, function.__name__, function.__defaults__
+    copy = types.FunctionType(*parts, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 

@@ -62,7 +62,12 @@ _applied = Patches(_patches).applied
 _saves = Patches(lambda: saving.patches() if _is_used() else [])
 saves_served = _saves.applied
 _adoption = Patches(lambda: adoption.patches() if _is_used() else [])
-adopting, refresh = _adoption.applied, _adoption.refresh
+adopting = _adoption.applied
+
+
+def refresh() -> None:
+    _saves.refresh()
+    _adoption.refresh()
 
 
 def _refuse(what: str, advice: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import wrapt
 
+from tf_crossdev._util import log
 from tf_crossdev.cluster import Cluster
 from tf_crossdev.cluster.control import schemas
 from tf_crossdev.cluster.control.channel import Channel
@@ -23,6 +24,10 @@ LARGEST = 2**32 - 1  # NumPy takes no more.
 SCHEMA = schemas.integer(0, LARGEST)
 
 _RENDEZVOUS_SECONDS = 600.0
+_TOO_LATE = (
+    "a NumPy generator that the script has made before its strategy draws the same numbers on all "
+    "workers. If they are to differ, seed it by the rank, or pass --plain to tf-crossdev run."
+)
 
 
 def given() -> int | None:
@@ -69,8 +74,11 @@ class CommonSeed:
     """Seeds each library as soon as it is imported."""
 
     def __init__(self, seed: int) -> None:
-        self._seed, self._is_withdrawn = seed, False
+        self._seed, self._is_withdrawn, self._is_in_use = seed, False, False
         self._reseeders: dict[str, Callable[[Any], Any]] = {}  # For what still has our seed.
+        self._entropy = random.Random(seed)
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+        self._forks = 0
         self._seed_globally(random)
         wrapt.register_post_import_hook(self._seed_numpy, "numpy.random")
         wrapt.register_post_import_hook(self._seed_tensorflow, "tensorflow")
@@ -80,6 +88,14 @@ class CommonSeed:
         self._is_withdrawn = True
         while self._reseeders:
             self._reseeders.popitem()[1](seed)
+        if self._is_in_use:
+            log.warning(_TOO_LATE)
+
+    def _before_fork(self) -> None:
+        self._forks += 1
+
+    def _after_fork(self) -> None:
+        self._entropy.seed(f"{self._entropy.getrandbits(64)} {self._forks}")
 
     def _seed_globally(self, module: Any) -> None:
         original = self._reseeders[module.__name__] = module.seed
@@ -93,19 +109,19 @@ class CommonSeed:
         module.seed = seed
 
     def _seed_numpy(self, module: Any) -> None:
-        if self._is_withdrawn:
-            return
-        self._seed_globally(module)
-        # Each generator without a seed, as from `default_rng()`, takes its entropy from there.
-        names = vars(sys.modules["numpy.random.bit_generator"])
-        entropy, names["randbits"] = names["randbits"], random.Random(self._seed).getrandbits
-        self._reseeders["entropy"] = lambda _: names.update(randbits=entropy)
-
-    def _seed_tensorflow(self, tf: Any) -> None:
-        def reseed(seed: int | None) -> None:
-            if tf.compat.v1.get_seed(0)[0] == ours:
-                tf.random.set_seed(seed)
+        def common_bits(count: int) -> int:
+            self._is_in_use |= "site-packages" not in sys._getframe(1).f_code.co_filename
+            return self._entropy.getrandbits(count)
 
         if not self._is_withdrawn:
-            tf.random.set_seed(self._seed)
-            ours, self._reseeders["tensorflow"] = tf.compat.v1.get_seed(0)[0], reseed
+            self._seed_globally(module)
+            # Each generator without a seed, as from `default_rng()`, takes its entropy from there.
+            names = vars(sys.modules["numpy.random.bit_generator"])
+            entropy, names["randbits"] = names["randbits"], common_bits
+            self._reseeders["entropy"] = lambda _: names.update(randbits=entropy)
+
+    def _seed_tensorflow(self, _: Any) -> None:
+        from tf_crossdev.launcher.unchanged import tensorflow_seeds
+
+        if not self._is_withdrawn:
+            self._reseeders["tensorflow"] = tensorflow_seeds.give(self._seed)

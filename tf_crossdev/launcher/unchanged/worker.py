@@ -1,6 +1,7 @@
 """Makes a strategy for code that has none, and steps aside when the code makes its own."""
 
 import contextlib
+import importlib
 import os
 import signal
 import threading
@@ -17,8 +18,7 @@ from tf_crossdev.launcher.unchanged import downloads, seeds
 from tf_crossdev.launcher.unchanged.held_output import FILE_VARIABLE, HeldOutput
 
 _WAYS_TO_JOIN = frozenset(
-    """CollectiveAllReduce KVStore MultiWorkerAllReduce MultiWorkerMirroredStrategy
-    MultiWorkerStrategy kvstore""".split()  # noqa: SIM905
+    ["CollectiveAllReduce", "KVStore", "MultiWorkerAllReduce", "MultiWorkerStrategy", "kvstore"]
 )
 _ONE_WORD = (
     "For a training loop of your own, make strategy = tf_crossdev.MultiWorkerStrategy(), and put "
@@ -80,7 +80,8 @@ class _Worker:
         self._output = HeldOutput() if cluster.rank else None
         wrapt.register_post_import_hook(self._share_downloads, downloads.KERAS_MODULE)
         wrapt.register_post_import_hook(self._adopt_models, "keras")
-        wrapt.register_post_import_hook(self._adopt_legacy_models, "tf_keras")
+        for name in ("tf_keras", "keras_hub"):
+            wrapt.register_post_import_hook(self._serve_more, name)
         wrapt.register_post_import_hook(self._share_searches, "keras_tuner")
 
     def end(self, error: BaseException | None) -> None:
@@ -91,7 +92,8 @@ class _Worker:
             is_stopped = status == 128 + signal.SIGTERM or isinstance(error, KeyboardInterrupt)
             is_secondary = is_stopped or isinstance(error, WorkerLostError | WorkerTimeoutError)
             self._output.release(None if is_secondary else 2)
-        elif not (status or self._has_joined) and (cluster := find_cluster()).size > 1:
+        has_divided = self._has_joined or (self._strategy and self._strategy.extended.has_stepped)
+        if not (status or has_divided) and (cluster := find_cluster()).size > 1:
             log.job_warning(_NOTHING.format(cluster.size), cluster.rank)
 
     def strategy(self) -> Any:
@@ -110,7 +112,7 @@ class _Worker:
         return self._strategy
 
     def _note_joining(self) -> None:
-        self._has_joined = True
+        self._has_joined |= not self._is_making
         if self._is_helping and not self._is_making and self._seed is not None:
             self._is_helping = False
             self._seed.withdraw(self._seed_apart)
@@ -139,21 +141,23 @@ class _Worker:
         wrapt.wrap_function_wrapper(file_utils, "get_file", once)
 
     def _adopt_models(self, keras: Any) -> None:
+        from tf_crossdev import multi_worker_strategy
         from tf_crossdev._util.patching import Patch, defining_class
-        from tf_crossdev.keras import install
         from tf_crossdev.strategy import adopters
+        from tf_crossdev.strategy.saving import writing
 
         self._patches.enter_context(adopters.on_demand(self.strategy))
-        self._patches.enter_context(install.adopting())
-        self._apply([Patch(defining_class(keras.Optimizer, "apply"), "apply", self._note_update)])
+        self._patches.enter_context(multi_worker_strategy.outside_of_scope())
+        optimizer = defining_class(keras.Optimizer, "apply")
+        self._apply(
+            [Patch(optimizer, "apply", self._note_update), Patch(writing, "save", self._save)]
+        )
 
-    def _adopt_legacy_models(self, _: Any) -> None:
-        from tf_crossdev.keras.v2 import install
-        from tf_crossdev.strategy import adopters
+    def _serve_more(self, _: Any) -> None:
+        importlib.import_module("keras")  # tf_keras may come without it.
+        from tf_crossdev import multi_worker_strategy
 
-        self._patches.enter_context(adopters.on_demand(self.strategy))
-        self._patches.enter_context(install.adopting())
-        install.refresh()
+        multi_worker_strategy.refresh_patches()
 
     def _share_searches(self, keras_tuner: Any) -> None:
         from tf_crossdev.launcher.unchanged import tuner
@@ -173,4 +177,12 @@ class _Worker:
             self._has_warned = True
             if self._cluster.size > 1:
                 log.job_warning(_OWN_LOOP, self._cluster.rank)
+        return original(*args, **kwargs)
+
+    def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The workers elect a writer only once they have met."""
+        import tensorflow as tf
+
+        if tf.executing_eagerly() and not tf.distribute.has_strategy():
+            self.strategy()
         return original(*args, **kwargs)
