@@ -71,7 +71,7 @@ def test_each_worker_gets_its_rank_its_cores_and_the_arguments_as_they_are(scrip
         "print(json.dumps([rank, cluster.size, sorted(os.sched_getaffinity(0)), sys.argv[1:]]))"
     )
     arguments = ["-n", "7", "--help", "a b", "$(touch x); `y`", "--", ""]
-    status, out, _ = finish(start("run", "-n", 2, name, *arguments))
+    status, out, _ = finish(start("run", "-n", 2, "--plain", name, *arguments))
     lines = sorted(out.splitlines())
     seen = [json.loads(line.removeprefix(f"[{rank}] ")) for rank, line in enumerate(lines)]
     assert status == 0
@@ -87,13 +87,13 @@ def test_workers_do_not_inherit_the_rank_of_their_launcher(script, monkeypatch):
     name = script(
         "from tf_crossdev.cluster import mpi_world; print(rank, mpi_world.why_unavailable())"
     )
-    lines = sorted(finish(start("run", "-n", 2, name))[1].splitlines())
+    lines = sorted(finish(start("run", "-n", 2, "--plain", name))[1].splitlines())
     assert lines == [f"[{rank}] {rank} It was not started by mpiexec." for rank in (0, 1)]
 
 
 def test_all_workers_order_a_set_of_strings_alike(script, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    out = finish(start("run", "-n", 2, script("print(*set('abcdefghijklmnop'))")))[1]
+    out = finish(start("run", "-n", 2, "--plain", script("print(*set('abcdefghijklmnop'))")))[1]
     assert len(out.splitlines()) == 2 and len({line[3:] for line in out.splitlines()}) == 1
 
 
@@ -231,7 +231,7 @@ def test_mpiexec_starts_the_workers_on_request(script):
         "print(f'{rank} {cluster.size} {os.environ[\"PMI_RANK\"]} '"
         "f'{os.environ[\"TF_CROSSDEV_ENGINE\"]} {sys.argv[1:]}')"
     )
-    status, out, _ = finish(start("run", "-n", 2, "--engine", "mpi", name, ":", "x"))
+    status, out, _ = finish(start("run", "-n", 2, "--engine", "mpi", "--plain", name, ":", "x"))
     assert status == 0
     assert all(f"{rank} 2 {rank} mpi [':', 'x']" in out for rank in (0, 1))
 
