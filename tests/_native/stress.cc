@@ -64,9 +64,10 @@ void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
     task.program = {{Code::kAdd, 4, {1, 2, 0}}, {Code::kMul, 5, {3, 4, 0}}, {Code::kSub, 6, {0, 5, 0}}};
     task.results = {6, 4};
     task.size = length;
+    task.sums = true;
   }
   Collective collective{Operation::kUpdate, "stress", {}};
-  group.update(collective, 0, tasks, true, [] {});
+  group.update(collective, 0, tasks, [] {});
   for (size_t t = 0; t < count; ++t) {
     for (size_t i = 0; i < weights[t].size(); ++i) {
       const float total = workers * static_cast<float>(i) + workers * (workers - 1) / 2;

@@ -37,7 +37,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "set_waiting": (None, [c_int64, c_double, c_bool]),
     "count": (c_bool, [c_int64, POINTER(c_int64), c_int64, c_char_p]),
     "new_region": (c_char_p, [c_int64, c_uint64, POINTER(c_uint64)]),
-    "pin_region": (None, [c_int64]),
+    "region_equals": (c_bool, [c_int64, c_void_p, c_uint64]),
     "release_region": (None, [c_int64]),
     "new_table": (c_int64, []),
     "release_table": (None, [c_int64]),

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.rows import Share
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator, CrossHostAllReduce
 from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.compiler import buckets, overlap
+from tf_crossdev.compiler.layouts import Split
 
 Parts = list[tf.Tensor]  # One for each of this worker's replicas; or one, of a whole tensor.
 
@@ -45,6 +47,7 @@ class Collectives:
     # Hands a primitive the terms that wait for an all-reduce, and takes their sums, in case it
     # can add them in a collective of its own.
     carry: Callable[[Callable[[list[tf.Tensor]], list[tf.Tensor]]], None] | None = None
+    share_of: Callable[[Split], Share] | None = None  # Tells a primitive the first replica's rows.
 
     @property
     def replicas(self) -> int:

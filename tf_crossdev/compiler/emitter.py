@@ -291,14 +291,15 @@ class Emitter:
             self._transfer(Kind.ALL_REDUCE, schedule.take_transfers(Kind.ALL_REDUCE), schedule, add)
 
         calls = [Call(x, self._shaped(x.inputs, x.choice.inputs, self._inputs(x))) for x in nodes]
-        outputs = nodes[0].primitive.emit(calls, dataclasses.replace(self._group, carry=carry))
+        group = dataclasses.replace(self._group, carry=carry, share_of=lambda x: self._share(x, 0))
+        outputs = nodes[0].primitive.emit(calls, group)
         for node, own in zip(nodes, outputs, strict=True):
             pairs = zip(
                 [*node.inputs, *node.outputs],
                 [*node.choice.inputs, *node.choice.outputs],
                 strict=True,
             )
-            self._count(0, [value for value, layout in pairs if not isinstance(layout, Replicated)])
+            self._count(0, [x for x, layout in pairs if node.primitive.sends(layout)])
             self._store(node, own)
             schedule.mark_done(node)
         self._count(nodes[0].primitive.collectives, [])

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.compiler import dims, random_state
+from tf_crossdev.compiler import dims, owned_rows, random_state
 from tf_crossdev.compiler.graph import OUTSIDE, SHAPE_OPS, Graph, Node, Value
 from tf_crossdev.compiler.layouts import (
     IDENTICAL,
@@ -64,6 +64,7 @@ class Planner:
     def plan(self, graph: Graph, parameters: Sequence[Value]) -> None:
         """The parameters come with their layouts. The results will be replicated."""
         self._families = Families(graph)
+        self.factored = owned_rows.factored_choices(graph, self._replicas)
         for value in parameters:
             is_whole = value.layout is REPLICATED and value.shape != ()
             self.provenance[value] = Provenance(
@@ -94,6 +95,8 @@ class Planner:
             return Choice(held, [REPLICATED] * len(node.outputs))
         elif any(x.dtype == tf.variant for x in (*node.inputs, *node.outputs)):
             choice = self._families.choose(node)
+        elif node.type == owned_rows.MARKER and self._rows is not None:
+            choice = owned_rows.marker_choice(node, self._replicas)
         elif node.signature is not None and self._rows is not None:
             choice = self._following_inputs(node) or self._splitting_again(node)
             choice = choice or self._staying_partial(node)
@@ -121,17 +124,16 @@ class Planner:
 
     def _following_inputs(self, node: Node) -> Choice | None:
         """Keeps as much of the inputs split as it can."""
-
-        def gathered(choice: Choice) -> int:
-            pairs = zip(node.inputs, choice.inputs, strict=True)
-            return sum(x.bytes for x, wanted in pairs if needs_collective(x.layout, wanted))
-
         options = [
             node.signature.choice(node, value.layout, i, False)
             for i, value in enumerate(node.inputs)
             if isinstance(value.layout, Split)
         ]
-        return min(filter(None, options), key=gathered, default=None)
+        best = min(filter(None, options), key=lambda x: _moved(node, x), default=None)
+        if best and best.outputs == [PARTIAL_SUM] and (factored := self.factored.get(node)):
+            is_less = _moved(node, factored) < _moved(node, best) + node.outputs[0].bytes
+            return factored if is_less else best
+        return best
 
     def _splitting_again(self, node: Node) -> Choice | None:
         """Divides a costly op whose inputs are whole, as after mixing the batch's examples."""
@@ -301,6 +303,12 @@ class Planner:
                         layout if x is value else old
                         for x, old in zip(user.inputs, user.choice.inputs, strict=True)
                     ]
+
+
+def _moved(node: Node, choice: Choice) -> int:
+    """Returns the bytes of the inputs that need a collective."""
+    pairs = zip(node.inputs, choice.inputs, strict=True)
+    return sum(x.bytes for x, wanted in pairs if needs_collective(x.layout, wanted))
 
 
 def _depends_on_processor(node: Node) -> bool:

@@ -16,7 +16,7 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util import tracing as modes
 from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.graph import Facts, Node
-from tf_crossdev.compiler.layouts import Choice
+from tf_crossdev.compiler.layouts import Choice, Layout, Replicated
 
 _PREFIX = "tf_crossdev/"
 _serial_numbers = itertools.count()
@@ -53,6 +53,10 @@ class Primitive(abc.ABC):
     @abc.abstractmethod
     def emit(self, calls: Sequence[Call], group: Collectives) -> list[list[Parts]]:
         """Adds the ops of each call to the default graph, and returns each call's outputs."""
+
+    def sends(self, layout: Layout) -> bool:
+        """Returns whether an input or an output in this layout travels."""
+        return not isinstance(layout, Replicated)
 
     def infer(self, node: Node) -> list[Facts]:
         """Returns what is known of its outputs beyond their static shapes."""

@@ -119,7 +119,7 @@ class Program:
         with tf.device(self._group.devices[0]), _tf.stop_recording():
             results = emitter.run(self._graph, given)
         self.explanation = report.explain(
-            self._graph, self._planner.provenance, emitter.collectives, emitter.bytes
+            self._graph, self._planner, emitter.collectives, emitter.bytes
         )
         return [tensor for (tensor,) in results]
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from tf_crossdev.compiler import dims
+from tf_crossdev.compiler import dims, owned_rows
 from tf_crossdev.compiler.graph import SHAPE_OPS, Graph, Node
 from tf_crossdev.compiler.layouts import Split
+from tf_crossdev.compiler.planner import Planner
 
 WELL_DIVIDED = 0.9
 
@@ -77,15 +78,19 @@ class Explanation:
         )
 
 
-def explain(
-    graph: Graph, provenance: Mapping[Any, Any], collectives: float, size: float
-) -> Explanation:
+def explain(graph: Graph, planner: Planner, collectives: float, size: float) -> Explanation:
+    provenance = planner.provenance
     divided = total = 0.0
     repeated: dict[Node, float] = {}
     for node, repeats in _with_repeats(graph, 1):
+        if node.origin is not None and owned_rows.SCOPE in node.origin.name:
+            continue
         gatherer, work = provenance[node].gatherer, repeats * _work(node)
         pairs = zip(node.inputs, node.choice.inputs, strict=True)
-        if any(isinstance(x.layout, Split) and x.layout != wanted for x, wanted in pairs):
+        gathers_rows = any(
+            isinstance(x.layout, Split) and x.layout != wanted for x, wanted in pairs
+        )
+        if gathers_rows and node.choice is not planner.factored.get(node):
             repeated.setdefault(node, 0)
         if node.choice.split is not None:
             divided, total = divided + work, total + work

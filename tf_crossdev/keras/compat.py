@@ -185,7 +185,7 @@ def set_model_strategy(model: Any, strategy: Any) -> None:
 
 
 def slots_of(optimizer: Any) -> Iterator[tuple[Any, Any]]:
-    """Yields each slot of a built-in optimizer, and its weight. They lie in parallel lists."""
+    """Yields each slot of an optimizer, and its weight. They lie in parallel lists."""
     weights, own = optimizer._trainable_variables, set(map(id, optimizer.variables))
     for name, found in vars(optimizer).items():
         if isinstance(found, list) and name != "_variables" and len(found) == len(weights):

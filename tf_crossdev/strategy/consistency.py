@@ -11,7 +11,7 @@ from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.compiler.fingerprint import different_models
-from tf_crossdev.compiler.update.slots import SharedSlot
+from tf_crossdev.compiler.update import shared_variables
 from tf_crossdev.errors import MismatchError
 from tf_crossdev.strategy.variables import copies_of
 
@@ -28,10 +28,10 @@ class NamedVariable(NamedTuple):
 
 
 def _checksums(comm: Communicator, variables: Iterable[Any]) -> list[list[int]]:
-    """Returns checksums by variable and device. State in memory that all workers share gets 0."""
+    """Returns checksums by variable and device. What lies in memory that all workers share gets 0."""
 
     def of_copy(copy: Any) -> int:
-        is_shared = comm.host is comm and isinstance(copy, SharedSlot) and copy.equals_shared_copy()
+        is_shared = comm.host is comm and shared_variables.equals_its_region(copy)
         return 0 if is_shared else checksums.of_tensor(copy.value())
 
     return [[of_copy(copy) for copy in copies_of(variable)] for variable in variables]

@@ -99,6 +99,16 @@ char* Call::allocate(int index, int type, const std::vector<int64_t>& dims) {
   return data;
 }
 
+void Call::lend(int index, int type, const std::vector<int64_t>& dims, char* data, std::shared_ptr<void> owner) {
+  using Owner = std::shared_ptr<void>;
+  tf::Tensor* output = tf::NewTensor(
+      type, dims.data(), static_cast<int>(dims.size()), data, Tensor{dtype_of(type), dims}.bytes(),
+      [](void*, size_t, void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner)));
+  tf::SetOutput(context_, index, output, status_);
+  tf::DeleteTensor(output);
+  status_.check();
+}
+
 char* Call::forward(int index, const std::vector<int64_t>& dims, bool* forwarded) {
   int source = -1;
   tf::Tensor* output = tf::ForwardInputOrAllocateOutput(context_, &index, 1, index, dims.data(),
@@ -133,6 +143,13 @@ std::shared_ptr<void> Call::keep_alive(int count) {
   auto kept = std::make_shared<std::vector<std::shared_ptr<tf::Tensor>>>();
   for (tf::Tensor* tensor : std::exchange(held_, {})) kept->emplace_back(tensor, tf::DeleteTensor);
   return kept;
+}
+
+std::shared_ptr<const char> Call::keep(int index) {
+  tf::Tensor* tensor = nullptr;
+  tf::GetInput(context_, index, &tensor, status_);
+  status_.check();
+  return {std::shared_ptr<tf::Tensor>(tensor, tf::DeleteTensor), static_cast<const char*>(tf::TensorData(tensor))};
 }
 
 void Call::fail(int code, std::string message) {

@@ -21,6 +21,8 @@ class Call {
   Tensor input(int index, int* type = nullptr);
   // A new output. A large one gets a recycled buffer.
   char* allocate(int index, int type, const std::vector<int64_t>& dims);
+  // An output on memory that TensorFlow will not write to. It keeps `owner` for as long as it needs that.
+  void lend(int index, int type, const std::vector<int64_t>& dims, char* data, std::shared_ptr<void> owner);
   // Output `index` in the buffer of input `index` if nothing else uses that, else in a new one.
   char* forward(int index, const std::vector<int64_t>& dims, bool* forwarded);
   // The variable behind input `index`, with `out` set. No other tensor shares that memory.
@@ -32,6 +34,8 @@ class Call {
   // Keeps the memory of the first `count` inputs, and of the outputs that were made while
   // `holds_outputs` was set, for as long as the result lives. Inputs cannot be forwarded after it.
   std::shared_ptr<void> keep_alive(int count);
+  // The memory of input `index`, for as long as the result lives.
+  std::shared_ptr<const char> keep(int index);
   void fail(int code, std::string message);
 
   bool holds_outputs = false;
@@ -43,6 +47,17 @@ class Call {
   tf::OwnedStatus status_;
   std::vector<tf::Tensor*> held_;
 };
+
+// A kernel that has no state, and whose errors are its caller's.
+template <void (*body)(Call&)>
+void guarded(void*, tf::Context* context) {
+  Call call(context);
+  try {
+    body(call);
+  } catch (const std::exception& error) {
+    call.fail(tf::kInvalidArgument, error.what());
+  }
+}
 
 struct Attributes {
   tf::Construction* construction;

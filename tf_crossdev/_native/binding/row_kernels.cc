@@ -40,23 +40,13 @@ void compute_sum_rows(Call& call) {
            static_cast<uint64_t>(height), out);
 }
 
-template <void (*body)(Call&)>
-void compute(void*, tf::Context* context) {
-  Call call(context);
-  try {
-    body(call);
-  } catch (const std::exception& error) {
-    call.fail(tf::kInvalidArgument, error.what());
-  }
-}
-
 }  // namespace
 
 void register_row_kernels(const std::string& prefix) {
   register_op({prefix + "SortedUnique", {"indices: int64"}, {"distinct: int64", "positions: int64"}, {},
-               false, compute<compute_sorted_unique>});
+               false, guarded<compute_sorted_unique>});
   register_op({prefix + "SumRows", {"rows: T", "positions: int64", "count: int64"}, {"sums: T"},
-               {"T: {float, double}"}, false, compute<compute_sum_rows>});
+               {"T: {float, double}"}, false, guarded<compute_sum_rows>});
 }
 
 }  // namespace crossdev

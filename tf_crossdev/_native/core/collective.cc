@@ -103,7 +103,7 @@ std::string Collective::describe() const {
   std::string details(label.substr(without_details(label).size()));
   std::replace(details.begin(), details.end(), '\n', ' ');
   std::ostringstream text;
-  text << title_of(operation, label) << details << remark;
+  text << title_of(operation, label) << details;
   if (operation == Operation::kUpdate) text << "\tfused with the update";
   if (operation == Operation::kBroadcast) text << "\tfrom worker " << root;
   if (divisor != 1) text << "\tdivided by " << divisor;

@@ -45,9 +45,8 @@ struct Collective {
   int root = 0;         // Broadcast.
   // All-gather: when some worker starts a collective that is not optional, this one is cancelled.
   bool optional = false;
-  std::string_view remark = {};  // Further details, which are shown but not compared.
 
-  // Equal on two workers exactly when describe() is without the remark, but for a 2^-64 chance.
+  // Equal on two workers exactly when describe() is, but for a 2^-64 chance.
   uint64_t fingerprint() const;
   // Returns a line with the operation, the label and its details, then a line for each tensor.
   std::string describe() const;

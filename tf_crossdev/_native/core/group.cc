@@ -243,12 +243,12 @@ void Group::leave() {
   started_.wait_for_all();
 }
 
-void Group::update(Collective& collective, size_t extras, const std::vector<Task>& tasks, bool sums,
+void Group::update(Collective& collective, size_t extras, const std::vector<Task>& tasks,
                    const std::function<void()>& on_agreed) {
   run(collective, [&] {
     reduce(collective, pack_of(collective, extras));
     on_agreed();
-    divide(tasks, sums);
+    divide(tasks);
   });
 }
 

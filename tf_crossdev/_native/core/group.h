@@ -34,11 +34,12 @@ class Group {
   // counts[tensor * workers + rank] says how many are for whom.
   void all_to_all(Collective& collective, const std::vector<int64_t>& counts, const Allocate& allocate);
   // Updates weights whose slots all workers share: each computes a part, and all get the result.
-  // With `sums`, a task's gradient is this worker's own, and is summed on the way. The first `extras`
-  // tensors are all-reduced, and the others only compared. `on_agreed` is called when all workers
-  // have arrived, and before any has begun to write.
-  void update(Collective& collective, size_t extras, const std::vector<Task>& tasks, bool sums,
+  // The first `extras` tensors are all-reduced, and the others only compared. `on_agreed` is called
+  // when all workers have arrived, and before any has begun to write.
+  void update(Collective& collective, size_t extras, const std::vector<Task>& tasks,
               const std::function<void()>& on_agreed);
+  // For `on_agreed`. Throws unless all workers give the same checksum for each variable.
+  void require_same(const std::vector<int64_t>& checksums, const std::vector<const char*>& names);
 
   // The same on all workers, before the first collective. Rounded to what an outbox can hold.
   void set_chunk_bytes(uint64_t bytes);
@@ -68,7 +69,7 @@ class Group {
   void reduce_whole_chunk(const Collective& collective, const Pack& pack, uint64_t chunk, uint64_t length);
   void reduce_split_chunk(const Collective& collective, const Pack& pack, uint64_t chunk, uint64_t length);
   void reduce(const Collective& collective, const Pack& pack);
-  void divide(const std::vector<Task>& tasks, bool sums);
+  void divide(const std::vector<Task>& tasks);
   void exchange(Collective& collective, const std::vector<int64_t>& counts, const Allocate& allocate);
   void gather_rows(Collective& collective, const std::vector<int64_t>& rows);
   std::vector<int64_t> gather_numbers(const std::vector<int64_t>& mine);

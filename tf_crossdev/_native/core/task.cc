@@ -156,8 +156,8 @@ uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const floa
       });
     }
     for (size_t d = 0; d < dense.size(); ++d) {
-      operands[first_dense + d] = dense[d] + at;
-      prefetch(dense[d] + ahead, next);
+      operands[first_dense + d] = dense[d] + (at - slice_begin);
+      prefetch(dense[d] + (ahead - slice_begin), next);
     }
     for (const float* part : parts) prefetch(part + (ahead - begin), next);
     if (!parts.empty()) {
@@ -192,6 +192,12 @@ uint32_t Task::take(uint64_t begin, uint64_t length, const float* weights) const
     CROSSDEV_VECTORIZED(replaced += replace(state[0] + place, weights + i, begin + i, m));
   });
   return replaced;
+}
+
+uint32_t checksum_of(const float* values, uint64_t count) {
+  uint32_t total = 0;
+  CROSSDEV_VECTORIZED(total = checksum(values, 0, count));
+  return total;
 }
 
 void run_here(const std::vector<Task>& tasks, int threads) {

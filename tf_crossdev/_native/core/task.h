@@ -35,6 +35,12 @@ struct Task {
   uint64_t touched = 0;              // How many there are.
   bool by_rows = false;              // The other rows stay as they are, so only these are visited.
 
+  // How a host's workers divide it.
+  bool sums = false;           // The first of `dense` is only this worker's term of a sum.
+  bool shares_weight = false;  // The weight lies in shared memory, as the slots do.
+  bool is_sliced = false;      // This worker's part is given, and `dense` hold only that.
+  uint64_t slice_begin = 0, slice_length = 0;
+
   // The elements that it visits. The ranges below count those.
   uint64_t count() const { return by_rows ? touched * width : size; }
 
@@ -46,6 +52,8 @@ struct Task {
   // Takes new weights that another worker has computed.
   uint32_t take(uint64_t begin, uint64_t length, const float* weights) const;
 };
+
+uint32_t checksum_of(const float* values, uint64_t count);
 
 // Runs whole tasks in this process.
 void run_here(const std::vector<Task>& tasks, int threads);

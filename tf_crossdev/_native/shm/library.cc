@@ -1,6 +1,7 @@
 // The shm engine's entry points.
 #include "../binding/library.h"
 
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -58,7 +59,7 @@ CROSSDEV_EXPORT const char* crossdev_open_shm(int rank, int workers, const char*
   });
 }
 
-// `result` takes the region's id, its address, and its place in the group's file.
+// `result` takes the region's id and its place in the group's file.
 CROSSDEV_EXPORT const char* crossdev_new_region(int64_t group_id, uint64_t bytes, uint64_t* result) {
   return error_of([&] {
     const std::shared_ptr<Group> group = find_group(group_id);
@@ -67,13 +68,15 @@ CROSSDEV_EXPORT const char* crossdev_new_region(int64_t group_id, uint64_t bytes
     auto region = std::make_shared<Region>(transport.fd, transport.end, bytes, group->size());
     regions.by_id[++regions.last_id] = region;
     result[0] = static_cast<uint64_t>(regions.last_id);
-    result[1] = reinterpret_cast<uintptr_t>(region->data());
-    result[2] = transport.end;
+    result[1] = transport.end;
     transport.end += Region::bytes_in_file(bytes);
   });
 }
 
-CROSSDEV_EXPORT void crossdev_pin_region(int64_t id) { find_region(id)->pinned = true; }
+CROSSDEV_EXPORT bool crossdev_region_equals(int64_t id, const char* data, uint64_t bytes) {
+  const std::shared_ptr<Region> region = find_region(id);
+  return bytes == region->bytes() && (data == region->data() || std::memcmp(data, region->data(), bytes) == 0);
+}
 
 CROSSDEV_EXPORT void crossdev_release_region(int64_t id) {
   std::lock_guard<std::mutex> lock(regions.mutex);

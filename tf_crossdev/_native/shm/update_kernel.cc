@@ -14,16 +14,19 @@ namespace {
 
 struct Kernel {
   std::string label;
-  std::vector<std::string> names;  // The label's further lines: of the weights, then of the slots in regions.
+  std::vector<std::string> names;  // The label's further lines: of the variables, in the order of the plan.
   std::vector<int64_t> plan;
 };
 
-// A slot that lives in a region. Its own variable is empty, unless someone has used that.
-struct Slot {
-  int input;
+// A variable whose value the update keeps in a region.
+struct Shared {
+  const char* name;
+  int handle;
+  int view;  // The input that is a tensor on the region, or -1 if the variable keeps a copy.
   std::shared_ptr<Region> region;
-  char* own;     // Null if it is empty.
-  bool changed;  // It differs from the region, so it has been assigned to.
+  std::shared_ptr<const char> assigned;  // The value of a variable that should have held its region.
+  char* copy;                            // The buffer of a variable that keeps a copy.
+  const char* changed;                   // One of those two, if it differs from the region.
 };
 
 class UpdateCall {
@@ -34,28 +37,23 @@ class UpdateCall {
   void run(std::shared_ptr<Group>& group) {
     if (const int64_t id = read()) group = find_group(id);
     const int threads = read_int(), extras = read_int();
-    const bool sums = read() != 0;
     scalars_ = reinterpret_cast<const float*>(call_.input(read_int()).in);
-    const int nothing = read_int();
     for (int i = 0; i < extras; ++i) {
       int type = 0;
       collective_.tensors.push_back(call_.input(i, &type));
       collective_.tensors[i].out = call_.allocate(i, type, collective_.tensors[i].dims);
     }
     std::vector<Task> tasks(static_cast<size_t>(read()));
-    weights_ = tasks.size();
     for (Task& task : tasks) read_task(task);
     if (!group) return run_here(tasks, threads);
 
-    for (size_t i = 0; i < weights_; ++i) tasks[i].name = kernel_.names.at(i).c_str();
     char rate[48];  // Each worker updates its part with its own learning rate, so they compare it.
     std::snprintf(rate, sizeof rate, "\tlearning_rate %.9g", static_cast<double>(scalars_[0]));
     collective_.label = label_ += rate;
-    collective_.remark = remark_;
-    group->update(collective_, static_cast<size_t>(extras), tasks, sums, [&] { share_changes(*group); });
-    for (const Slot& slot : slots_) {
-      if (slot.own && slot.region->pinned) std::memcpy(slot.own, slot.region->data(), slot.region->bytes());
-      if (slot.own && !slot.region->pinned) call_.assign(slot.input, nothing);
+    group->update(collective_, static_cast<size_t>(extras), tasks, [&] { share_changes(*group); });
+    for (const Shared& one : shared_) {
+      if (one.view < 0) std::memcpy(one.copy ? one.copy : call_.variable(one.handle).out, one.region->data(), one.region->bytes());
+      if (one.view >= 0 && one.assigned) call_.assign(one.handle, one.view);
     }
   }
 
@@ -73,11 +71,29 @@ class UpdateCall {
   }
 
   void read_task(Task& task) {
-    const Tensor weight = call_.variable(read_int());
+    task.name = kernel_.names.at(variables_).c_str();
+    const size_t shared = shared_.size();
+    const Tensor weight = read_variable();
+    task.shares_weight = shared_.size() > shared;
     task.size = weight.bytes() / sizeof(float);
     task.state.push_back(reinterpret_cast<float*>(weight.out));
     collective_.tensors.push_back({weight.dtype, weight.dims});  // For the workers to compare.
-    read_list([&] { task.state.push_back(read_slot(weight.bytes())); });
+    read_list([&] {
+      const Tensor slot = read_variable();
+      require(slot.bytes() == weight.bytes(), "a slot does not have the shape of its variable");
+      task.state.push_back(reinterpret_cast<float*>(slot.out));
+    });
+    task.sums = read() != 0;
+    uint64_t dense_bytes = weight.bytes();
+    if (const int input = read_int(); input >= 0) {
+      const auto* rows = reinterpret_cast<const uint64_t*>(call_.input(input).in);  // The first, and how many.
+      const uint64_t height = static_cast<uint64_t>(weight.dims.at(0)), width = weight.bytes(1) / sizeof(float);
+      require(rows[0] <= height && rows[1] <= height - rows[0], "a slice is outside of its variable");
+      task.is_sliced = true;
+      task.slice_begin = rows[0] * width;
+      task.slice_length = rows[1] * width;
+      dense_bytes = task.slice_length * sizeof(float);
+    }
 
     if (const int input = read_int(); input >= 0) {
       const Tensor indices = call_.input(input);
@@ -93,7 +109,7 @@ class UpdateCall {
       collective_.tensors.push_back({indices.dtype, indices.dims});
     }
     task.by_rows = read() != 0;
-    read_list([&] { task.dense.push_back(read_floats(weight.bytes())); });
+    read_list([&] { task.dense.push_back(read_floats(dense_bytes)); });
     read_list([&] { task.rows.push_back(read_floats(task.touched * weight.bytes(1))); });
     read_list([&] { task.scalars.push_back(scalars_[read()]); });
     task.temporaries = read();
@@ -107,41 +123,59 @@ class UpdateCall {
     return reinterpret_cast<const float*>(tensor.in);
   }
 
-  float* read_slot(uint64_t bytes) {
-    const int input = read_int();
+  // Its `out` is where the update writes.
+  Tensor read_variable() {
+    const char* name = kernel_.names.at(variables_++).c_str();
+    const int handle = read_int();
     const int64_t id = read();
-    const Tensor own = call_.variable(input);
-    require(own.bytes() == bytes || (id && own.bytes() == 0), "a slot does not have the shape of its variable");
-    if (!id) return reinterpret_cast<float*>(own.out);
-    Slot slot{input, find_region(id), own.bytes() ? own.out : nullptr, false};
-    require(slot.region->bytes() == bytes, "a slot does not have the size of its shared memory");
-    // No worker writes to a region before this one has entered the collective.
-    slot.changed = slot.own && std::memcmp(slot.own, slot.region->data(), bytes) != 0;
-    if (slot.changed) {
-      label_ += "\tslot " + std::to_string(slots_.size());
-      remark_ += "\thas assigned to " + kernel_.names.at(weights_ + slots_.size());
+    if (!id) return call_.variable(handle);
+    Shared one{name, handle, read_int(), find_region(id), nullptr, nullptr, nullptr};
+    Region& region = *one.region;
+    Tensor result = one.view < 0 ? call_.variable(handle) : call_.input(one.view);
+    require(result.bytes() == region.bytes(), "a variable has changed its shape");
+    one.copy = result.out;
+    one.assigned = std::move(region.private_value);
+    if (const char* own = one.copy ? one.copy : one.assigned.get()) {
+      // No worker writes to a region before this one has entered the collective.
+      if (std::memcmp(own, region.data(), region.bytes()) != 0) one.changed = own;
+    } else {
+      call_.assign(handle, one.view);  // That ends the older tensor, unless someone has kept it.
     }
-    slots_.push_back(slot);
-    return reinterpret_cast<float*>(slot.region->data());
+    if (one.view >= 0 && region.borrowers() > 1) {  // Whoever holds an old value must go on seeing it.
+      region.detach();
+      one.view = -1;
+    }
+    result.out = region.data();
+    shared_.push_back(std::move(one));
+    return result;
   }
 
-  // The labels have agreed, so all workers have assigned to the same slots. Each copies in a part.
+  // If all workers have assigned the same values, each copies in a part.
   void share_changes(Group& group) const {
+    std::vector<int64_t> checksums;
+    std::vector<const char*> names;
+    for (const Shared& one : shared_) {
+      const uint64_t count = one.region->bytes() / sizeof(float);
+      checksums.push_back(one.changed ? int64_t{checksum_of(reinterpret_cast<const float*>(one.changed), count)} : -1);
+      names.push_back(one.name);
+    }
+    group.require_same(checksums, names);
     const uint64_t rank = static_cast<uint64_t>(group.transport().rank()), workers = static_cast<uint64_t>(group.size());
-    for (const Slot& slot : slots_) {
-      const uint64_t bytes = slot.region->bytes(), part = align_up((bytes + workers - 1) / workers);
+    for (const Shared& one : shared_) {
+      const uint64_t bytes = one.region->bytes(), part = align_up((bytes + workers - 1) / workers);
       const uint64_t begin = std::min(bytes, rank * part);
-      if (slot.changed) std::memcpy(slot.region->data() + begin, slot.own + begin, std::min(part, bytes - begin));
+      if (one.changed) std::memcpy(one.region->data() + begin, one.changed + begin, std::min(part, bytes - begin));
+      if (one.assigned) one.region->populate();
     }
   }
 
   const Kernel& kernel_;
   Call& call_;
   const int64_t* next_;
-  std::string label_, remark_;
+  std::string label_;
   const float* scalars_ = nullptr;  // The first is the learning rate.
-  size_t weights_ = 0;
-  std::vector<Slot> slots_;
+  size_t variables_ = 0;
+  std::vector<Shared> shared_;
   Collective collective_{Operation::kUpdate, {}, {}};
 };
 
@@ -173,6 +207,7 @@ void* create(tf::Construction* construction) {
 
 void register_own_kernels(const std::string& prefix) {
   register_table_kernels(prefix);
+  register_region_kernels(prefix);
   register_op({prefix + "Update",
                {"extras: T", "operands: O", "variables: V * resource"},
                {"sums: T"},

@@ -22,16 +22,17 @@ _CHUNK_BYTES_ON_SHARED_CORES = 1 << 20
 
 
 class Region:
-    """Floats that all of a host's workers map. They stay after the group has been closed."""
+    """Memory that all of a host's workers map. It stays after the group has been closed."""
 
-    def __init__(self, functions: Any, count: int, number: int, address: int, offset: int) -> None:
-        self._functions, self.id, self.offset = functions, number, offset
-        self.floats = np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+    def __init__(self, functions: Any, group_id: int, number: int, offset: int) -> None:
+        self._functions, self.group_id, self.id, self.offset = functions, group_id, number, offset
         weakref.finalize(self, functions.crossdev_release_region, number).atexit = False
 
-    def pin(self) -> None:
-        """Makes every update copy the region back into the variable that it stands for."""
-        self._functions.crossdev_pin_region(self.id)
+    def equals(self, array: np.ndarray) -> bool:
+        """Compares their bits, unless the array lies in the region."""
+        return bool(
+            self._functions.crossdev_region_equals(self.id, array.ctypes.data, array.nbytes)
+        )
 
 
 class ShmCommunicator(NativeCommunicator):
@@ -60,9 +61,9 @@ class ShmCommunicator(NativeCommunicator):
         self._check(self._native.crossdev_new_memory(self.size, descriptor))
         return descriptor.value
 
-    def new_region(self, count: int) -> Region:
-        """Returns `count` shared floats. Workers that ask in the same order get the same ones."""
-        result = (ctypes.c_uint64 * 3)()
-        if error := self._native.crossdev_new_region(self.group_id, 4 * count, result):
+    def new_region(self, size: int) -> Region:
+        """Returns `size` shared bytes. Workers that ask in the same order get the same ones."""
+        result = (ctypes.c_uint64 * 2)()
+        if error := self._native.crossdev_new_region(self.group_id, size, result):
             raise CrossDevError(error.decode(errors="replace"))
-        return Region(self._native, count, *result)
+        return Region(self._native, self.group_id, *result)

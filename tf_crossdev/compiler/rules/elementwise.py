@@ -101,6 +101,13 @@ def _with_shape_attribute(node: Node) -> Signature:
     )
 
 
+@rule("OwnedRows")
+def _owned_rows(node: Node) -> Signature:
+    """Our op: an identity, for `owned_rows.py`."""
+    labels = axes_of(node.inputs[0])
+    return Signature([labels], [labels], emit=lambda site: site.inputs)
+
+
 @rule("Select")
 def _select(node: Node) -> Signature:
     """A condition that is a vector chooses rows."""

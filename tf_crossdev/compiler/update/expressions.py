@@ -11,7 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors.rows import with_unknown_rows
 from tf_crossdev.compiler import effects
+from tf_crossdev.compiler.rules.elementwise import ELEMENTWISE
+from tf_crossdev.compiler.update import shared_variables
 
 _CHANGES = {
     "AssignAddVariableOp": "AddV2",
@@ -19,6 +22,11 @@ _CHANGES = {
     "ResourceScatterAdd": "AddV2",
     "ResourceScatterSub": "Sub",
 }
+# Both branches of a conditional are computed, so they may hold only what is cheap and cannot fail.
+_IN_BRANCHES = frozenset(ELEMENTWISE.split()) - {"Div", "FloorDiv", "Mod"} | frozenset(
+    """BiasAdd BroadcastTo Const ExpandDims Fill L2Loss Max Mean Min Pack Range Rank Reshape Shape
+    Squeeze StridedSlice Sum UnsortedSegmentSum""".split()  # noqa: SIM905
+)
 
 
 class NotFusableError(Exception):
@@ -39,9 +47,28 @@ class Expression:
             return frozenset([self])
         return frozenset().union(*(node.leaves for node in self.inputs))
 
-    @functools.cached_property
-    def tensor(self) -> tf.Tensor:
-        return self.make(*(node.tensor for node in self.inputs))
+
+class Evaluator:
+    """Adds the ops of expressions to the default graph, each once."""
+
+    def __init__(self, mark: Callable[[tf.Tensor], tf.Tensor] | None) -> None:
+        """`mark` gets the large leaves of the expressions that are to be divided."""
+        self._mark = mark
+        self._made: dict[tuple[Expression, bool], tf.Tensor] = {}
+
+    def __call__(self, node: Expression, divides: bool = True) -> tf.Tensor:
+        divides = self._mark is not None and (divides or node.shape.num_elements() == 1)
+        if (node, divides) not in self._made:
+            self._made[node, divides] = self._make(node, divides)
+        return self._made[node, divides]
+
+    def _make(self, node: Expression, divides: bool) -> tf.Tensor:
+        if node.inputs or not divides:
+            return node.make(*(self(x, divides) for x in node.inputs))
+        if node.shape.num_elements() == 1 or not node.shape.is_fully_defined():
+            return node.make()
+        tensor = self(node, False)
+        return self._mark(tensor) if self._mark and shared_variables.is_large(tensor) else tensor
 
 
 def combine(kind: str, *inputs: Expression) -> Expression:
@@ -55,28 +82,24 @@ def combine(kind: str, *inputs: Expression) -> Expression:
     return Expression(kind, inputs, shape, make)
 
 
-class RuleGraph(_tf.FuncGraph):
-    """The graph that a rule is traced into. It is never run."""
-
-
-def is_reading_a_rule() -> bool:
-    return any(isinstance(graph, RuleGraph) for graph in _tf.graphs_being_built())
-
-
 class UpdateRule:
-    def __init__(self, apply: Callable[[list[Any]], Any], gradients: Sequence[Any]) -> None:
-        """Traces `apply(gradients)`, which assigns to variables. May raise `NotFusableError`."""
+    def __init__(
+        self, apply: Callable[[list[Any]], Any], gradients: Sequence[Any], *, divides_safely: bool
+    ) -> None:
+        """Traces `apply(gradients)`, which assigns to variables. May raise `NotFusableError`.
+
+        It `divides_safely` if no divisor is ever 0, as where an optimizer adds its epsilon.
+        """
+        self.divides_safely = divides_safely
         self._known: dict[Any, Expression] = {}
         self.variables: dict[int, Any] = {}  # By id, in the order in which they were first used.
-        with RuleGraph("rule").as_default() as graph:
-            apply(list(map(_with_known_shape, gradients)))
-        given = {key: self._outside(outer) for key, outer in effects.captured(graph).items()}
+        nodes: dict[Any, Expression] = {}
+        with _tf.FuncGraph("rule").as_default() as graph:
+            apply([_stand_in(gradient, nodes) for gradient in gradients])
+        self.graph = graph
+        nodes |= {key: self._outside(outer) for key, outer in effects.captured(graph).items()}
         self.results: dict[int, Expression] = {}  # The last value of each variable that changes.
-        self._follow(graph, given, self.results)
-
-    def given(self, tensor: tf.Tensor) -> Expression:
-        node = Expression("Given", (), tensor.shape, lambda: tensor, tensor)
-        return self._known.setdefault(id(tensor), node)
+        self._follow(graph, nodes, self.results, False)
 
     def read(self, variable: Any) -> Expression:
         """Returns the node of a variable's value before the update."""
@@ -86,13 +109,13 @@ class UpdateRule:
 
     def _outside(self, outer: Any) -> Expression:
         if outer.dtype != tf.resource:
-            return self.given(outer)
+            return self._known.setdefault(id(outer), _given(outer, outer.shape))
         if (variable := _tf.owner_of(outer)) is None:
             raise NotFusableError("it uses a variable that is not distributed")
         return self.read(variable)
 
     def _follow(
-        self, graph: tf.Graph, nodes: dict[Any, Expression], state: dict[int, Expression]
+        self, graph: tf.Graph, nodes: dict[Any, Expression], state: Any, is_speculative: bool
     ) -> None:
         """Adds a node for each tensor of a graph. A handle gets its variable's "Read"."""
         for op in graph.get_operations():
@@ -112,6 +135,8 @@ class UpdateRule:
                 change = inputs[1] if len(inputs) == 2 else _densified(inputs[0].shape, *inputs[1:])
                 before = state.get(id(inputs[0].source), inputs[0])
                 state[id(inputs[0].source)] = combine(_CHANGES[op.type], before, change)
+            elif is_speculative and op.type not in _IN_BRANCHES:
+                raise NotFusableError(f"it uses {op.type} under a condition")
             else:
                 outputs = [self._copy(op, inputs)]
             nodes.update(zip((x.ref() for x in op.outputs), outputs, strict=False))
@@ -121,26 +146,34 @@ class UpdateRule:
     ) -> list[Expression]:
         """Returns the outputs of a conditional, by computing both branches and selecting."""
         condition, *arguments = inputs
-        # A division of sparse rows first asks whether any divisor in the whole table is 0.
-        branches = _tf.branches_of(op)[condition.kind == "Any" :]
-        outputs, states = [], []
-        for branch in branches:
-            nodes = {x.ref(): node for x, node in zip(branch.inputs, arguments, strict=True)}
-            states.append(dict(state))
-            self._follow(branch, nodes, states[-1])
-            outputs.append([nodes[x.ref()] for x in branch.outputs])
+        if self.divides_safely and _looks_for_zeros(condition):
+            return self._branch(_tf.branches_of(op)[1], arguments, state, False)
+        states = [dict(state), dict(state)]
+        pairs = zip(_tf.branches_of(op), states, strict=True)
+        outputs = [self._branch(branch, arguments, own, True) for branch, own in pairs]
 
-        def choose(*options: Expression) -> Expression:
-            is_same = options[0] is options[-1]
-            return options[0] if is_same else combine("SelectV2", condition, *options)
+        def choose(first: Expression, second: Expression) -> Expression:
+            if first is second:
+                return first
+            if not (first.shape.is_fully_defined() and first.shape == second.shape):
+                raise NotFusableError("a shape depends on a condition")
+            return combine("SelectV2", condition, first, second)
 
         for key in states[0] | states[-1]:
             state[key] = choose(*(one.get(key, self._known[key]) for one in states))
         return [choose(*options) for options in zip(*outputs, strict=True)]
 
+    def _branch(
+        self, graph: tf.Graph, arguments: list[Expression], state: Any, is_speculative: bool
+    ) -> list[Expression]:
+        nodes = {x.ref(): node for x, node in zip(graph.inputs, arguments, strict=True)}
+        self._follow(graph, nodes, state, is_speculative)
+        return [nodes[x.ref()] for x in graph.outputs]
+
     def _copy(self, op: tf.Operation, inputs: list[Expression]) -> Expression:
         """Returns an op's node. Equal ops on equal inputs share one, and are computed once."""
-        if len(op.outputs) != 1 or not effects.is_pure(op):
+        uses_handles = any(x.dtype in (tf.resource, tf.variant) for x in (*op.inputs, *op.outputs))
+        if len(op.outputs) != 1 or uses_handles or not effects.is_pure(op) or _calls_code(op):
             raise NotFusableError(f"it uses {op.type}")
         kind, attributes, dtype = op.type, dict(op.node_def.attr), op.outputs[0].dtype
         attributes.pop("_class", None)
@@ -150,6 +183,8 @@ class UpdateRule:
             (term,) = inputs[1].inputs
             if term.shape.is_fully_defined() and term.shape == inputs[0].shape:
                 return combine("AddV2", inputs[0], term)
+        if kind == "Sum" and op.outputs[0].shape.num_elements() == 1 and is_scattered(inputs[0]):
+            return _total(inputs[0].inputs[0], op.outputs[0].shape)  # As in a global norm.
         serialized = sorted((name, x.SerializeToString()) for name, x in attributes.items())
         key = (kind, *map(id, inputs), *serialized)
 
@@ -163,15 +198,54 @@ class UpdateRule:
         )
 
 
-def _with_known_shape(gradient: Any) -> Any:
+def is_scattered(node: Expression) -> bool:
+    """Whether it is the dense form of rows that lie at the indices of a sparse gradient."""
+    if node.kind != "UnsortedSegmentSum":
+        return False
+    indices = node.inputs[1]
+    return indices.kind == "Given" and indices.shape.as_list() == [None]
+
+
+def _given(tensor: tf.Tensor, shape: tf.TensorShape) -> Expression:
+    return Expression("Given", (), shape, lambda: tensor, tensor)
+
+
+def _stand_in(gradient: Any, nodes: dict[Any, Expression]) -> Any:
+    """Each gradient gets its own leaves. Its count of rows is hidden, lest it look like a table."""
+
+    def leaf(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+        placeholder = tf.compat.v1.placeholder(tensor.dtype, shape)
+        nodes[placeholder.ref()] = _given(tensor, shape)
+        return placeholder
+
     if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    shape = tf.constant(tf.get_static_value(gradient.dense_shape))
-    return tf.IndexedSlices(gradient.values, gradient.indices, shape)
+        return leaf(gradient, gradient.shape)
+    whole = tf.constant(tf.get_static_value(gradient.dense_shape))
+    values = leaf(gradient.values, with_unknown_rows(gradient.values.shape))
+    return tf.IndexedSlices(values, leaf(gradient.indices, tf.TensorShape([None])), whole)
+
+
+def _calls_code(op: tf.Operation) -> bool:
+    return "PyFunc" in op.type or list(effects.kinds(op)) != [op.type]
+
+
+def _looks_for_zeros(condition: Expression) -> bool:
+    """Keras's division of sparse rows first asks whether any divisor in the table is 0 or NaN."""
+    found = condition
+    while found.kind == "Any":
+        found = found.inputs[0]
+    tests = [x.kind for x in found.inputs] if found.kind == "LogicalOr" else []
+    return found is not condition and tests == ["Equal", "IsNan"]
+
+
+def _total(rows: Expression, shape: tf.TensorShape) -> Expression:
+    return Expression("Total", (rows,), shape, lambda x: tf.reshape(tf.reduce_sum(x), shape))
 
 
 def _densified(shape: tf.TensorShape, indices: Expression, rows: Expression) -> Expression:
     """Returns the dense node for a sparse change."""
+    if indices.shape.rank != 1 or rows.shape.rank != shape.rank:
+        raise NotFusableError("it scatters something other than rows")
 
     def make(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         return tf.math.unsorted_segment_sum(rows, indices, shape[0])

@@ -1,8 +1,8 @@
 """Applies an optimizer's update in one op, in one pass over gradient, weight and state."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,133 +12,167 @@ from tf_crossdev._util.tensors import sparse
 from tf_crossdev._util.threads import intra_op_threads
 from tf_crossdev.comm.engines.native import op_name
 from tf_crossdev.comm.engines.shm import ShmCommunicator
-from tf_crossdev.compiler.update import programs
-from tf_crossdev.compiler.update.expressions import Expression, NotFusableError, UpdateRule
-from tf_crossdev.compiler.update.slots import SharedSlot
+from tf_crossdev.compiler.update import programs, shared_variables
+from tf_crossdev.compiler.update.expressions import Evaluator, NotFusableError, UpdateRule
+
+
+class Task(NamedTuple):
+    """The update of one weight: what TensorFlow has computed for it, and how it is divided."""
+
+    state: Sequence[Any]  # The weight and its slots.
+    program: programs.UpdateProgram
+    dense: list[tf.Tensor]
+    indices: tf.Tensor | None
+    rows: list[tf.Tensor]  # Each has a row for each of `indices`, duplicates included.
+    shares_weight: bool = False
+    sums: bool = False  # The only one of `dense` is this worker's term of a sum.
+    own_rows: tf.Tensor | None = None  # The first and the count, if `dense` hold only those.
 
 
 class FusedUpdate:
-    def __init__(self, rule: UpdateRule, state: Sequence[Sequence[Any]], rate: tf.Tensor) -> None:
-        """Each item of `state` is a weight and its slots. May raise `NotFusableError`."""
-        self._rule, self._rate = rule, rate
-        self._state = [own for own in state if any(id(one) in rule.results for one in own)]
-        in_place = {rule.read(variable) for own in state for variable in own}
-        self._programs = []
-        for own in self._state:
-            if any(variable.dtype != tf.float32 for variable in own):
-                raise NotFusableError("its weights are not all float32")
-            reads = [rule.read(variable) for variable in own]
-            results = [rule.results.get(id(node.source), node) for node in reads]
-            self._programs.append(programs.Compiler(reads, in_place).program(results))
-        # What is left to TensorFlow, such as a count of steps.
-        self._others = {
-            key: node
-            for key, node in rule.results.items()
-            if rule.read(rule.variables[key]) not in in_place
-        }
-        if any(node.leaves & in_place for node in self._others.values()):
-            raise NotFusableError("it keeps something of a whole weight or slot")
+    def __init__(
+        self,
+        rule: UpdateRule,
+        state: Sequence[Sequence[Any]],
+        rate: tf.Tensor,
+        mark: Callable[[tf.Tensor], tf.Tensor] | None = None,
+    ) -> None:
+        """Adds the ops whose results the update needs. May raise `NotFusableError`, before that.
 
-    def can_sum(self, gradients: Sequence[tf.Tensor]) -> bool:
-        """Returns whether the op can sum these dense gradients, as nothing else needs the sums."""
-        given = set(map(self._rule.given, gradients))
-        needed = list(self._others.values())
-        for program in self._programs:
-            if len(program.dense) > 1 or not given.issuperset(program.dense):
-                return False
-            needed += [*program.rows, *program.scalars]
-        return not any(node.leaves & given for node in needed)
+        Each item of `state` is a weight and its slots. With `mark`, those ops are divided too: it
+        is given each large gradient, weight and slot.
+        """
+        changed = [own for own in state if any(id(one) in rule.results for one in own)]
+        in_place = [own for own in changed if _can_be_written(own, is_divided=mark is not None)]
+        if not in_place:
+            raise NotFusableError("its weights are not float32")
+        compiled = [programs.program_for(rule, own) for own in in_place]
+        self._scalars = list(dict.fromkeys(node for one in compiled for node in one.scalars))
+        evaluate = Evaluator(mark)
+        self.scalars = tf.stack(list(map(_as_scalar, [rate, *map(evaluate, self._scalars)])))
+        self.tasks = [
+            Task(
+                own,
+                one,
+                list(map(evaluate, one.dense)),
+                one.indices and evaluate(one.indices),
+                [evaluate(node, divides=False) for node in one.rows],
+            )
+            for own, one in zip(in_place, compiled, strict=True)
+        ]
+        written = {id(variable) for own in in_place for variable in own}
+        self._others = [
+            (rule.variables[key], evaluate(node))
+            for key, node in rule.results.items()
+            if key not in written
+        ]
+
+    def assign_the_rest(self) -> None:
+        """Follows `run`, for what is left to TensorFlow, such as a count of steps."""
+        for variable, value in self._others:
+            variable.assign(value, read_value=False)
 
     def run(
         self,
         host: ShmCommunicator | None,
-        replaced: Mapping[Any, tf.Tensor],
-        *,
-        sums: bool = False,
+        scalars: tf.Tensor,
+        tasks: Sequence[Task],
         extras: Sequence[tf.Tensor] = (),
     ) -> list[tf.Tensor]:
         """Applies the update. With a `host` it is a collective, divided among its workers.
 
-        `replaced` gives, by `ref()`, tensors to use in place of those that the rule was read with.
-        With `sums`, the dense gradients are this worker's own, and are summed on the way. `extras`
-        are further tensors to all-reduce in the same collective; their sums are returned.
+        `extras` are further tensors to all-reduce in the same collective; their sums are returned.
         """
-        for key, tensor in replaced.items():
-            vars(self._rule.given(key.deref()))["tensor"] = tensor
-        others = {key: node.tensor for key, node in self._others.items()}
-        scalars = list(dict.fromkeys(node for one in self._programs for node in one.scalars))
-        numbers = [_as_scalar(node.tensor) for node in scalars]
-        operands = [tf.stack([_as_scalar(self._rate), *numbers]), tf.zeros([0])]
-        places = {node: i for i, node in enumerate(scalars, 1)}
-        tasks = [self._operands_of(one, operands, len(extras), places) for one in self._programs]
+        plan = _Plan(host, len(extras), {node: i for i, node in enumerate(self._scalars, 1)})
+        numbers = plan.of(scalars, tasks)
+        offsets = f"\tshared memory at {sum(plan.offsets):x}" * bool(plan.offsets)
+        label = "the optimizer's update" + offsets
+        texts = "\n".join([label, *plan.names]), op_name(label)
 
-        handles: list[tf.Tensor] = []  # _native/shm/update_kernel.cc reads the plan.
-        inputs, offsets = itertools.count(len(extras) + len(operands)), []
-        names = [_name_of(weight) for weight, *_ in self._state]
-        plan = [host.group_id if host else 0, intra_op_threads(), len(extras), sums]
-        plan += [len(extras), len(extras) + 1, len(tasks)]
-        for (weight, *slots), task in zip(self._state, tasks, strict=True):
-            handles.append(weight.handle)
-            plan += [next(inputs), len(slots)]
-            for slot in (one.values[0] for one in slots):
-                region = slot.share(host) if host else None
-                handles.append(slot.bare_handle if region else slot.handle)
-                plan += [next(inputs), region.id if region else 0]
-                if region:
-                    offsets.append(region.offset)
-                    names.append(_name_of(slot))
-            plan += task
+        def update(*order: tf.Tensor) -> Any:
+            op = _native.load("shm").ops.cross_dev_shm_update
+            handles = [*plan.handles, *order]
+            return op(extras, plan.operands, handles, np.array(numbers, np.int64).tobytes(), *texts)
 
-        op = _native.load("shm").ops.cross_dev_shm_update
-        label = "the optimizer's update" + f"\tshared state at {sum(offsets):x}" * bool(offsets)
-        arguments = np.array(plan, np.int64).tobytes(), "\n".join([label, *names]), op_name(label)
-        if host is None:
-            results = op([], operands, handles, *arguments)
-        else:
-            results = host.order.run(
-                lambda order: op(extras, operands, [*handles, order], *arguments)
-            )
-        for key, value in others.items():
-            self._rule.variables[key].assign(value, read_value=False)
+        results = update() if host is None else host.order.run(update)
         return [tf.ensure_shape(results[i], extra.shape) for i, extra in enumerate(extras)]
 
-    def can_be_divided(self) -> bool:
-        return all(
-            isinstance(slot.values[0], SharedSlot) for own in self._state for slot in own[1:]
-        )
 
-    def _operands_of(
-        self,
-        program: programs.UpdateProgram,
-        operands: list[tf.Tensor],
-        first: int,
-        places: dict[Expression, int],
-    ) -> list[int]:
-        """Adds a program's tensors to `operands`, and returns its part of the plan."""
+class _Plan:
+    """Collects the op's inputs, and the numbers that `_native/shm/update_kernel.cc` reads."""
 
-        def add(tensor: tf.Tensor) -> int:
-            operands.append(tensor)
-            return first + len(operands) - 1
+    def __init__(self, host: ShmCommunicator | None, extras: int, scalars: dict[Any, int]) -> None:
+        self._host, self._extras, self._scalars = host, extras, scalars
+        self.operands: list[tf.Tensor] = []
+        self.handles: list[tf.Tensor] = []
+        self.names: list[str] = []
+        self.offsets: list[int] = []
 
-        indices, rows = -1, []
-        if program.indices is not None:
-            ids = tf.cast(program.indices.tensor, tf.int64)
-            distinct, positions = sparse.sorted_unique(ids, native=True)
-            indices, count = add(distinct), tf.size(distinct, tf.int64)
-            rows = [
-                sparse.sum_rows(node.tensor, positions, count, native=True) for node in program.rows
-            ]
-        plan = [indices, program.by_rows]
-        plan += [len(program.dense), *(add(node.tensor) for node in program.dense)]
-        plan += [len(rows), *map(add, rows)]
-        plan += [len(program.scalars), *(places[node] for node in program.scalars)]
-        plan += [program.temporaries, len(program.instructions)]
-        plan += itertools.chain(*program.instructions)
-        return [*plan, len(program.results), *program.results]
+    def of(self, scalars: tf.Tensor, tasks: Sequence[Task]) -> list[int]:
+        host = self._host
+        numbers = [host.group_id if host else 0, intra_op_threads(), self._extras]
+        numbers += [self._add(scalars), len(tasks)]
+        programs = list(map(self._program, tasks))
+        self._views: dict[int, int] = {}
+        if host is not None:
+            viewed = [x for task in tasks for x in _viewed(task)]
+            views = shared_variables.views_of(viewed, host)
+            self._views = {id(x): self._add(view) for x, view in zip(viewed, views, strict=True)}
+        for task, program in zip(tasks, programs, strict=True):
+            weight, *slots = task.state
+            numbers += [*self._variable(weight, task.shares_weight), len(slots)]
+            numbers += [n for slot in slots for n in self._variable(slot, True)] + program
+        return numbers
+
+    def _add(self, tensor: tf.Tensor | None) -> int:
+        if tensor is None:
+            return -1
+        self.operands.append(tensor)
+        return self._extras + len(self.operands) - 1
+
+    def _variable(self, variable: Any, is_shared: bool) -> list[int]:
+        """The handles come after all operands."""
+        own, place = variable.values[0], self._extras + len(self.operands) + len(self.handles)
+        self.handles.append(own.handle)
+        self.names.append(ascii(variable.name.removesuffix(":0")))
+        if not (self._host and is_shared and own.shape.num_elements()):
+            return [place, 0]
+        region = shared_variables.region_of(own, self._host)
+        self.offsets.append(region.offset)
+        return [place, region.id, self._views.get(id(own), -1)]
+
+    def _program(self, task: Task) -> list[int]:
+        program, distinct, rows = task.program, None, []
+        if task.indices is not None:
+            distinct, positions = sparse.sorted_unique(tf.cast(task.indices, tf.int64), native=True)
+            count = tf.size(distinct, tf.int64)
+            rows = [sparse.sum_rows(x, positions, count, native=True) for x in task.rows]
+        numbers = [task.sums, self._add(task.own_rows), self._add(distinct), program.by_rows]
+        numbers += [len(task.dense), *map(self._add, task.dense), len(rows), *map(self._add, rows)]
+        numbers += [len(program.scalars), *(self._scalars[node] for node in program.scalars)]
+        numbers += [program.temporaries, len(program.instructions)]
+        numbers += itertools.chain(*program.instructions)
+        return [*numbers, len(program.results), *program.results]
 
 
-def _name_of(variable: Any) -> str:
-    return ascii(variable.name.removesuffix(":0"))
+def _viewed(task: Task) -> list[Any]:
+    """Returns the variables whose buffers are to be their regions."""
+    copies = [x.values[0] for x in task.state[not task.shares_weight :]]
+    found = list(filter(shared_variables.is_large, copies))
+    for variable in found if task.indices is not None else ():
+        # After one gather or scatter, TensorFlow would copy all of a table at every read.
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    return found
+
+
+def _can_be_written(state: Sequence[Any], *, is_divided: bool) -> bool:
+    """The op computes in float32. Of other types it only moves words, where that divides them."""
+    weight = state[0]
+    if any(x.dtype != weight.dtype for x in state):
+        return False
+    has_words = weight.shape[1:].num_elements() * weight.dtype.size % 4 == 0
+    is_moved = is_divided and shared_variables.is_large(weight) and has_words
+    return bool(weight.dtype == tf.float32 or is_moved)
 
 
 def _as_scalar(tensor: tf.Tensor) -> tf.Tensor:

@@ -1,16 +1,23 @@
 """Turns the expressions for one weight and its slots into a program for `_native/core/task.h`."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_crossdev.compiler.update.expressions import Expression, NotFusableError, combine
+from tf_crossdev.compiler.update.expressions import (
+    Expression,
+    NotFusableError,
+    UpdateRule,
+    combine,
+    is_scattered,
+)
 
 # By the numbers of Code in task.h.
 _CODES = "Copy AddV2 Sub Mul RealDiv Maximum Minimum Pow Neg Abs Sign Square Sqrt SelectV2".split()  # noqa: SIM905
+_POWERS: dict[float | None, str] = {0.5: "Sqrt", 2.0: "Square"}
 _STATE, _DENSE, _ROWS, _SCALAR, _TEMPORARY = range(5)
 
 
@@ -33,10 +40,17 @@ class UpdateProgram:
     results: list[int]
 
 
-class Compiler:
-    def __init__(self, state: Sequence[Expression], in_place: Collection[Expression]) -> None:
-        """`state` are the "Read"s of a weight and its slots, and `in_place` those of all."""
-        self._shape, self._in_place = state[0].shape, in_place
+def program_for(rule: UpdateRule, state: Sequence[Any]) -> UpdateProgram:
+    """`state` are a weight and its slots."""
+    reads = [rule.read(variable) for variable in state]
+    compiler = _Compiler(reads, state[0].dtype == tf.float32, rule.divides_safely)
+    return compiler.program([rule.results.get(id(node.source), node) for node in reads])
+
+
+class _Compiler:
+    def __init__(self, state: Sequence[Expression], computes: bool, divides_safely: bool) -> None:
+        """Unless the program `computes`, it only copies results that TensorFlow has made."""
+        self._shape, self._computes, self._divides_safely = state[0].shape, computes, divides_safely
         self._inputs: list[list[Expression]] = [list(state), [], [], []]
         self._indices: Expression | None = None
         self._steps: list[tuple[str, tuple[Operand, ...]]] = []  # Step i sets temporary i.
@@ -77,35 +91,47 @@ class Compiler:
         if node in self._inputs[_STATE]:
             return Operand(_STATE, self._inputs[_STATE].index(node))
         is_whole, is_one = node.shape == self._shape, node.shape.num_elements() == 1
-        if node.kind == "UnsortedSegmentSum" and node.shape.is_compatible_with(self._shape):
-            factor, rows = self._factors(node.inputs[0], self._take_indices(node.inputs[1]))
+        if not self._computes and is_whole:
+            return self._input(_DENSE, node)
+        if self._computes and self._is_own_gradient(node):
+            self._indices = node.inputs[1]
+            factor, rows = self._factors(node.inputs[0])
             spread = self._input(_ROWS, rows)
             return spread if factor is None else self._emit("Mul", self._lower(factor), spread)
+        if not (is_whole or (is_one and self._computes)):
+            raise NotFusableError(f"it assigns a tensor of shape {node.shape}")
         if node.kind == "Fill" and is_whole:
             return self._lower(node.inputs[1])
-        if node.kind in _CODES and is_whole and (not is_one or self._is_elementwise_here(node)):
-            if node.kind == "Pow" and _value_of(node.inputs[1]) == 0.5:
-                return self._emit("Sqrt", self._lower(node.inputs[0]))
-            if node.kind == "SelectV2" and node.inputs[0].shape.num_elements() == 1:
+        if is_whole and self._is_elementwise(node):
+            if node.kind == "Pow" and (simpler := _POWERS.get(_value_of(node.inputs[1]))):
+                return self._emit(simpler, self._lower(node.inputs[0]))
+            if node.kind == "SelectV2":
                 condition = self._input(_SCALAR, node.inputs[0])
                 return self._emit("SelectV2", condition, *map(self._lower, node.inputs[1:]))
-            if node.kind != "SelectV2":
-                return self._emit(node.kind, *map(self._lower, node.inputs))
-        if not (is_whole or is_one):
-            raise NotFusableError(f"it broadcasts a tensor of shape {node.shape}")
+            return self._emit(node.kind, *map(self._lower, node.inputs))
         is_gradient = is_whole and node.kind == "Given" and node.shape.rank != 0
         return self._input(_SCALAR if is_one and not is_gradient else _DENSE, node)
 
-    def _is_elementwise_here(self, node: Expression) -> bool:
-        """Returns whether a node is element-wise, for a weight that has the shape of a scalar."""
-        return self._uses_state(node) or node.shape.rank != 0
+    def _is_own_gradient(self, node: Expression) -> bool:
+        """Whether it makes dense the one sparse gradient that a program can have."""
+        fits = is_scattered(node) and node.shape.is_compatible_with(self._shape)
+        return fits and self._has_rows(node.inputs[0]) and self._indices in (None, node.inputs[1])
 
-    def _uses_state(self, node: Expression) -> bool:
-        return any(leaf in self._in_place for leaf in node.leaves)
+    def _has_rows(self, node: Expression) -> bool:
+        return bool(node.shape.rank and node.shape[0] is None and node.shape[1:] == self._shape[1:])
+
+    def _is_elementwise(self, node: Expression) -> bool:
+        """Whether an instruction can compute it. For a weight of one number, most need none."""
+        counts = [x.shape.num_elements() for x in node.inputs]
+        if node.kind not in _CODES or (node.kind == "SelectV2" and counts[0] != 1):
+            return False
+        if not all(
+            x.shape == self._shape or n == 1 for x, n in zip(node.inputs, counts, strict=True)
+        ):
+            return False
+        return bool(self._shape.rank or node.leaves.intersection(self._inputs[_STATE]))
 
     def _input(self, kind: int, node: Expression) -> Operand:
-        if self._uses_state(node):
-            raise NotFusableError(f"its {node.kind} needs a whole weight or slot")
         if node not in self._inputs[kind]:
             self._inputs[kind].append(node)
         return Operand(kind, self._inputs[kind].index(node))
@@ -114,34 +140,34 @@ class Compiler:
         self._steps.append((code, inputs))
         return Operand(_TEMPORARY, len(self._steps) - 1)
 
-    def _take_indices(self, indices: Expression) -> Expression:
-        if self._indices not in (None, indices):
-            raise NotFusableError("it has two sparse gradients for one weight")
-        self._indices = indices
-        return indices
-
-    def _factors(
-        self, rows: Expression, indices: Expression
-    ) -> tuple[Expression | None, Expression]:
+    def _factors(self, rows: Expression) -> tuple[Expression | None, Expression]:
         """Splits sparse rows into a dense factor, which duplicates share, and what is summed.
 
         So each duplicate is still squared or clipped by itself, as the rule has it.
         """
         kind, inputs = rows.kind, rows.inputs
-        if kind == "Mul" and _as_dense(inputs[0], indices):
+        if kind == "Mul" and self._as_dense(inputs[0]):
             inputs = inputs[::-1]
-        if kind in ("Mul", "RealDiv") and (other := _as_dense(inputs[1], indices)):
-            factor, rest = self._factors(inputs[0], indices)
+        is_scaled = kind in ("Mul", "RealDiv") and self._has_rows(inputs[0])
+        if is_scaled and (other := self._as_dense(inputs[1])):
+            factor, rest = self._factors(inputs[0])
             if factor is None and kind == "RealDiv":
                 factor = self._one
             return other if factor is None else combine(kind, factor, other), rest
         if kind in ("Neg", "Square", "Abs"):
-            factor, rest = self._factors(inputs[0], indices)
+            factor, rest = self._factors(inputs[0])
             if kind == "Neg":
                 return combine(kind, factor or self._one), rest
             rest = self._row_ops.setdefault((kind, rest), combine(kind, rest))
             return factor and combine(kind, factor), rest
         return None, rows
+
+    def _as_dense(self, node: Expression) -> Expression | None:
+        """Returns the node for the whole table, given a scalar or rows gathered at the indices."""
+        if node.kind == "GatherV2" and node.inputs[1] is self._indices:
+            is_table = node.inputs[0].shape == self._shape and _value_of(node.inputs[2]) == 0
+            return node.inputs[0] if is_table else None
+        return node if node.shape.num_elements() == 1 else None
 
     def _without_rows(self, operand: Operand) -> Operand | None:
         """Returns what it is where sparse gradients are 0: an input, None for 0, or itself."""
@@ -153,13 +179,21 @@ class Compiler:
                 values[x.number] if x.kind == _TEMPORARY else self._without_rows(x) for x in inputs
             ]
             is_zero = None in given if code == "Mul" else given[0] is None
-            if is_zero and code in ("Mul", "RealDiv", "Neg", "Abs", "Square", "Sqrt"):
+            if is_zero and self._keeps_zero(code, inputs[-1]):
                 values.append(None)
             elif code in ("AddV2", "Sub") and given[1] is None:
                 values.append(given[0])
             else:
                 values.append(Operand(_TEMPORARY, i))
         return values[-1]
+
+    def _keeps_zero(self, code: str, last: Operand) -> bool:
+        if code == "RealDiv":
+            return self._divides_safely or last.kind == _SCALAR
+        if code in ("Maximum", "Minimum") and last.kind == _SCALAR:  # As in clipping by value.
+            bound = _value_of(self._inputs[_SCALAR][last.number])
+            return bound is not None and (bound <= 0 if code == "Maximum" else bound >= 0)
+        return code in ("Mul", "Neg", "Abs", "Sign", "Square", "Sqrt")
 
     def _temporaries(self, outputs: Sequence[Operand]) -> tuple[list[int], int]:
         """Returns each step's register, and their number. Reuse keeps them all in the cache."""
@@ -171,13 +205,6 @@ class Compiler:
             done = (x for x in dict.fromkeys(inputs) if last_use[x] == i and x not in outputs)
             free += [places[x.number] for x in done if x.kind == _TEMPORARY]
         return places, max(places, default=-1) + 1
-
-
-def _as_dense(node: Expression, indices: Expression) -> Expression | None:
-    """Returns the node for the whole table, given a scalar or rows gathered at `indices`."""
-    if node.kind == "GatherV2" and node.inputs[1] is indices:
-        return node.inputs[0]
-    return node if node.shape.num_elements() == 1 else None
 
 
 def _value_of(node: Expression) -> float | None:

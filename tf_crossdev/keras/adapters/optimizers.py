@@ -29,8 +29,7 @@ def init(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
 def _adapt(optimizer: Any, strategy: tf.distribute.Strategy) -> None:
     compat.set_strategy(optimizer, strategy)
     override(optimizer, apply=_apply, apply_gradients=_apply_pairs, build=_build)
-    if updates.is_built_in(optimizer):
-        override(optimizer, add_variable_from_reference=updates.add_slot)
+    override(optimizer, add_variable_from_reference=updates.add_slot)
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
         override(optimizer, check_finite=_check_finite)
 
@@ -52,8 +51,7 @@ def adopt(strategy: tf.distribute.Strategy, optimizers: Iterable[Any]) -> bool:
     for optimizer in optimizers:
         _adapt(optimizer, strategy)
         adopted |= variables.adopt(strategy, optimizer.variables)
-        if updates.is_built_in(optimizer):
-            updates.adopt_slots(optimizer)
+        updates.adopt_slots(optimizer)
     return adopted
 
 

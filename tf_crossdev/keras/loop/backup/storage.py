@@ -24,7 +24,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util import context, files, log
-from tf_crossdev.compiler.update.slots import SharedSlot
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop.backup import folders
@@ -119,9 +118,7 @@ class BackupStorage:
     def _copy(self, path: str, key: str, value: Any) -> np.ndarray:
         own = variables.inner(value)
         own = own.values[0] if isinstance(own, tf.distribute.DistributedValues) else own
-        if isinstance(own, SharedSlot):
-            array = own.peek()
-        elif isinstance(own, tf.Variable):
+        if isinstance(own, tf.Variable):
             array = np.asarray(own.value())
         else:
             array = keras.ops.convert_to_numpy(own)

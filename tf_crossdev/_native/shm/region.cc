@@ -1,0 +1,91 @@
+#include "region.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+#include "../binding/call.h"
+
+namespace crossdev {
+namespace {
+
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers and kernels lack.
+
+std::shared_ptr<char> owned(void* memory, uint64_t bytes) {
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "cannot map a variable");
+  return {static_cast<char*>(memory), [bytes](char* data) { munmap(data, bytes); }};
+}
+
+void* untouched(uint64_t bytes) { return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+
+// Takes the ids of regions, then the values of their variables. Gives a tensor on each region.
+void compute_views(Call& call) {
+  const Tensor ids = call.input(0);
+  for (int i = 0; i < ids.dims.at(0); ++i) {
+    int type = 0;
+    const Tensor value = call.input(i + 1, &type);
+    const std::shared_ptr<Region> region = find_region(reinterpret_cast<const int64_t*>(ids.in)[i]);
+    if (value.bytes() != region->bytes()) throw std::runtime_error("a variable has changed its shape");
+    region->private_value = value.in == region->data() ? nullptr : call.keep(i + 1);
+    call.lend(i, type, value.dims, region->data(), region->lend());
+  }
+}
+
+// Zeros in the shape of the input, which take no memory.
+void compute_zeros(Call& call) {
+  int type = 0;
+  const Tensor like = call.input(0, &type);
+  const std::shared_ptr<char> zeros = owned(untouched(like.bytes()), like.bytes());
+  call.lend(0, type, like.dims, zeros.get(), zeros);
+}
+
+}  // namespace
+
+uint64_t Region::bytes_in_file(uint64_t bytes) {
+  const uint64_t page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  return (bytes + 2 * sizeof(std::atomic<int>) + page - 1) / page * page;
+}
+
+Region::Region(int fd, uint64_t offset, uint64_t bytes, int workers)
+    : bytes_(bytes), mapped_(bytes_in_file(bytes)), workers_(workers), process_(getpid()) {
+  // Unlike ftruncate, this never shortens the file that a quicker worker has extended further.
+  const bool has_room = fallocate(fd, 0, static_cast<off_t>(offset + mapped_ - 1), 1) == 0;
+  const auto start = static_cast<off_t>(offset);
+  mapping_ = owned(has_room ? mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start) : MAP_FAILED, mapped_);
+}
+
+Region::~Region() {
+  auto& released = reinterpret_cast<std::atomic<int>*>(data() + mapped_)[-1];
+  if (getpid() == process_ && ++released == workers_) madvise(data(), mapped_, MADV_REMOVE);
+}
+
+std::shared_ptr<void> Region::lend() {
+  return std::make_shared<std::pair<std::shared_ptr<Region>, std::shared_ptr<char>>>(shared_from_this(), mapping_);
+}
+
+// The copy takes the old mapping's place in one step, so a thread that reads there notices nothing.
+void Region::detach() {
+  std::shared_ptr<char> again = owned(mremap(data(), 0, mapped_, MREMAP_MAYMOVE), mapped_);
+  void* copy = untouched(mapped_);
+  if (copy != MAP_FAILED) std::memcpy(copy, data(), bytes_);
+  if (copy == MAP_FAILED || mremap(copy, mapped_, mapped_, MREMAP_MAYMOVE | MREMAP_FIXED, data()) == MAP_FAILED) {
+    throw std::system_error(errno, std::generic_category(), "cannot copy a variable's old value");
+  }
+  mapping_ = std::move(again);
+  populate();
+}
+
+void Region::populate() const { madvise(data(), mapped_, kPopulateWrite); }
+
+void register_region_kernels(const std::string& prefix) {
+  register_op({prefix + "Views", {"regions: int64", "values: T"}, {"views: T"}, {"T: list(type)"},
+               true, guarded<compute_views>});
+  register_op({prefix + "Zeros", {"like: T"}, {"zeros: T"}, {"T: type"}, true, guarded<compute_zeros>});
+}
+
+}  // namespace crossdev
