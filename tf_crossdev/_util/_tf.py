@@ -68,6 +68,7 @@ from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.summary_ops_v2 import _summary_state as summary_state
+from tensorflow.python.profiler import trace as profiler
 from tensorflow.python.saved_model import nested_structure_coder
 from tensorflow.python.saved_model import save as saved_model_save
 from tensorflow.python.saved_model.registration import register_checkpoint_saver
@@ -87,6 +88,20 @@ NoneTensorSpec = type(data_structure.type_spec_from_value(None))
 def call_flat(trace: Any, tensors: list[tf.Tensor]) -> Any:
     """Calls a concrete function on flat tensors that are known to fit. Checking them is slow."""
     return trace._call_flat(tensors, trace.captured_inputs)
+
+
+def eager_caller(trace: Any, executor: str) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
+    """Returns a quicker `call_flat` for eager code. Its results are flat, and no tape sees it."""
+    name, count, captured = trace.name.decode(), len(trace.outputs), trace.captured_inputs
+
+    def call(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        here = context()
+        config = here.function_call_options.config_proto_serialized
+        # Only the default executor shows its ops to the profiler.
+        attrs = "executor_type", "" if profiler.enabled else executor, "config_proto", config
+        return list(quick_execute(name, count, [*tensors, *captured], attrs, here) or ())
+
+    return call
 
 
 def global_seed() -> Any:

@@ -468,11 +468,16 @@ def first_batches_of(adapter: Any) -> list[Any]:
     return list(getattr(adapter, "_first_batches", ()))
 
 
-def row_numbers(adapter: Any, count: int) -> tf.data.Dataset:
-    """Returns the row numbers of each batch of the adapter's arrays, in Keras's own order."""
+def row_numbers(adapter: Any, count: int) -> tuple[tf.data.Dataset, int]:
+    """Returns the numbers of the adapter's rows in Keras's own order, and the size of its batches.
+
+    Unless Keras shuffles within batches, they come all at once: its pipeline is slow for each.
+    """
     numbered = copy.copy(adapter)
     numbered._inputs = np.arange(count)
-    return numbered.get_tf_dataset()
+    if adapter._shuffle != "batch":
+        numbered._batch_size, numbered._partial_batch_size = count, 0
+    return numbered.get_tf_dataset(), adapter._batch_size
 
 
 def first_batch(adapter: Any) -> Any:

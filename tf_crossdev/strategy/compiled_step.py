@@ -16,8 +16,9 @@ from tf_crossdev.compiler.program import Program, TracedStep
 from tf_crossdev.compiler.report import Explanation
 from tf_crossdev.data import feeds
 from tf_crossdev.data.feeds import Feed, GlobalBatch
-from tf_crossdev.strategy import consistency, step_variables
+from tf_crossdev.strategy import consistency, step_calls, step_variables
 from tf_crossdev.strategy.multi_step import MultiStep
+from tf_crossdev.strategy.step_calls import StepCall
 from tf_crossdev.strategy.step_traces import StepTraces, as_one_process
 
 LABELS = {"train": "a training step", "test": "an evaluation step", "predict": "a prediction step"}
@@ -27,7 +28,7 @@ _EAGER = "running it eagerly leaves no graph to divide"
 
 
 class _Compiled(NamedTuple):
-    function: Any  # Takes the flat tensors of a `GlobalBatch`, and then its bounds.
+    function: StepCall  # Takes the flat tensors of a `GlobalBatch`, and then its bounds.
     explanation: Explanation
 
 
@@ -91,10 +92,10 @@ class CompiledStep:
     def run(self, steps: Sequence[Feed], *, in_one_call: bool = False) -> Any:
         """Returns the results of the last step."""
         if not in_one_call:
-            return [_tf.call_flat(*self._call_for(feed)) for feed in steps][-1]
+            return [function(tensors) for function, tensors in map(self._call_for, steps)][-1]
         for function, calls in itertools.groupby(map(self._call_for, steps), lambda x: x[0]):
             if function not in self._loops:
-                self._loops[function] = MultiStep(function)
+                self._loops[function] = MultiStep(function.trace)
             results = self._loops[function]([tensors for _, tensors in calls])
         return results
 
@@ -133,7 +134,9 @@ class CompiledStep:
             assert compiled is not None
             self._latest = likeness, compiled.function, tf.constant(batch.bounds, tf.int64)
             self.explanation = compiled.explanation
-        return self._latest[1], [*_tf.tensors_in(batch.leaves), self._latest[2]]
+        is_dense = all(batch.has_rows)
+        tensors = batch.leaves if is_dense else _tf.tensors_in(batch.leaves)
+        return self._latest[1], [*tensors, self._latest[2]]
 
     def _cached_for(self, feed: Feed, batch: GlobalBatch) -> _Compiled | None:
         """Finding a trace for a batch's shapes would cost as much as a small step."""
@@ -206,7 +209,7 @@ class CompiledStep:
 
     def _emit(
         self, traced: TracedStep, program: Program, batch: GlobalBatch, distributed: Any
-    ) -> Any:
+    ) -> StepCall:
         group, first = self._group, self._group.position(0)
 
         def step(*tensors: tf.Tensor) -> Any:
@@ -230,7 +233,10 @@ class CompiledStep:
             for x, is_split in zip(traced.trace.inputs, program.is_split, strict=False)
         ]
         specs.append(tf.TensorSpec([group.replicas + 1], tf.int64))
-        return tf.function(step, autograph=False).get_concrete_function(*specs)
+        executor = step_calls.executor_for(group, program.calls_python)
+        with step_calls.tracing_for(executor):
+            trace = tf.function(step, autograph=False).get_concrete_function(*specs)
+        return StepCall(trace, executor)
 
     # Backups
 

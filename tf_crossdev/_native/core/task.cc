@@ -16,7 +16,7 @@
 namespace crossdev {
 namespace {
 
-constexpr uint64_t kBlock = 128;
+constexpr uint64_t kBlock = 256;
 constexpr uint64_t kAhead = 4 * kBlock;  // How far prefetching runs before the arithmetic.
 constexpr uint64_t kLine = 64 / sizeof(float);
 constexpr uint64_t kMinElementsPerThread = 1 << 18;
@@ -41,14 +41,27 @@ class FlushingToZero : DefaultRounding {
   }
 };
 
-CROSSDEV_INLINE void execute(const std::vector<Instruction>& program, const float* const* operands, uint64_t n) {
+// What the next blocks need from memory. It is fetched a little before each instruction, since a
+// burst of requests would stall the processor.
+struct Upcoming {
+  const float* const* blocks;
+  size_t count;
+};
+
+CROSSDEV_INLINE void execute(const std::vector<Instruction>& program, const float* const* operands, uint64_t n,
+                             Upcoming upcoming) {
+  const uint64_t lines = upcoming.count * (kBlock / kLine), each = (lines + program.size() - 1) / std::max<size_t>(1, program.size());
+  uint64_t line = 0;
   for (const Instruction& instruction : program) {
+    for (const uint64_t last = std::min(lines, line + each); line < last; ++line) {
+      __builtin_prefetch(upcoming.blocks[line / (kBlock / kLine)] + line % (kBlock / kLine) * kLine);
+    }
     float* __restrict out = const_cast<float*>(operands[instruction.out]);
     const float* __restrict a = operands[instruction.in[0]];
     const float* __restrict b = operands[instruction.in[1]];
 #define CROSSDEV_EACH(code, expression)                                       \
   case Code::code:                                                            \
-    _Pragma("GCC ivdep") _Pragma("GCC unroll 4")                              \
+    _Pragma("GCC ivdep") _Pragma("GCC unroll 8")                              \
     for (uint64_t i = 0; i < n; ++i) out[i] = (expression);                   \
     break
     switch (instruction.code) {
@@ -122,8 +135,35 @@ const float* spread(const Task& task, const float* rows, uint64_t row, uint64_t 
   return result;
 }
 
-void prefetch(const float* from, uint64_t count) {
-  for (uint64_t i = 0; i < count; i += kLine) __builtin_prefetch(from + i);
+// Copies a block of the touched rows together, and prefetches a later one.
+const float* gather_block(const Task& task, const float* from, uint64_t at, uint64_t n, uint64_t end, Block& block) {
+  const uint64_t ahead = std::min(at + kAhead, end);
+  for_each_run(task, ahead, std::min(kBlock, end - ahead), [&](uint64_t, uint64_t place, uint64_t m) {
+    for (uint64_t i = 0; i < m; i += kLine) __builtin_prefetch(from + place + i);
+  });
+  for_each_run(task, at, n, [&](uint64_t i, uint64_t place, uint64_t m) { copy_floats(block.values + i, from + place, m); });
+  return block.values;
+}
+
+void scatter_block(const Task& task, float* to, uint64_t at, uint64_t n, const float* values) {
+  for_each_run(task, at, n, [&](uint64_t i, uint64_t place, uint64_t m) { copy_floats(to + place, values + i, m); });
+}
+
+CROSSDEV_INLINE void copy_block(float* __restrict to, const float* __restrict from, uint64_t n) {
+  uint64_t i = 0;
+  for (; i + kLine <= n; i += kLine) std::memcpy(to + i, from + i, kLine * sizeof(float));
+  copy_floats(to + i, from + i, n - i);
+}
+
+// In the order of the workers, as an all-reduce does.
+CROSSDEV_INLINE const float* add_up(const std::vector<const float*>& parts, uint64_t offset, uint64_t n, Block& block) {
+  float* __restrict total = block.values;
+  copy_block(total, parts[0] + offset, n);
+  for (size_t p = 1; p < parts.size(); ++p) {
+    const float* __restrict term = parts[p] + offset;
+    for (uint64_t i = 0; i < n; ++i) total[i] += term[i];
+  }
+  return total;
 }
 
 }  // namespace
@@ -132,57 +172,49 @@ uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const floa
   const FlushingToZero flushing;
   const size_t first_dense = state.size(), first_rows = first_dense + dense.size();
   const size_t first_scalar = first_rows + rows.size();
-  thread_local std::vector<Block> blocks;
-  blocks.resize(std::max(blocks.size(), first_scalar + scalars.size() + static_cast<size_t>(temporaries)));
-  std::vector<const float*> operands;
-  for (const Block& block : blocks) operands.push_back(block.values);
+  thread_local std::vector<Block> of_thread;
+  of_thread.resize(std::max(of_thread.size(), first_scalar + scalars.size() + static_cast<size_t>(temporaries)));
+  Block* const blocks = of_thread.data();
+  std::vector<const float*> operands, upcoming(state.size() + dense.size() + parts.size());
+  for (const Block& block : of_thread) operands.push_back(block.values);
   for (size_t i = 0; i < scalars.size(); ++i) std::fill_n(blocks[first_scalar + i].values, kBlock, scalars[i]);
   uint32_t replaced = 0;
-  std::vector<const char*> terms(parts.size());
+  const uint64_t end = begin + length;
   uint64_t row = static_cast<uint64_t>(
       std::lower_bound(indices, indices + touched, static_cast<int64_t>(begin / width)) - indices);
 
-  for (uint64_t at = begin, end = begin + length; at < end; at += kBlock) {
-    const uint64_t n = std::min(kBlock, end - at), ahead = std::min(at + kAhead, end), next = std::min(kBlock, end - ahead);
+  auto run_block = [&](uint64_t at, uint64_t n) __attribute__((always_inline)) {
+    const uint64_t ahead = at + kAhead;
+    size_t streams = 0;
+    if (ahead + kBlock <= end) {
+      for (size_t s = 0; s < state.size() && !by_rows; ++s) upcoming[streams++] = state[s] + ahead;
+      for (size_t d = !parts.empty(); d < dense.size(); ++d) upcoming[streams++] = dense[d] + (ahead - slice_begin);
+      for (const float* part : parts) upcoming[streams++] = part + (ahead - begin);
+    }
     for (size_t s = 0; s < state.size(); ++s) {
-      // Memory then works during the arithmetic, which by itself would touch one operand at a time.
-      for_each_run(*this, ahead, next, [&](uint64_t, uint64_t place, uint64_t m) { prefetch(state[s] + place, m); });
-      if (!by_rows) {
-        operands[s] = state[s] + at;
-        continue;
-      }
-      for_each_run(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
-        copy_floats(blocks[s].values + i, state[s] + place, m);
-      });
+      operands[s] = by_rows ? gather_block(*this, state[s], at, n, end, blocks[s]) : state[s] + at;
     }
-    for (size_t d = 0; d < dense.size(); ++d) {
-      operands[first_dense + d] = dense[d] + (at - slice_begin);
-      prefetch(dense[d] + (ahead - slice_begin), next);
-    }
-    for (const float* part : parts) prefetch(part + (ahead - begin), next);
-    if (!parts.empty()) {
-      for (size_t p = 0; p < parts.size(); ++p) terms[p] = reinterpret_cast<const char*>(parts[p] + (at - begin));
-      float* total = blocks[first_dense].values;
-      sum(Number::kF32, terms.data(), static_cast<int>(terms.size()), n * sizeof(float), 1,
-          reinterpret_cast<char*>(total), false);
-      operands[first_dense] = total;
-    }
+    for (size_t d = 0; d < dense.size(); ++d) operands[first_dense + d] = dense[d] + (at - slice_begin);
+    if (!parts.empty()) operands[first_dense] = add_up(parts, at - begin, n, blocks[first_dense]);
     while (!by_rows && row < touched && static_cast<uint64_t>(indices[row] + 1) * width <= at) ++row;
     for (size_t r = 0; r < rows.size(); ++r) {
       operands[first_rows + r] = by_rows ? rows[r] + at : spread(*this, rows[r], row, at, n, blocks[first_rows + r]);
     }
 
-    CROSSDEV_VECTORIZED(execute(program, operands.data(), n));
+    execute(program, operands.data(), n, {upcoming.data(), streams});
 
-    if (copy) CROSSDEV_VECTORIZED(replaced += checksum(operands[0], at, n));
-    if (copy) copy_floats(copy + (at - begin), operands[results[0]], n);
+    if (copy) replaced += checksum(operands[0], at, n);
+    if (copy) copy_block(copy + (at - begin), operands[results[0]], n);
     for (size_t s = 0; s < state.size(); ++s) {
       if (results[s] == static_cast<int64_t>(s)) continue;
-      for_each_run(*this, at, n, [&](uint64_t i, uint64_t place, uint64_t m) {
-        copy_floats(state[s] + place, operands[results[s]] + i, m);
-      });
+      if (!by_rows) copy_block(state[s] + at, operands[results[s]], n);
+      if (by_rows) scatter_block(*this, state[s], at, n, operands[results[s]]);
     }
-  }
+  };
+  // With a constant length, the loops over a block are unrolled.
+  const uint64_t rest = end - length % kBlock;
+  CROSSDEV_VECTORIZED(for (uint64_t at = begin; at < rest; at += kBlock) run_block(at, kBlock));
+  if (rest < end) run_block(rest, end - rest);
   return replaced;
 }
 

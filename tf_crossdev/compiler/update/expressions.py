@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
@@ -183,8 +184,9 @@ class UpdateRule:
             (term,) = inputs[1].inputs
             if term.shape.is_fully_defined() and term.shape == inputs[0].shape:
                 return combine("AddV2", inputs[0], term)
-        if kind == "Sum" and op.outputs[0].shape.num_elements() == 1 and is_scattered(inputs[0]):
-            return _total(inputs[0].inputs[0], op.outputs[0].shape)  # As in a global norm.
+        if kind == "Sum" and op.outputs[0].shape.num_elements() == 1 and dtype == tf.float32:
+            total = _total(inputs[0], op.outputs[0].shape)
+            return self._known.setdefault((kind, id(inputs[0]), total.shape.rank), total)
         serialized = sorted((name, x.SerializeToString()) for name, x in attributes.items())
         key = (kind, *map(id, inputs), *serialized)
 
@@ -238,8 +240,21 @@ def _looks_for_zeros(condition: Expression) -> bool:
     return found is not condition and tests == ["Equal", "IsNan"]
 
 
-def _total(rows: Expression, shape: tf.TensorShape) -> Expression:
-    return Expression("Total", (rows,), shape, lambda x: tf.reshape(tf.reduce_sum(x), shape))
+def _total(terms: Expression, shape: tf.TensorShape) -> Expression:
+    """Sums all elements, as for a norm, without making rows dense or writing squares out."""
+    terms = terms.inputs[0] if is_scattered(terms) else terms
+    power = value_of(terms.inputs[1]) if terms.kind == "Pow" else None
+    is_product = terms.kind == "Mul" and terms.inputs[0] is terms.inputs[1]
+    if terms.kind == "Square" or power == 2 or is_product:
+        return Expression(
+            "Total", terms.inputs[:1], shape, lambda x: tf.reshape(2 * tf.nn.l2_loss(x), shape)
+        )
+    return Expression("Total", (terms,), shape, lambda x: tf.reshape(tf.reduce_sum(x), shape))
+
+
+def value_of(node: Expression) -> float | None:
+    """Returns the number that it is, if it is a constant."""
+    return float(node.source) if node.kind == "Const" and np.ndim(node.source) == 0 else None
 
 
 def _densified(shape: tf.TensorShape, indices: Expression, rows: Expression) -> Expression:

@@ -13,6 +13,7 @@ from tf_crossdev.compiler.update.expressions import (
     UpdateRule,
     combine,
     is_scattered,
+    value_of,
 )
 
 # By the numbers of Code in task.h.
@@ -103,7 +104,7 @@ class _Compiler:
         if node.kind == "Fill" and is_whole:
             return self._lower(node.inputs[1])
         if is_whole and self._is_elementwise(node):
-            if node.kind == "Pow" and (simpler := _POWERS.get(_value_of(node.inputs[1]))):
+            if node.kind == "Pow" and (simpler := _POWERS.get(value_of(node.inputs[1]))):
                 return self._emit(simpler, self._lower(node.inputs[0]))
             if node.kind == "SelectV2":
                 condition = self._input(_SCALAR, node.inputs[0])
@@ -165,7 +166,7 @@ class _Compiler:
     def _as_dense(self, node: Expression) -> Expression | None:
         """Returns the node for the whole table, given a scalar or rows gathered at the indices."""
         if node.kind == "GatherV2" and node.inputs[1] is self._indices:
-            is_table = node.inputs[0].shape == self._shape and _value_of(node.inputs[2]) == 0
+            is_table = node.inputs[0].shape == self._shape and value_of(node.inputs[2]) == 0
             return node.inputs[0] if is_table else None
         return node if node.shape.num_elements() == 1 else None
 
@@ -191,7 +192,7 @@ class _Compiler:
         if code == "RealDiv":
             return self._divides_safely or last.kind == _SCALAR
         if code in ("Maximum", "Minimum") and last.kind == _SCALAR:  # As in clipping by value.
-            bound = _value_of(self._inputs[_SCALAR][last.number])
+            bound = value_of(self._inputs[_SCALAR][last.number])
             return bound is not None and (bound <= 0 if code == "Maximum" else bound >= 0)
         return code in ("Mul", "Neg", "Abs", "Sign", "Square", "Sqrt")
 
@@ -205,7 +206,3 @@ class _Compiler:
             done = (x for x in dict.fromkeys(inputs) if last_use[x] == i and x not in outputs)
             free += [places[x.number] for x in done if x.kind == _TEMPORARY]
         return places, max(places, default=-1) + 1
-
-
-def _value_of(node: Expression) -> float | None:
-    return float(node.source) if node.kind == "Const" and np.ndim(node.source) == 0 else None

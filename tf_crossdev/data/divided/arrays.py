@@ -3,6 +3,7 @@
 import itertools
 import mmap
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tf_crossdev.data.sources import DividedSource, Part
 from tf_crossdev.data.tf_data import autotuning, input_files
 from tf_crossdev.data.tf_data.mismatches import MismatchPolicy
 
-_BATCHES_AT_A_TIME = 128
+_BYTES_TO_LOAD = 512 << 10  # Small batches are loaded together, up to this size.
 _BYTES_AT_A_TIME = 16 << 20
 _ROWS_TO_SAMPLE = 8
 _MAX_BYTES_TO_COPY = 64 << 20
@@ -29,19 +30,22 @@ _CHANGED = (
 
 class DividedArrays(DividedSource):
     def __init__(
-        self, given: Any, floatx: str, order: tf.data.Dataset, setting: InputConfig
+        self, given: Any, floatx: str, order: tf.data.Dataset, batch_size: int, setting: InputConfig
     ) -> None:
-        """`given` is a structure of arrays and None. `order` yields each batch's row numbers."""
+        """`given` is a structure of arrays and None. `order` yields whole batches' row numbers."""
         self._given, self._floatx, self._arrays = given, floatx, tf.nest.flatten(given)
-        padded = order.padded_batch(_BATCHES_AT_A_TIME, [None], np.int64(-1))
-        self._order = autotuning.for_worker(padded, setting.cpus)
+        self._order, self._batch_size = autotuning.for_worker(order, setting.cpus), batch_size
+        present = [x for x in self._arrays if x is not None]
+        own_bytes = batch_size * sum(x[:1].nbytes for x in present) // setting.comm.size
+        self._batches_to_load = min(max(1, _BYTES_TO_LOAD // max(1, own_bytes)), 64)
+        rows = None if len(present[0]) % batch_size else batch_size
         # One process copies the arrays at the start, and so is safe from later changes.
         self._watched: dict[int, np.ndarray] = {}  # The row checksums of those too large for that.
         specs = [None] * len(self._arrays)
         for i, x in enumerate(self._arrays):
             if x is None:
                 continue
-            specs[i] = tf.TensorSpec(order.element_spec.shape + x.shape[1:], self._dtype_of(x))
+            specs[i] = tf.TensorSpec([rows, *x.shape[1:]], self._dtype_of(x))
             if x.nbytes > _MAX_BYTES_TO_COPY and not is_mapped(x):
                 self._watched[i] = self._row_checksums(x)
             elif not is_mapped(x):
@@ -53,22 +57,26 @@ class DividedArrays(DividedSource):
             self._require_same()
 
     def feeds(self, group: int, period: int | None, skip: int) -> FeedIterator:
-        padded = (numbers for batches in self._order for numbers in batches.numpy())
-        parts = map(self._part, itertools.islice(padded, skip, None))
-        return FeedIterator(self, parts, group, period, skip)
+        size = self._batch_size
+        pieces = (piece.numpy() for piece in self._order)
+        batches = (x[i : i + size] for x in pieces for i in range(0, len(x), size))
+        return FeedIterator(self, self._parts(itertools.islice(batches, skip, None)), group, period, skip)
 
-    def _part(self, padded: np.ndarray) -> Part:
-        numbers = padded if padded[-1] >= 0 else padded[padded >= 0]
-        total = len(numbers)
-        is_sliced = total >= self.setting.replicas > len(self.setting.devices)
-        own = numbers[slice(*self.setting.own_rows(total))] if is_sliced else numbers
-        checksum = zlib.crc32(numbers.data)
-        return Part(self._load(own), numbers, checksum, total, is_sliced, not is_sliced)
+    def _parts(self, batches: Iterator[np.ndarray]) -> Iterator[Part]:
+        for total, equal in itertools.groupby(batches, len):
+            is_sliced = total >= self.setting.replicas > len(self.setting.devices)
+            own = slice(*self.setting.own_rows(total)) if is_sliced else slice(None)
+            while some := list(itertools.islice(equal, self._batches_to_load)):
+                for numbers, batch in zip(some, self._load([x[own] for x in some]), strict=True):
+                    checksum = zlib.crc32(numbers.data)
+                    yield Part(batch, numbers, checksum, total, is_sliced, not is_sliced)
 
     def _load_whole(self, raw: np.ndarray) -> Part:
-        return Part(self._load(raw), is_whole=1)
+        return Part(self._load([raw])[0], is_whole=1)
 
-    def _load(self, numbers: np.ndarray) -> Any:
+    def _load(self, batches: list[np.ndarray]) -> list[Any]:
+        """Takes the row numbers of equally large batches."""
+        numbers = np.concatenate(batches)
         tensors = [
             None if x is None else tf.constant(np.asarray(x[numbers], self._dtype_of(x)))
             for x in self._arrays
@@ -76,7 +84,11 @@ class DividedArrays(DividedSource):
         for i, before in self._watched.items():
             if not np.array_equal(checksums.of_rows(tensors[i]), before[numbers]):
                 raise tf.errors.FailedPreconditionError(None, None, _CHANGED)
-        return tf.nest.pack_sequence_as(self._given, tensors)
+        count = len(batches)
+        columns = [[x] * count if x is None or count == 1 else tf.split(x, count) for x in tensors]
+        is_flat = type(self._given) is tuple and not any(map(tf.nest.is_nested, self._given))
+        loaded = zip(*columns, strict=True)
+        return [x if is_flat else tf.nest.pack_sequence_as(self._given, list(x)) for x in loaded]
 
     def _dtype_of(self, array: np.ndarray) -> Any:
         return self._floatx if array.dtype.kind == "f" else array.dtype

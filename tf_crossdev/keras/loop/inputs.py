@@ -80,8 +80,8 @@ def _divided_arrays(adapter: Any, setting: InputConfig) -> DividedArrays | None:
     are_numbers = all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in arrays)
     if not (arrays and are_numbers and len(arrays[0])):
         return None
-    order = compat.row_numbers(adapter, len(arrays[0]))
-    return DividedArrays(given, keras.config.floatx(), order, setting)
+    order, batch_size = compat.row_numbers(adapter, len(arrays[0]))
+    return DividedArrays(given, keras.config.floatx(), order, batch_size, setting)
 
 
 class _RoundRobinAdapter:
