@@ -93,12 +93,13 @@ def test_imports_point_down_and_private_ones_stay_in_their_files():
 
 
 KERAS_LAYERS = [
-    {"compat"},
+    {"compat", "loop_arguments"},
     {"pickling", "sharded.placeholders", "sharded.row_optimizer"},
     {"loading", "saving"},
     {"adapters"},
     {"loop"},
     {"sharded"},
+    {"adoption"},
     {"install", "v2"},
     {"sharded.embedding", "sharded.unsharding"},
 ]

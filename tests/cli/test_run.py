@@ -197,7 +197,7 @@ def test_lines_that_workers_print_at_the_same_time_stay_whole(script):
         print("unfinished", end="")
         """
     )
-    lines = finish(start("run", "-n", 3, name))[1].splitlines()
+    lines = finish(start("run", "-n", 3, "--plain", name))[1].splitlines()
     whole = [f"[{rank}]" + f" {rank}" * 20 for rank in range(3)] * 200
     assert sorted(lines) == sorted([*whole, *(f"[{rank}] unfinished" for rank in range(3))])
 
@@ -319,7 +319,7 @@ def test_launchers_with_the_same_key_file_give_their_workers_a_new_secret(script
     def launcher(host, count, *environment):
         cluster = ["--nnodes", 2, "--master-addr", hosts.addresses[0], "--node-rank", host]
         before = hosts.command_on(host, "env", *environment)
-        return start("run", "--nproc_per_node", count, *cluster, name, before=before)
+        return start("run", "--nproc_per_node", count, *cluster, "--plain", name, before=before)
 
     first = launcher(0, 2)
     stranger = launcher(1, 1, f"XDG_CONFIG_HOME={tmp_path}")
@@ -344,7 +344,7 @@ def test_a_module_runs_by_name_and_worker_0_reads_standard_input(script):
     command = [*COMMAND, "run", "-n", "2", "-m", "package.train", "-m", "x"]
     done = subprocess.run(command, input="p secret + 1\nc\n", capture_output=True, text=True)
     assert done.returncode == 0 and "(Pdb) 42" in done.stdout
-    assert done.stdout.count("package ['-m', 'x']") == 2
+    assert done.stdout.count("package ['-m', 'x']") == 1
 
 
 def test_a_reader_that_leaves_ends_the_job_quietly(script):

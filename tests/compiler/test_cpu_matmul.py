@@ -12,6 +12,7 @@ from tf_crossdev.compiler import cpu_matmul
 )
 def test_each_form_of_a_product_equals_numpys(rows, depth, columns, transposed, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "intra_op_threads", lambda: 1)
+    monkeypatch.setattr(cpu_matmul._tf, "uses_onednn", lambda: False)
     rng = np.random.default_rng(0)
     x, weight = (
         rng.normal(size=shape).astype("float32") for shape in [(rows, depth), (depth, columns)]

@@ -12,13 +12,16 @@ import tensorflow as tf
 from tests import workers
 from tests.hosts import Hosts
 from tf_crossdev._util.patching import Patch, Patches
-from tf_crossdev.compiler import rules
+from tf_crossdev.compiler import owned_rows, rules
+from tf_crossdev.compiler.update import shared_variables
 from tf_crossdev.strategy.compiled_step import CompiledStep
 
 # With this variable set, every op takes the compiler's fallback.
 WITHOUT_RULES = bool(os.environ.get("WITHOUT_RULES"))
 # With this one, worker 0 has a host of its own.
 ACROSS_HOSTS = bool(os.environ.get("ACROSS_HOSTS"))
+# And with this one, even the smallest weights are shared, and updated by rows.
+ALL_LARGE = bool(os.environ.get("ALL_LARGE"))
 
 
 def data(count, features=4, outputs=1, seed=0):
@@ -88,6 +91,9 @@ def _on_workers(script, strategy):
     with explanations() as found, pytest.MonkeyPatch.context() as patch:
         if WITHOUT_RULES:
             patch.setattr(rules.Signature, "choice", lambda *_: None)
+        if ALL_LARGE:
+            patch.setattr(shared_variables, "LEAST_BYTES", 8)
+            patch.setattr(owned_rows, "LEAST_ROWS_EACH", 1)
         return _seeded(script, strategy.scope), found
 
 

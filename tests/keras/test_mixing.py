@@ -149,7 +149,7 @@ def test_eager_code_of_the_users_runs_once_a_step_on_the_whole_batch():
             model = network(Noting())
             model.compile("sgd", "mse", run_eagerly=True)
             trained(model, *data(8), batch_size=4, epochs=1)
-        return seen, sum("run_eagerly=True" in line for line in lines)
+        return seen, sum("running it eagerly" in line for line in lines)
 
     assert workers.run_strategy(work, 2) == [([4, 4], 1)] * 2
 

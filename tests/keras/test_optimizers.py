@@ -132,10 +132,13 @@ def test_merge_rows_decides_what_adam_sees(merge_rows, step):
     def work(strategy):
         with strategy.scope():
             table, adam = tf.Variable(tf.zeros([2, 1])), keras.optimizers.Adam(0.1)
-        row = tf.IndexedSlices(
-            tf.constant([[strategy.rank + 1.0]]), tf.constant([0]), tf.shape(table)
-        )
-        strategy.run(lambda: adam.apply([row], [table]))
+
+        def step(ids):
+            row = tf.IndexedSlices(tf.constant([[strategy.rank + 1.0]]), ids, tf.shape(table))
+            adam.apply([row], [table])
+
+        batches = tf.data.Dataset.from_tensors([0, 0])
+        strategy.run(step, (next(iter(strategy.experimental_distribute_dataset(batches))),))
         return table.numpy()[0, 0]
 
     assert workers.run_strategy(work, 2, merge_rows=merge_rows) == pytest.approx(

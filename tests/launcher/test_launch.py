@@ -39,10 +39,7 @@ def test_closures_local_classes_and_large_arrays_go_there_and_back(capsys):
         assert type(box) is Box and box.content.flags.writeable
         np.testing.assert_array_equal(box.content, (np.arange(1 << 20) + rank) * 3 + 5)
     assert Box.scale is method and large[0] == 0
-    assert sorted(capsys.readouterr().out.splitlines()) == [
-        "[0] größe 0",
-        "[1] größe 1",
-    ]
+    assert capsys.readouterr().out == "[0] größe 0\n"
 
 
 def test_a_restart_follows_a_death_and_the_cause_is_raised_and_not_a_secondary_error(

@@ -116,7 +116,8 @@ def variables_aggregate(strategy):
         on_read.assign(7.0)
         assert on_read.numpy() == pytest.approx(7)
     with strategy.scope():
-        unaggregated, word = tf.Variable(0.0), tf.Variable(f"worker {'!' * strategy.rank}")
+        unaggregated = tf.Variable(0.0, trainable=False)
+        word = tf.Variable(f"worker {'!' * strategy.rank}")
     strategy.run(lambda: unaggregated.assign(number()))
     assert local(strategy, unaggregated) == [i + 1 for i in own_ids(strategy)]
     assert word.numpy() == b"worker "

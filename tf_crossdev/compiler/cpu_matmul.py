@@ -1,4 +1,4 @@
-"""Faster forms of a replica's product with a large weight, for TensorFlow's default CPU kernel."""
+"""Faster forms of a replica's product with a large weight, for TensorFlow's CPU kernels."""
 
 from typing import Any
 
@@ -18,12 +18,13 @@ def _is_wide(shape: Any, transposed: bool) -> bool:
 
 def _has_panels(shape: Any, transposed: bool) -> bool:
     depth, columns = shape[::-1] if transposed else shape
-    return depth >= _PANEL and columns >= 2 * _PANEL and intra_op_threads() == 1
+    is_large = depth >= _PANEL and columns >= 2 * _PANEL
+    return is_large and intra_op_threads() == 1 and not _tf.uses_onednn()
 
 
 def suits(shape: Any, dtype: tf.DType, transposed: bool) -> bool:
     """Whether `product` may be faster than `tf.matmul` for a weight of this shape."""
-    if dtype != tf.float32 or not all(isinstance(x, int) for x in shape) or _tf.uses_onednn():
+    if dtype != tf.float32 or not all(isinstance(x, int) for x in shape):
         return False
     return _is_wide(shape, transposed) or _has_panels(shape, transposed)
 
@@ -31,9 +32,9 @@ def suits(shape: Any, dtype: tf.DType, transposed: bool) -> bool:
 def product(x: tf.Tensor, weight: tf.Tensor, transposed: bool) -> tf.Tensor:
     """Returns `x @ weight`, or `x @ weight.T`.
 
-    On one thread the kernel is a quarter slower than on panels of the weight that fit the cache.
-    For a transposed weight it first copies that across the grain, which for a few rows takes
-    several times as long as the product; `(weight @ x.T).T` reads it as it lies.
+    On one thread the default kernel is a quarter slower than on panels of the weight that fit the
+    cache. Both it and oneDNN first copy a transposed weight across the grain, which for a few rows
+    can take longer than the product; `(weight @ x.T).T` reads it as it lies.
     """
     shape, rows, axis = weight.shape.as_list(), tf.shape(x)[0], 0 if transposed else 1
 
@@ -48,6 +49,10 @@ def product(x: tf.Tensor, weight: tf.Tensor, transposed: bool) -> tf.Tensor:
         has_panels = _has_panels(shape, transposed)
         return tf.cond(rows >= _LEAST_ROWS, in_panels, plain) if has_panels else plain()
 
+    def swapped() -> tf.Tensor:
+        # The check keeps Grappler from folding the transposition into the product.
+        return tf.transpose(weight @ tf.ensure_shape(tf.transpose(x), [shape[1], None]))
+
     if not _is_wide(shape, transposed):
         return by_rows()
-    return tf.cond(4 * rows <= min(shape), lambda: tf.transpose(weight @ tf.transpose(x)), by_rows)
+    return tf.cond(4 * rows <= min(shape), swapped, by_rows)

@@ -1,4 +1,4 @@
-"""Replaces some ops by equivalent ones that need fewer collectives, or that have rules."""
+"""Replaces some ops by equivalent ones that need less work or fewer collectives, or have rules."""
 
 from typing import Any
 
@@ -15,11 +15,33 @@ _DEVIATIONS = [("SquaredDifference",) * 2, ("Square", "Sub"), ("Sub", "Sub")]
 def replacement_for(op: tf.Operation) -> Replacement | None:
     if op.type == "Mean":
         return _variance(op)
+    if op.type == "Reshape":
+        return _gradient_of_matrix(op)
     if op.type == "FusedBatchNormV3":
         return (lambda *inputs: _batch_norm(op, *inputs)), op.inputs
     if op.type == "FusedBatchNormGradV3":
         return (lambda *inputs: _batch_norm_gradient(op, *inputs)), op.inputs[:5]
     return None
+
+
+def _gradient_of_matrix(op: tf.Operation) -> Replacement | None:
+    """For `batch @ matrix`, TensorFlow writes out a gradient for each example, and sums those."""
+    total = op.inputs[0].op
+    if total.type != "Sum" or (axes := total.inputs[1].op).type != "BroadcastGradientArgs":
+        return None
+    product, shape = total.inputs[0].op, op.outputs[0].shape
+    if not product.type.startswith("BatchMatMulV") or axes.inputs[1].shape != [0]:
+        return None
+    is_plain = product.get_attr("adj_x") and not product.get_attr("adj_y")
+    is_plain &= all(x.dtype == op.outputs[0].dtype for x in product.inputs)
+    if not (is_plain and shape.rank == 2 and shape.is_fully_defined() and shape.num_elements()):
+        return None
+
+    def replacement(*factors: tf.Tensor) -> list[tf.Tensor]:
+        x, dy = (tf.reshape(x, [-1, n]) for x, n in zip(factors, shape, strict=True))
+        return [tf.matmul(x, dy, transpose_a=True)]
+
+    return (replacement, product.inputs) if total.inputs[1].value_index == 1 else None
 
 
 def _variance(op: tf.Operation) -> Replacement | None:

@@ -40,7 +40,7 @@ def marker_choice(node: Node, replicas: int) -> Choice | None:
     if is_summed_by(given, node) and len(set(result.users)) == 1 and result.users[0].primitive:
         return Choice([PARTIAL_SUM], [PARTIAL_SUM])
     split = split_for(given.shape, replicas)
-    return split and Choice([split], [split], split)
+    return None if split is None else Choice([split], [split], split)
 
 
 def factored_choices(graph: Graph, replicas: int) -> dict[Node, Choice]:

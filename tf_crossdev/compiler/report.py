@@ -83,7 +83,7 @@ def explain(graph: Graph, planner: Planner, collectives: float, size: float) -> 
     divided = total = 0.0
     repeated: dict[Node, float] = {}
     for node, repeats in _with_repeats(graph, 1):
-        if node.origin is not None and owned_rows.SCOPE in node.origin.name:
+        if _is_of_update(node):
             continue
         gatherer, work = provenance[node].gatherer, repeats * _work(node)
         pairs = zip(node.inputs, node.choice.inputs, strict=True)
@@ -106,6 +106,14 @@ def explain(graph: Graph, planner: Planner, collectives: float, size: float) -> 
     gathers.sort(key=lambda gather: -gather.share)
     share = divided / total if total else 1.0
     return Explanation(share, round(collectives), round(size), tuple(gathers))
+
+
+def _is_of_update(node: Node) -> bool:
+    """The rows of a sparse gradient are joined for the update, which would gather them anyway."""
+    if node.origin is not None and owned_rows.SCOPE in node.origin.name:
+        return True
+    is_join = node.type in ("ConcatV2", "EnsureShape", "Identity")
+    return is_join and all(map(_is_of_update, node.outputs[0].users))
 
 
 def total_work(graph: Graph) -> float:

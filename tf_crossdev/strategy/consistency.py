@@ -28,7 +28,7 @@ class NamedVariable(NamedTuple):
 
 
 def _checksums(comm: Communicator, variables: Iterable[Any]) -> list[list[int]]:
-    """Returns checksums by variable and device. What lies in memory that all workers share gets 0."""
+    """Returns checksums by variable and device. What all workers share in memory gets 0."""
 
     def of_copy(copy: Any) -> int:
         is_shared = comm.host is comm and shared_variables.equals_its_region(copy)

@@ -34,8 +34,9 @@ class MultiStep:
 
         spec = tf.TensorSpec([None], tf.variant)
         self._loop = tf.function(loop, autograph=False).get_concrete_function(spec)
+        self._execute = _tf.eager_caller(self._loop, "")
 
     def __call__(self, arguments: Sequence[Sequence[tf.Tensor]]) -> Any:
         """The last result. A set is packed as it is, so shapes may differ and none is copied."""
         packed = tf.stack([tf.raw_ops.OptionalFromValue(components=flat) for flat in arguments])
-        return _tf.with_tensors(self._structure, _tf.call_flat(self._loop, [packed]))
+        return _tf.with_tensors(self._structure, self._execute([packed]))

@@ -18,14 +18,18 @@ def executor_for(group: Collectives, calls_python: bool) -> str:
 
     Between hosts they are needed for overlap, and Python code expects to be outside of our scopes.
     """
-    is_one_cpu = len(group.devices) == 1 and not is_gpu(group.devices[0]) and intra_op_threads() == 1
+    is_one_cpu = (
+        len(group.devices) == 1 and not is_gpu(group.devices[0]) and intra_op_threads() == 1
+    )
     is_one_host = group.comm.host is group.comm or group.comm.size == 1
     return _IN_THIS_THREAD if is_one_cpu and is_one_host and not calls_python else ""
 
 
 def tracing_for(executor: str) -> Any:
     """Returns a context in which loops and conditionals are made as that executor needs them."""
-    return tf.experimental.function_executor_type(executor) if executor else contextlib.nullcontext()
+    return (
+        tf.experimental.function_executor_type(executor) if executor else contextlib.nullcontext()
+    )
 
 
 class StepCall:

@@ -83,7 +83,7 @@ def test_in_an_eager_step_all_take_a_weight_that_only_the_chief_has_set():
 def test_a_traced_update_that_is_not_divided_compares_the_weights_too():
     def work(strategy):
         model = compiled(strategy.scope)
-        model.compile(keras.optimizers.Lamb(), "mse")
+        model.compile(type("Own", (keras.optimizers.SGD,), {})(), "mse")
         return workers.error_of(
             own_loop(tf.function), strategy, model, lambda: strategy.rank and set_a_weight(model)
         )[1], model.weights[2].path

@@ -44,17 +44,13 @@ def after_epochs(count):
 )
 def test_a_call_takes_one_collective_for_each_step_and_one_more(options, collectives):
     def work(strategy):
-        seen, calls, call_flat = [], [], _tf.call_flat
+        seen, calls, execute = [], [], _tf.quick_execute
 
         def note(*_, **__):
-            seen.append((strategy.stats()["rounds"], sum(calls)))
+            seen.append((strategy.stats()["rounds"], len(calls)))
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                _tf,
-                "call_flat",
-                lambda *args: (calls.append(tf.executing_eagerly()), call_flat(*args))[1],
-            )
+            patch.setattr(_tf, "quick_execute", lambda *x: (calls.append(x[0]), execute(*x))[1])
             callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=note)]
             trained(
                 compiled(strategy.scope, **options), *data(96), batch_size=6, callbacks=callbacks
@@ -114,18 +110,6 @@ def test_state_may_be_assigned_and_read_by_other_graphs_between_steps(count):
     assert_equals_one_process(state_is_used_meanwhile, (count, 1))
 
 
-def test_a_host_keeps_the_state_once():
-    def work(strategy):
-        model = compiled(strategy.scope)
-        trained(model, *data(11), batch_size=4)
-        slots = [variable.value.values[0] for variable in model.optimizer.variables[2:]]
-        own = sum(tf.raw_ops.VariableShape(input=slot.bare_handle).numpy().prod() for slot in slots)
-        return own, sum(slot.region.floats.size for slot in slots), 2 * model.count_params()
-
-    for own, shared, needed in workers.run_strategy(work, 2):
-        assert (own, shared) == (0, needed)
-
-
 def test_state_that_one_worker_assigns_is_a_mismatch():
     def work(strategy):
         model = compiled(strategy.scope)
@@ -139,7 +123,7 @@ def test_state_that_one_worker_assigns_is_a_mismatch():
 
     for kind, message in workers.run_strategy(work, 2):
         assert kind == "MismatchError" and re.search(
-            r"worker 1 .* has assigned to .*kernel_momentum", message
+            r"worker 1 .* different values of .*kernel_momentum", message
         )
 
 

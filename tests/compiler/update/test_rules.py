@@ -18,7 +18,6 @@ NAMES = sorted(
     and issubclass(kind, keras.Optimizer)
     and name not in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
 )
-NOT_BY_ELEMENT = {"Adafactor", "Lamb", "Muon"}
 CLIPPING = [{"clipnorm": 0.5}, {"global_clipnorm": 0.5}, {"clipvalue": 0.3}]
 COMMON = [
     {"learning_rate": keras.optimizers.schedules.CosineDecay(0.05, 15, alpha=0.1)},
@@ -98,7 +97,7 @@ def assert_equals_plain_keras(name, options, count, steps, shapes=SHAPES):
     expected = optimized(plain, name, options, shapes, lambda i: summed(shapes, i, count), steps)
     assert_close(results[0][0], expected)
     assert_identical(results)
-    assert results[0][1] or name in NOT_BY_ELEMENT, "the update was not fused"
+    assert results[0][1] or name == "Muon", "the update was not fused"
 
 
 @pytest.mark.parametrize(("count", "steps"), [(2, 5), exhaustive(3, 20)])
@@ -121,7 +120,7 @@ def test_each_option_equals_plain_keras(name, options, count):
 @hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(st.data())
 def test_drawn_options_and_shapes_equal_plain_keras(data):
-    name = data.draw(st.sampled_from([x for x in NAMES if x not in NOT_BY_ELEMENT]))
+    name = data.draw(st.sampled_from([x for x in NAMES if x not in ("Adafactor", "Lamb", "Muon")]))
     chosen = data.draw(st.lists(st.sampled_from(COMMON + OWN.get(name, [])), max_size=4))
     options = data.draw(st.sampled_from([{}, *CLIPPING])) | {
         key: value for one in chosen for key, value in one.items()

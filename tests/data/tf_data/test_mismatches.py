@@ -17,7 +17,7 @@ from tests.keras.parity import assert_equals_one_process, assert_identical, data
 from tf_crossdev.data.divided import arrays
 
 Dataset = tf.data.Dataset
-REMEDIES = "seed", "distribute_datasets_from_function", "divide_input=False"
+REMEDIES = "seed", "per_worker", "divide_input=False"
 
 
 def compiled(scope):

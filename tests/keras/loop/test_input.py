@@ -276,7 +276,7 @@ def test_workers_with_different_data_are_told_so(shape):
     for arrays, sharded, longer in workers.run_strategy(work, *shape):
         assert arrays[0] == sharded[0] == longer[0] == "MismatchError"
         assert arrays[1].startswith("worker 1 and worker 0 were given different data")
-        assert "Seed" in arrays[1] and "per-worker datasets" in arrays[1]
+        assert "Seed" in arrays[1] and "strategy.per_worker" in arrays[1]
         assert "equally long" in longer[1]
 
 

@@ -244,21 +244,16 @@ def test_a_subclass_of_a_chief_only_callback_may_predict(tmp_path):
     assert_close(seen[1], together)
 
 
-def test_fitting_a_model_from_outside_the_scope_is_warned_of_once():
+def test_a_model_that_is_fitted_alone_stays_plain_and_closing_ends_adoption():
     def work(strategy):
-        def warnings():
-            with workers.logged() as lines:
-                trained(model, *data(4), epochs=1)
-            return sum("each worker trains its own copy" in line for line in lines)
-
         model = compiled_network(contextlib.nullcontext, "sgd")
         with strategy.alone():
-            counts = [warnings()]
-        counts += [warnings(), warnings()]
+            trained(model, *data(4), epochs=1)
+        is_adopted = model.distribute_strategy is strategy
         strategy.close()
-        return counts, hasattr(keras.Model.fit.__wrapped__, "__wrapped__")
+        return is_adopted, hasattr(keras.Model.fit.__wrapped__, "__wrapped__")
 
-    assert workers.run_strategy(work, 2) == [([0, 1, 0], False)] * 2
+    assert workers.run_strategy(work, 2) == [(False, False)] * 2
 
 
 @pytest.mark.parametrize("count", [2, exhaustive(3)])
@@ -282,8 +277,6 @@ def test_nothing_stays_patched_and_other_models_are_left_alone():
     trained(ours, *data(4))
     assert methods() == before
     assert type(ours) is keras.Sequential and "fit" not in vars(plain)
-    with strategy.scope(), pytest.raises(tf_crossdev.CrossDevError, match="made outside"):
-        plain.predict(data(4)[0])
 
 
 def test_an_unknown_keras_is_refused():

@@ -23,11 +23,8 @@ _CHANGES = {
     "ResourceScatterAdd": "AddV2",
     "ResourceScatterSub": "Sub",
 }
-# Both branches of a conditional are computed, so they may hold only what is cheap and cannot fail.
-_IN_BRANCHES = frozenset(ELEMENTWISE.split()) - {"Div", "FloorDiv", "Mod"} | frozenset(
-    """BiasAdd BroadcastTo Const ExpandDims Fill L2Loss Max Mean Min Pack Range Rank Reshape Shape
-    Squeeze StridedSlice Sum UnsortedSegmentSum""".split()  # noqa: SIM905
-)
+_CHEAP = f"""{ELEMENTWISE} BiasAdd BroadcastTo Const ExpandDims Fill L2Loss Max Mean Min Pack Range
+    Rank Reshape Select Shape Squeeze StridedSlice Sum UnsortedSegmentSum""".split()
 
 
 class NotFusableError(Exception):
@@ -136,7 +133,7 @@ class UpdateRule:
                 change = inputs[1] if len(inputs) == 2 else _densified(inputs[0].shape, *inputs[1:])
                 before = state.get(id(inputs[0].source), inputs[0])
                 state[id(inputs[0].source)] = combine(_CHANGES[op.type], before, change)
-            elif is_speculative and op.type not in _IN_BRANCHES:
+            elif is_speculative and not _is_harmless(op):
                 raise NotFusableError(f"it uses {op.type} under a condition")
             else:
                 outputs = [self._copy(op, inputs)]
@@ -225,6 +222,12 @@ def _stand_in(gradient: Any, nodes: dict[Any, Expression]) -> Any:
     whole = tf.constant(tf.get_static_value(gradient.dense_shape))
     values = leaf(gradient.values, with_unknown_rows(gradient.values.shape))
     return tf.IndexedSlices(values, leaf(gradient.indices, tf.TensorShape([None])), whole)
+
+
+def _is_harmless(op: tf.Operation) -> bool:
+    """Both branches of a conditional are computed, so their ops must be cheap and must not fail."""
+    divides = op.type.endswith(("Div", "Mod")) and op.inputs[0].dtype.is_integer
+    return op.type in _CHEAP and (not divides or bool(np.all(tf.get_static_value(op.inputs[1]))))
 
 
 def _calls_code(op: tf.Operation) -> bool:

@@ -23,7 +23,8 @@ def add(update: FusedUpdate, state: Sequence[Any], *, is_one_host: bool) -> None
     Only where the job `is_one_host` can the update's own collective sum the gradients.
     """
     operands = [x for task in update.tasks for x in (*task.dense, *_sparse_operands(task))]
-    primitives.call(_Update(update, state, is_one_host), [update.scalars, *operands])
+    with tf.name_scope(owned_rows.SCOPE):
+        primitives.call(_Update(update, state, is_one_host), [update.scalars, *operands])
     update.assign_the_rest()
 
 
@@ -84,8 +85,9 @@ class _Update(Primitive):
             layout = dense[0][1] if dense else REPLICATED
             indices, *rows = [x for x, _ in sparse] or [None]
             own = tf.stack(group.share_of(layout)[:2]) if isinstance(layout, Split) else None
-            options = bool(host and is_shared), layout == PARTIAL_SUM, own
-            tasks.append(Task(*task[:2], [x for x, _ in dense], indices, rows, *options))
+            task = task._replace(dense=[x for x, _ in dense], indices=indices, rows=rows)
+            sums, is_shared = layout == PARTIAL_SUM, is_shared and host is not None
+            tasks.append(task._replace(shares_weight=is_shared, sums=sums, own_rows=own))
         self.collectives = int(host is not None)
         if self._is_one_host:
             group.carry(lambda others: self._update.run(host, inputs[0][0], tasks, others))

@@ -60,7 +60,9 @@ class DividedArrays(DividedSource):
         size = self._batch_size
         pieces = (piece.numpy() for piece in self._order)
         batches = (x[i : i + size] for x in pieces for i in range(0, len(x), size))
-        return FeedIterator(self, self._parts(itertools.islice(batches, skip, None)), group, period, skip)
+        return FeedIterator(
+            self, self._parts(itertools.islice(batches, skip, None)), group, period, skip
+        )
 
     def _parts(self, batches: Iterator[np.ndarray]) -> Iterator[Part]:
         for total, equal in itertools.groupby(batches, len):

@@ -41,7 +41,7 @@ def unshard(model: Any) -> Any:
     def copy_of(layer: Any, is_in_code: bool) -> Any:
         """A layer that `is_in_code` is an attribute of a subclassed one, and may have no config."""
         if isinstance(layer, ShardedEmbedding):
-            return _as_stock_layers(layer)
+            return _as_stock_layers(layer, is_in_code)
         by_config = not is_in_code or (
             compat.is_built_in(layer) and not isinstance(layer, keras.layers.Lambda)
         )
@@ -107,7 +107,7 @@ def _with_closure(function: Any, copied: Callable[[Any], Any]) -> Any:
     return copy
 
 
-def _as_stock_layers(layer: ShardedEmbedding) -> Any:
+def _as_stock_layers(layer: ShardedEmbedding, is_in_code: bool) -> Any:
     lookup, rows = _lookup_and_rows(layer) if layer.input_dim is None else (None, _all_rows(layer))
     options = {"dtype": layer.dtype_policy, "trainable": layer.trainable}
     is_one_layer = lookup is None and layer.combiner is None
@@ -122,6 +122,9 @@ def _as_stock_layers(layer: ShardedEmbedding) -> Any:
     embedding.set_weights([rows])
     if is_one_layer:
         return embedding
+    steps = _Steps(lookup, embedding, layer)
+    if is_in_code:
+        return steps
     like = compat.first_input_of(layer)
     if like is None:
         dtype = "string" if layer.table.has_texts else "int64"
@@ -130,19 +133,28 @@ def _as_stock_layers(layer: ShardedEmbedding) -> Any:
         raise ValueError(f"No stock layer takes the sparse ids of {layer.table.name}; use ragged.")
     else:
         given = keras.Input(batch_shape=like.shape, dtype=like.dtype, ragged=like.ragged)
-    ids = given if lookup is None else lookup(given)
-    outputs = embedding(ids) if layer.combiner is None else _combined(layer, ids, embedding(ids))
-    return keras.Model(given, outputs, name=layer.name)
+    return keras.Model(given, steps.call(given), name=layer.name)
 
 
-def _combined(layer: ShardedEmbedding, ids: Any, rows: Any) -> Any:
-    ops = keras.ops
-    is_not_padding = ops.not_equal(ids, 0 if layer.mask_zero else -1)
-    counted = ops.expand_dims(ops.cast(is_not_padding, rows.dtype), -1)
-    sums, counts = ops.sum(rows * counted, -2), ops.maximum(ops.sum(counted, -2), 1)
-    if layer.combiner == "sum":
-        return sums
-    return sums / (counts if layer.combiner == "mean" else ops.sqrt(counts))
+class _Steps(keras.Layer):
+    """Numbers ids, looks them up, and combines the rows. Unlike a model, it takes any rank."""
+
+    def __init__(self, lookup: Any, embedding: Any, like: ShardedEmbedding) -> None:
+        super().__init__(name=like.name, dtype=like.dtype_policy, trainable=like.trainable)
+        self.lookup, self.embedding, self.combiner = lookup, embedding, like.combiner
+        self.padding = 0 if like.mask_zero else -1
+        self.supports_masking, self.built = like.combiner is None, True
+
+    def call(self, given: Any) -> Any:
+        ids, ops = given if self.lookup is None else self.lookup(given), keras.ops
+        rows = self.embedding(ids)
+        if self.combiner is None:
+            return rows
+        counted = ops.expand_dims(ops.cast(ops.not_equal(ids, self.padding), rows.dtype), -1)
+        sums, counts = ops.sum(rows * counted, -2), ops.maximum(ops.sum(counted, -2), 1)
+        if self.combiner == "sum":
+            return sums
+        return sums / (counts if self.combiner == "mean" else ops.sqrt(counts))
 
 
 def _all_rows(layer: ShardedEmbedding) -> np.ndarray:
