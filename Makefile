@@ -70,7 +70,7 @@ test-install: wheel
 	tests/conda.sh
 
 bench: $(VENV)/installed
-	$(BIN)/pip install -q torch==2.13.0 matplotlib
+	$(BIN)/pip install -q torch==2.13.0 jax matplotlib
 	$(BIN)/python -m benchmarks
 
 soak: $(VENV)/installed

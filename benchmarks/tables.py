@@ -1,7 +1,7 @@
 """Prints results as Markdown."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -15,6 +15,14 @@ def ratios(results: Results, above: Sequence[str], below: str) -> dict[str, list
         for case, figures in results[below].items()
         if all(case in results[name] for name in above)
     }
+
+
+def best(results: Results, peers: Iterable[str]) -> dict[str, list[float]]:
+    """For each case, the figures of the peer whose median is the greatest."""
+    found: dict[str, list[list[float]]] = {}
+    for case, figures in (pair for name in peers for pair in results[name].items()):
+        found.setdefault(case, []).append(figures)
+    return {case: max(options, key=statistics.median) for case, options in found.items()}
 
 
 def show(title: str, results: Results, scale: float = 1.0, derived: Results | None = None) -> None:

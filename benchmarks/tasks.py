@@ -12,7 +12,7 @@ from keras import layers, optimizers
 
 import tf_crossdev
 
-_WORDS, _ITEMS = 30_522, 2_000_000
+_WORDS, _RARE_WORDS, _ITEMS = 30_522, 300_000, 2_000_000
 _IMAGE = (28, 28, 3)
 
 
@@ -29,8 +29,8 @@ class Task(NamedTuple):
         return keras.Sequential([*self.body(), *([] if self.loss else [layers.Dense(10)])])
 
 
-def _dense(*widths: int) -> Callable[[], list[Any]]:
-    return lambda: [keras.Input([784]), *(layers.Dense(width, "relu") for width in widths)]
+def _dense(*widths: int, dtype: str | None = None) -> Callable[[], list[Any]]:
+    return lambda: [keras.Input([784]), *(layers.Dense(n, "relu", dtype=dtype) for n in widths)]
 
 
 def _encoder_block() -> Any:
@@ -70,9 +70,18 @@ def _towers() -> list[Any]:
     return [keras.Model(pairs, layers.concatenate(sides))]
 
 
-def _in_batch_negatives(_: Any, vectors: tf.Tensor) -> tf.Tensor:
-    scores = tf.matmul(*tf.split(vectors, 2, 1), transpose_b=True)
-    return tf.reduce_logsumexp(scores, 1) - tf.linalg.diag_part(scores)
+def _in_batch_negatives(_: Any, vectors: Any) -> Any:
+    scores = vectors[:, :64] @ keras.ops.transpose(vectors[:, 64:])
+    return keras.ops.logsumexp(scores, 1) - keras.ops.diagonal(scores)
+
+
+def _reviews() -> list[Any]:
+    words = layers.Embedding(_RARE_WORDS, 48, mask_zero=True)
+    return [keras.Input([40], dtype="int32"), words, layers.GlobalAveragePooling1D()]
+
+
+def _padded_texts(rng: np.random.Generator, count: int) -> Any:
+    return _ids(1.1, 40, _RARE_WORDS)(rng, count) * (rng.random((count, 40)) < 0.7)
 
 
 def _recommender(table: Any, items: int) -> Task:
@@ -128,14 +137,22 @@ def _clipping_adamw() -> Any:
     return optimizers.AdamW(1e-4, global_clipnorm=1.0)
 
 
+def _clipping_adagrad() -> Any:
+    return optimizers.Adagrad(global_clipnorm=1.0)
+
+
 TASKS = {
     "tiny": Task(_dense(64, 64), optimizers.Adam, _noise(784), 32, 50, 400),
     "dense": Task(_dense(2048, 2048, 2048), optimizers.Adam, _noise(784), 64, 2, 10),
+    "dense, bfloat16": Task(
+        _dense(2048, 2048, 2048, dtype="mixed_bfloat16"), optimizers.Adam, _noise(784), 64, 2, 10
+    ),
     "transformer": Task(_transformer, _clipping_adamw, _ids(1.2, 32, _WORDS), 8, 2, 6),
     "convnet": Task(_convnet, optimizers.Adam, _noise(*_IMAGE), 64, 36, 40),
     "resnet": Task(_resnet, optimizers.SGD, _noise(32, 32, 3), 16, 1, 4),
     "towers": Task(_towers, optimizers.Adam, _noise(2, 256), 512, 2, 10, _in_batch_negatives),
     "recommender": _recommender(layers.Embedding, _ITEMS),
+    "reviews": Task(_reviews, _clipping_adagrad, _padded_texts, 128, 4, 16),
     "sharded": _recommender(_filled, _ITEMS),
     "sharded, 10 times the rows": _recommender(_filled, 10 * _ITEMS),
     "jpegs": Task(_convnet, optimizers.Adam, _photographs, 32, 4, 16),

@@ -1,6 +1,5 @@
 """Whole training steps, in examples a second. Each worker gets the same number of examples."""
 
-import functools
 import os
 import sys
 import tempfile
@@ -12,25 +11,25 @@ import numpy as np
 from benchmarks import harness, tables
 from benchmarks.harness import Measure, Prepare
 
-_XLA = ", XLA"
-_CASES = ["tiny", "dense", "transformer", "convnet", "recommender", "jpegs"]
+_CASES = ["tiny", "dense", "dense, bfloat16", "transformer", "convnet", "recommender", "reviews"]
 _COUPLED = ["resnet", "towers"]  # On its own rows, a replica would compute something else.
-_COMPILED = ["dense" + _XLA, "transformer" + _XLA]
+_FILES = ["jpegs"]
+_START = ", first step"
 
 
-def _examples_a_second(strategy: Any, shares: int, way: str, case: str) -> Measure:
+def _examples_a_second(strategy: Any, shares: int, way: str, in_xla: bool, case: str) -> Measure:
     import keras
     import tensorflow as tf
 
     from benchmarks.tasks import TASKS
 
-    task, rng = TASKS[case.removesuffix(_XLA)], np.random.default_rng(0)
+    task, rng = TASKS[case], np.random.default_rng(0)
     batch, steps = task.batch * shares, task.untimed_steps + task.timed_steps
     x, y = task.examples(rng, batch * steps), rng.integers(10, size=batch * steps)
     with strategy.scope():
         model = task.model()
         loss = task.loss or keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(task.optimizer(), loss, metrics=["accuracy"], jit_compile=_XLA in case)
+        model.compile(task.optimizer(), loss, metrics=["accuracy"], jit_compile=in_xla)
     ends: list[float] = []
 
     slices, is_dataset = tf.data.Dataset.from_tensor_slices, isinstance(x, tf.data.Dataset)
@@ -69,55 +68,115 @@ def _examples_a_second(strategy: Any, shares: int, way: str, case: str) -> Measu
             ends.append(time.perf_counter())
         return last
 
+    def under_torch() -> Any:
+        """As in Keras's guide to several processes on PyTorch."""
+        import torch
+
+        rank, weights = torch.distributed.get_rank(), model.trainable_weights
+        for i in range(steps):
+            own = slice(i * batch + rank * task.batch, i * batch + (rank + 1) * task.batch)
+            mean = loss(y[own], replicated(keras.ops.convert_to_tensor(x[own]), training=True))
+            model.zero_grad()
+            mean.backward()
+            with torch.no_grad():
+                model.optimizer.apply([weight.value.grad for weight in weights], weights)
+            ends.append(time.perf_counter())
+        return mean.item()
+
+    if way == "torch":
+        replicated = sys.modules["torch"].nn.parallel.DistributedDataParallel(model)
+
+    def note_end(_: int, logs: Any) -> None:
+        float(logs["loss"])  # JAX returns before the step has run.
+        ends.append(time.perf_counter())
+
     def fit() -> Any:
-        clock = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
-        )
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=note_end)
         data = (dataset,) if is_dataset else (x, y, batch)
         return model.fit(*data, shuffle=False, verbose=0, callbacks=[clock]).history["loss"][0]
 
     def measure() -> float:
-        assert np.isfinite({"run": loop, "function": function_loop, "fit": fit}[way]())
+        start = time.perf_counter()
+        ways = {"run": loop, "function": function_loop, "fit": fit, "torch": under_torch}
+        assert np.isfinite(ways[way]())
+        _first_steps.setdefault(case, ends[0] - start)
         return float(batch * task.timed_steps / (ends[-1] - ends[-1 - task.timed_steps]))
 
     return measure
 
 
-def train(name: str, shares: int) -> Prepare:
+_first_steps: dict[str, float] = {}  # The seconds until each case's first step had ended.
+
+
+def train(name: str, shares: int, in_xla: bool = False) -> Prepare:
     """A step takes `shares` times one worker's batch."""
+    if name in ("jax", "torch"):
+        os.environ["KERAS_BACKEND"] = name
+    if name == "torch":
+        import torch
+
+        torch.distributed.init_process_group("gloo")
     import tensorflow as tf
 
     import tf_crossdev
 
     kinds = {
-        "plain": tf.distribute.get_strategy,
         "stock": tf.distribute.MultiWorkerMirroredStrategy,  # Its fit fails with Keras 3.
         "ours": tf_crossdev.MultiWorkerStrategy,
         "function": tf_crossdev.MultiWorkerStrategy,
     }
-    way = {"stock": "run", "function": "function"}.get(name, "fit")
-    return functools.partial(_examples_a_second, kinds[name](), shares, way)
+    strategy = kinds.get(name, tf.distribute.get_strategy)()
+    way = {"stock": "run", "function": "function", "torch": "torch"}.get(name, "fit")
+
+    def prepare(case: str) -> Measure:
+        if case.endswith(_START):
+            return lambda: _first_steps[case.removesuffix(_START)]
+        return _examples_a_second(strategy, shares, way, in_xla, case)
+
+    return prepare
 
 
 def main(cases: list[str] | None = None) -> None:
-    ours, stock = "tf_crossdev, 2 workers", "stock, 2 workers"
-    on_half, on_all = "one process, half the cores", "one process, all cores"
-    others = [*_COUPLED, *_COMPILED]
-    in_a_loop, only_in_fit = "strategy.function, 2 workers", [*_CASES[2:], *others]
-    peers = {
-        ours: harness.cluster(2, train, "ours", 2),
-        in_a_loop: harness.cluster(2, train, "function", 2)._replace(without=only_in_fit),
-        on_all: harness.unconnected(1, 1, train, "plain", 2),
-        on_half: harness.unconnected(1, 2, train, "plain", 1)._replace(without=others),
-        stock: harness.cluster(2, train, "stock", 2)._replace(without=others),
+    cases = cases or [*_CASES, *_COUPLED, *_FILES]
+    slow_in_xla = ["convnet", "resnet", *_FILES]
+
+    def without(peer: harness.Peer, *names: str) -> harness.Peer:
+        return peer._replace(without=[x + end for x in names for end in ("", _START)])
+
+    ours = {
+        "tf_crossdev": harness.cluster(2, train, "ours", 2),
+        "tf_crossdev, XLA": without(harness.cluster(2, train, "ours", 2, True), *slow_in_xla),
+    }
+    single = {
+        "one process": harness.unconnected(1, 1, train, "plain", 2),
+        "one process, XLA": without(
+            harness.unconnected(1, 1, train, "plain", 2, True), *slow_in_xla
+        ),
+        "one process, JAX": without(harness.unconnected(1, 1, train, "jax", 2, True), *_FILES),
+    }
+    others = {
+        "stock": without(harness.cluster(2, train, "stock", 2), *_COUPLED),
+        "PyTorch": without(harness.cluster(2, train, "torch", 2), *_COUPLED, *_FILES),
+        "strategy.function": without(
+            harness.cluster(2, train, "function", 2), *_CASES[2:], *_COUPLED, *_FILES
+        ),
     }
     with tempfile.TemporaryDirectory() as os.environ["BENCHMARK_FOLDER"]:
-        results = harness.compare(peers, cases or [*_CASES, *others])
+        both = harness.compare(ours | single | others, [*cases, *(x + _START for x in cases)])
+    results = {name: {x: own[x] for x in cases if x in own} for name, own in both.items()}
+    best = results | {"ours": tables.best(results, ours), "single": tables.best(results, single)}
     ratios = {
-        f"**ours / {name}**": tables.ratios(results, [ours], name)
-        for name in (on_all, on_half, stock, in_a_loop)
+        "**our best / the best single process**": tables.ratios(best, ["ours"], "single"),
+        **{
+            f"**tf_crossdev / {name}**": tables.ratios(results, ["tf_crossdev"], name)
+            for name in ("one process", *others)
+        },
     }
     tables.show("examples a second", results, derived=ratios)
+    starts = {
+        name: {x: own[x + _START][:1] for x in cases if x in own} for name, own in both.items()
+    }
+    tables.show("seconds until the first step has ended", starts)
 
 
 if __name__ == "__main__":
