@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tf_crossdev
-from tests.keras.parity import assert_close, assert_identical, data, network, trained
+from tests.keras.parity import assert_close, assert_identical, data, explanations, network, trained
 from tests.launcher import crowded
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.launcher import serialization
@@ -65,6 +65,16 @@ def test_two_workers_equal_one_process_though_one_is_killed(ray, tmp_path, capsy
     assert "restart 1 of 1, after WorkerLostError: worker 1 ended" in capsys.readouterr().err
     assert_close(states[0], train())
     assert_identical(states)
+
+
+def test_a_function_without_a_strategy_is_divided(ray):
+    def work():
+        with explanations() as found:
+            return train(), found[0].collectives, np.random.default_rng().random()
+
+    results = tf_crossdev.ray.launch(work, 2)
+    assert_close(results[0][:2], (train(), 1))
+    assert_identical(results)
 
 
 def test_an_exception_and_a_lack_of_resources_are_named(ray):

@@ -368,3 +368,18 @@ def test_a_subclassed_model_unshards_and_exports_and_its_table_lists_its_ids(tmp
     for expected, unsharded, ids in results:
         np.testing.assert_allclose([unsharded, served], [expected] * 2, 1e-5)
         assert ids == [list("abcdeé"), list(range(5))]
+
+
+def test_a_table_that_code_calls_on_several_ranks_unshards():
+    class Twice(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = tf_crossdev.ShardedEmbedding(None, 2, mask_zero=True)
+
+        def call(self, ids):
+            return self.table(ids[:, 0]) + keras.layers.GlobalAveragePooling1D()(self.table(ids))
+
+    model, ids = Twice(), tf.constant([[7, 0], [5, 7]], tf.int64)
+    model(ids)
+    model.table.set_rows([5, 7], np.float32([[1, 2], [3, 6]]))
+    np.testing.assert_allclose(tf_crossdev.unshard(model)(ids), [[6, 12], [3, 6]])

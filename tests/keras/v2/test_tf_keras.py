@@ -307,3 +307,21 @@ def test_a_sequence_is_shuffled_alike_and_refused_if_it_differs_by_worker():
     results, messages = zip(*on_workers(work), strict=True)
     assert_identical(results)
     assert all("divide_input=False" in message for message in messages)
+
+
+@pytest.mark.exhaustive
+def test_per_worker_arrays_of_unequal_lengths_are_joined_in_rank_order():
+    def script(keras, scope):
+        (x, y), strategy = data(8), getattr(scope, "__self__", None)
+        model = keras.Sequential([keras.layers.Dense(1, input_shape=[4])])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        if strategy is None:
+            batches = [(x[rows], y[rows]) for rows in ([0, 1, 5, 6], [2, 3, 7], [4])]
+            specs = tf.TensorSpec([None, 4]), tf.TensorSpec([None, 1])
+            return outcome(
+                model, tf.data.Dataset.from_generator(lambda: batches, None, None, None, specs)
+            )
+        own = slice(5, None) if strategy.rank else slice(5)
+        return outcome(model, strategy.per_worker(x[own]), strategy.per_worker(y[own]), 2)
+
+    assert_equals_one_process(script)

@@ -13,9 +13,11 @@ import pytest
 from tests import workers
 from tests.keras import parity
 from tests.marks import exhaustive
+from tf_crossdev.cluster import free_ports
 from tf_crossdev.launcher.unchanged import script, seeds
 
 SCRIPTS = Path(__file__).parent / "scripts"
+RUN = ["-m", "tf_crossdev", "run"]
 NAMES = [
     "checkpoint",
     "gan",
@@ -64,16 +66,31 @@ def test_a_script_equals_plain_python_and_is_divided(name, tmp_path):
     assert min(divided) >= 0.9 and files_in(shared) == files_in(alone)
 
 
+def result_of(name, folder, *command):
+    environment = {**os.environ, seeds.VARIABLE: ""}
+    command = [*command, SCRIPTS / f"{name}.py"]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "tf_crossdev:" not in done.stderr, done.stderr
+    return result_in(done.stdout)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
 def test_it_does_so_through_the_command_too(name, tmp_path):
-    def output(folder, *command):
-        command = [sys.executable, *command, SCRIPTS / f"{name}.py"]
-        environment = {**os.environ, seeds.VARIABLE: ""}
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0 and "tf_crossdev:" not in done.stderr, done.stderr
-        return result_in(done.stdout)
-
     alone, shared = folders_in(tmp_path)
-    ours = output(shared, "-m", "tf_crossdev", "run", "-n", "2")
-    np.testing.assert_allclose(ours, output(alone), 2e-4, 1e-6)
+    ours = result_of(name, shared, sys.executable, *RUN, "-n", "2")
+    np.testing.assert_allclose(ours, result_of(name, alone, sys.executable), 2e-4, 1e-6)
+
+
+@pytest.mark.launchers
+@pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
+def test_it_does_so_under_another_launcher(launcher, tmp_path):
+    (alone, shared), (port,) = folders_in(tmp_path), free_ports(1)
+    command = {
+        "mpiexec": [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable],
+        "torchrun": [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"],
+    }[launcher]
+    if launcher == "torchrun":
+        command += ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    ours = result_of("checkpoint", shared, *command, *RUN)
+    np.testing.assert_allclose(ours, result_of("checkpoint", alone, sys.executable), 2e-4, 1e-6)
