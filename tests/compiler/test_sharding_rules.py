@@ -217,6 +217,7 @@ def test_every_rule_is_for_an_op_that_exists():
     assert {x for x in RULES if not hasattr(tf.raw_ops, x)} == {
         "BroadcastingAdd",
         "MeanOverShare",
+        "OwnedRows",
         "RawMoments",
     }
 
@@ -253,6 +254,9 @@ def shaped_later(x):
 
 RAGGED, PAIR = tf.RaggedTensorSpec([None], tf.float32, 0), tf.TensorSpec([2])
 TRAPS = {
+    "a complex matrix's gradient": lambda x: simulation.with_gradients(
+        lambda y: tf.abs(tf.complex(y, y * y)[:, None] @ tf.complex(weight(4, 2), weight(4, 2) + 1))
+    )(x),
     "a ragged map": lambda x: tf.map_fn(
         lambda y: y[y > 0], x, fn_output_signature=RAGGED
     ).to_tensor(),

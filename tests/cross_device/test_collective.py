@@ -21,7 +21,7 @@ def run(function, count, devices=1, **options):
     return workers.run(work, count)
 
 
-@pytest.mark.parametrize(("count", "devices"), [exhaustive(2, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize(("count", "devices"), [exhaustive(2, 1), exhaustive(3, 1), (2, 2)])
 def test_the_contract_across_processes(count, devices):
     assert all(run(contract.check_all, count, devices))
 

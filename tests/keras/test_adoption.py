@@ -45,7 +45,7 @@ def test_a_loaded_model_goes_on_with_its_optimizer_divided_and_the_chiefs_weight
         model = keras.saving.load_model(path)
         model.weights[0].assign_add(tf.fill([4, 3], float(strategy.rank)))
         result = parity.trained(model, X, Y, batch_size=8)
-        is_shared = model.optimizer.variables[-1].value.values[0].region is not None
+        is_shared = model.optimizer.variables[-1].value.values[0].crossdev_region is not None
         return result, strategy.explain(model).divided, is_shared
 
     for result, *facts in workers.run_strategy(work, 2):

@@ -246,7 +246,7 @@ def test_jit_compile(layout):
     assert_equals_one_process(compiled, layout)
 
 
-def test_xla_compiles_the_segmentes_between_collectives():
+def test_xla_compiles_the_segments_between_collectives():
     def work(strategy):
         def uncompiled_products(make, *arrays):
             with strategy.scope():
@@ -254,7 +254,7 @@ def test_xla_compiles_the_segmentes_between_collectives():
                 model.compile("sgd", "mse", jit_compile=True)
                 trained(model, *arrays, batch_size=4, epochs=1)
             (compiled,) = model.train_function.step._compiled.values()
-            ops = compiled.function.graph.get_operations()
+            ops = compiled.function.trace.graph.get_operations()
             calls = sum("_XlaMustCompile" in op.node_def.attr for op in ops)
             return calls > 1, sum(op.type == "MatMul" for op in ops)
 

@@ -1,5 +1,6 @@
 """Batches that leave a replica without rows, or that cannot be cut into rows."""
 
+import functools
 import re
 
 import keras
@@ -88,18 +89,19 @@ def test_a_tensor_without_rows_is_not_cut(cluster):
     assert_equals_one_process(table_beside_rows, cluster, divided=0)
 
 
+def count_batches(strategy, batches):
+    count = 0
+    for batch in batches:
+        strategy.run(tf.nest.flatten, (batch,))
+        count += 1
+    return count
+
+
 def test_a_loop_of_the_users_own_is_told_of_such_a_tensor_and_of_an_empty_share(cluster):
     def work(strategy):
         results = []
-
-        def count_batches(batches):
-            count = 0
-            for batch in batches:
-                strategy.run(lambda _: None, (batch,))
-                count += 1
-            return count
-
-        for loop in (count_batches, tf.function(count_batches)):
+        run = functools.partial(count_batches, strategy)
+        for loop in (run, tf.function(run)):
             short = tf.data.Dataset.range(4).batch(3)
             with workers.logged() as lines:
                 assert loop(strategy.experimental_distribute_dataset(short)) == 2

@@ -1,5 +1,6 @@
 """`strategy.function` against `tf.function` in one plain process."""
 
+import contextlib
 import gc
 import weakref
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tf_crossdev
 from tests import workers
 from tests.keras import parity
 from tests.marks import exhaustive
@@ -188,7 +190,13 @@ def test_unseeded_variables_start_from_the_chiefs_and_the_update_is_divided():
 
         step(X)
         report, state = strategy.explain(step), optimizer.variables[-1].value.values[0]
-        return before, model.get_weights(), report.divided, report.collectives, bool(state.region)
+        return (
+            before,
+            model.get_weights(),
+            report.divided,
+            report.collectives,
+            bool(state.crossdev_region),
+        )
 
     (start, chiefs, *facts), (_, others, *_) = workers.run_strategy(work, 2)
     np.testing.assert_equal(others, chiefs)
@@ -252,3 +260,13 @@ def test_it_keeps_neither_the_object_of_a_method_nor_an_argument_alive():
         return result, reference()
 
     assert workers.run_strategy(work, 1) == [(4, None)]
+
+
+def test_a_call_under_a_tape_is_refused_unless_that_has_stopped_recording():
+    strategy = tf_crossdev.MultiWorkerStrategy()
+    double = strategy.function(lambda x: 2 * x)
+    with contextlib.closing(strategy), tf.GradientTape() as tape:
+        with pytest.raises(tf_crossdev.CrossDevError, match="under a GradientTape"):
+            double(tf.ones([2]))
+        with tape.stop_recording():
+            assert double(tf.ones([2])).numpy().tolist() == [2, 2]

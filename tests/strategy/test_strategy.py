@@ -10,7 +10,7 @@ Aggregation = tf.VariableAggregation
 ON_READ = tf.VariableSynchronization.ON_READ
 
 
-@pytest.fixture(params=[(1, 1), exhaustive((2, 1)), (3, 1), (2, 2)], ids=str)
+@pytest.fixture(params=[(1, 1), exhaustive((2, 1)), exhaustive((3, 1)), (2, 2)], ids=str)
 def layout(request):
     return request.param
 

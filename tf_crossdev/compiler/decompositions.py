@@ -39,7 +39,7 @@ def _gradient_of_matrix(op: tf.Operation) -> Replacement | None:
 
     def replacement(*factors: tf.Tensor) -> list[tf.Tensor]:
         x, dy = (tf.reshape(x, [-1, n]) for x, n in zip(factors, shape, strict=True))
-        return [tf.matmul(x, dy, transpose_a=True)]
+        return [tf.matmul(x, dy, adjoint_a=True)]
 
     return (replacement, product.inputs) if total.inputs[1].value_index == 1 else None
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_crossdev import _native
 from tf_crossdev._util.tensors import rows, sparse
-from tf_crossdev.compiler import primitives
+from tf_crossdev.compiler import owned_rows, primitives
 from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.graph import Node, Value
 from tf_crossdev.compiler.layouts import REPLICATED, Choice, Layout, Split
@@ -19,7 +19,8 @@ def merged(slices: tf.IndexedSlices) -> tf.IndexedSlices:
         return slices
     given = slices.values, slices.indices
     like = [tf.TensorSpec(rows.with_unknown_rows(x.shape), x.dtype) for x in given]
-    values, indices = primitives.call(_MergeRows(), given, like)
+    with tf.name_scope(owned_rows.SCOPE):
+        values, indices = primitives.call(_MergeRows(), given, like)
     primitives.tag(values, _MergeRows)
     return tf.IndexedSlices(values, indices, slices.dense_shape)
 

@@ -224,6 +224,8 @@ def redirect(variable: Any, other: Any) -> None:
 
 def learning_rate_fixed(optimizer: Any, rate: tf.Tensor) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which the optimizer uses `rate`, and calls no schedule."""
+    if isinstance(optimizer._learning_rate, keras.Variable):  # Its own code may assign to that.
+        return contextlib.nullcontext()
     return context.replaced(optimizer, _get_current_learning_rate=lambda: rate)
 
 

@@ -19,6 +19,10 @@ from tf_crossdev.strategy.arguments import TAKES_BATCHES, Arguments
 from tf_crossdev.strategy.compiled_step import CompiledStep
 from tf_crossdev.strategy.replica import current_replica
 
+_UNDER_A_TAPE = (
+    "{} was called under a GradientTape, which cannot see into it. Move the tape into the "
+    "function, or call it under tape.stop_recording()."
+)
 _NESTED = (
     "{} was called inside a tf.function or strategy.run. Call it from Python, and put "
     "strategy.function on the outermost function; tf.function serves for those inside it."
@@ -76,6 +80,8 @@ class StrategyFunction:
             return self._nested(*args, **kwargs)
         if replica is not None or not tf.executing_eagerly():
             raise CrossDevError(_NESTED.format(self._name.capitalize()))
+        if _tf.could_possibly_record():
+            raise CrossDevError(_UNDER_A_TAPE.format(self._name.capitalize()))
         try:
             return self._call(self._signature.bind(*args, **kwargs))
         except Exception as error:

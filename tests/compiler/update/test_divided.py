@@ -156,6 +156,16 @@ def test_hosts_of_different_sizes_equal_one_process(hosts):
     parity.assert_identical(results)
 
 
+@pytest.mark.exhaustive
+def test_hosts_of_one_worker_compile_one_trace_twice(hosts):
+    def script(scope):
+        model = compiled(scope)
+        return [trained(model, *data(count), batch_size=4) for count in (11, 9)]
+
+    results = hosts.run(lambda _: script(tf_crossdev.MultiWorkerStrategy().scope), [0, 1])
+    assert_close(results[0], script(tf.distribute.get_strategy().scope))
+
+
 def test_a_worker_killed_within_an_update_is_named_and_the_backup_is_whole(tmp_path):
     def make(scope):
         keras.utils.set_random_seed(1)

@@ -43,13 +43,42 @@ class Noisy(keras.optimizers.SGD):
 
 
 class Remembering(keras.optimizers.SGD):
-    def _clip_gradients(self, grads):
-        self.norm = tf.linalg.global_norm(grads[1:])
-        return grads
+    def update_step(self, gradient, variable, learning_rate):
+        self.norms.append(tf.linalg.global_norm([gradient]))
+        super().update_step(gradient, variable, learning_rate)
 
     def apply(self, grads, variables=None):
+        self.norms = []
         super().apply(grads, variables)
-        variables[-1].assign_add(self.norm[None] / 10)
+        variables[-1].assign_add(tf.add_n(self.norms)[None] / 10)
+
+
+class Slowing(keras.optimizers.SGD):
+    def update_step(self, gradient, variable, learning_rate):
+        self.learning_rate.assign(self.learning_rate * 0.9)
+        super().update_step(gradient, variable, self.learning_rate)
+
+
+class WithRoots(keras.optimizers.Adagrad):
+    def update_step(self, gradient, variable, learning_rate):
+        total, g = (
+            self._accumulators[self._get_variable_index(variable)],
+            tf.convert_to_tensor(gradient),
+        )
+        self.assign_add(total, g * g)
+        self.assign_sub(variable, learning_rate * g * tf.math.rsqrt(total + 1e-3))
+
+
+class Lazy(keras.optimizers.Adagrad):
+    """Divides only where there is a gradient; elsewhere the divisor is 0."""
+
+    def update_step(self, gradient, variable, learning_rate):
+        if not isinstance(gradient, tf.IndexedSlices):
+            return self.assign_sub(variable, learning_rate * gradient)
+        counts, ids = self._accumulators[self._get_variable_index(variable)], gradient.indices
+        self.assign_add(counts, tf.IndexedSlices(tf.ones_like(gradient.values), ids))
+        rows = gradient.values / tf.gather(tf.sqrt(counts), ids)
+        return self.assign_sub(variable, tf.IndexedSlices(rows, ids))
 
 
 def text_model(dtype=None):
@@ -92,14 +121,16 @@ def built_in(name, options):
 @pytest.mark.parametrize(
     ("make", "count"),
     [
-        (built_in("Lamb", {"global_clipnorm": 0.1}), 3),
-        (built_in("Adafactor", {}), 2),
-        (lambda: Lars(0.1), 2),
-        exhaustive(lambda: Skipping(0.1), 2),
-        exhaustive(lambda: Noisy(0.1), 3),
-        exhaustive(lambda: Remembering(0.1), 2),
+        pytest.param(built_in("Lamb", {"global_clipnorm": 0.1}), 3, id="Lamb"),
+        exhaustive(built_in("Adafactor", {}), 2, id="Adafactor"),
+        pytest.param(lambda: Lars(0.1), 2, id="Lars"),
+        pytest.param(lambda: WithRoots(0.1), 2, id="an op without an instruction"),
+        exhaustive(lambda: Lazy(0.1, 0.0, weight_decay=0.1), 2, id="a divisor of 0"),
+        exhaustive(lambda: Skipping(0.1), 2, id="a condition"),
+        exhaustive(lambda: Noisy(0.1), 3, id="noise"),
+        exhaustive(lambda: Remembering(0.1), 2, id="tensors that it keeps"),
+        exhaustive(lambda: Slowing(0.1), 2, id="a rate that it sets"),
     ],
-    ids=["Lamb", "Adafactor", "Lars", "a condition", "noise", "a tensor that it keeps"],
 )
 def test_an_optimizer_that_needs_whole_weights_equals_one_process(make, count):
     assert_equals_one_process(training_with(make), (count, 1))
@@ -161,8 +192,8 @@ def test_a_gradient_travels_only_if_it_is_smaller_than_its_factors(rows, is_fact
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("Adagrad", CLIPPING[1]),
-        *(exhaustive("Adagrad", x) for x in ({}, CLIPPING[0], CLIPPING[2], {"scaled": True})),
+        ("Adagrad", CLIPPING[0]),
+        *(exhaustive("Adagrad", x) for x in ({}, CLIPPING[1], CLIPPING[2], {"scaled": True})),
         *(exhaustive("SGD", x) for x in ({}, *CLIPPING)),
     ],
     ids=lambda x: x if isinstance(x, str) else "+".join(x),
@@ -191,4 +222,4 @@ def test_only_touched_rows_are_visited_under_masks_clipping_and_several_lookups(
             return trained(model_with_two_lookups(), *texts(), batch_size=6, epochs=1)
 
     assert workers.run_strategy(work, 2) == [(True, False)] * 2
-    assert_equals_one_process(script, (2, 1))
+    assert_equals_one_process(script, (2, 1), divided=0.5 if "scaled" in options else 0.99)

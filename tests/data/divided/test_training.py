@@ -100,7 +100,7 @@ def trained_on(make, root, scope):
 
 
 @pytest.mark.parametrize(
-    "make", [records, images, *map(exhaustive, [Pictures, slices, listed, texts, sounds])]
+    "make", [records, *map(exhaustive, [images, Pictures, slices, listed, texts, sounds])]
 )
 def test_a_worker_reads_under_half_and_training_equals_one_process(make, root):
     divide = True if make is Pictures else "auto"

@@ -66,10 +66,10 @@ def train(data, epochs=2, **options):
     ("kind", "layout"),
     [
         ("PyDataset", (2, 1)),
-        ("PyDataset", (3, 1)),
+        exhaustive("PyDataset", (3, 1)),
         ("arrays", (3, 1)),
         ("generator", (3, 1)),
-        ("dataset", (2, 2)),
+        exhaustive("dataset", (2, 2)),
         *(exhaustive(kind, (2, 2)) for kind in ("PyDataset", "arrays", "generator")),
         exhaustive("dataset", (3, 1)),
     ],

@@ -20,9 +20,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 RUN = ["-m", "tf_crossdev", "run"]
 NAMES = [
     "checkpoint",
-    "gan",
     "keras_2",
-    *map(exhaustive, ["contrastive", "k_fold", "text", "transfer_learning", "vae"]),
+    *map(exhaustive, ["contrastive", "gan", "k_fold", "text", "transfer_learning", "vae"]),
     pytest.param("tuner", marks=pytest.mark.integrations),
     pytest.param("hub_fine_tuning", marks=pytest.mark.keras_hub),
 ]

@@ -41,7 +41,7 @@ def loop(strategy, folder, stop, seed=0):
     return seen, float(total.result())
 
 
-@pytest.mark.parametrize("seed, last", [(0, 2), (None, 2), exhaustive(0, 3)])
+@pytest.mark.parametrize("seed, last", [exhaustive(0, 2), (None, 2), exhaustive(0, 3)])
 def test_a_custom_loop_resumes_on_any_number_of_workers(seed, last, tmp_path):
     seen = []
     for count, stop in [(2, 2), (1, 9), (last, 12)]:

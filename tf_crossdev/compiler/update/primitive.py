@@ -33,8 +33,6 @@ def _sparse_operands(task: Task) -> list[Any]:
 
 
 class _Update(Primitive):
-    collectives = 1  # At least, it must be scheduled as one.
-
     def __init__(self, update: FusedUpdate, state: Sequence[Any], is_one_host: bool) -> None:
         self._update, self._is_one_host = update, is_one_host
         self.writes = [variable.handle for variable in state]
@@ -58,6 +56,7 @@ class _Update(Primitive):
         ]
 
     def choose(self, node: Node) -> Choice:
+        self.collectives = 1  # It must be scheduled as one. `emit` knows whether it is.
         layouts: list[Layout] = [REPLICATED]
         tasks = zip(self._by_task(node.inputs), self._shared_weights(node), strict=True)
         for (task, dense, sparse), is_shared in tasks:

@@ -62,7 +62,7 @@ class _Compiler:
     def program(self, results: Sequence[Expression]) -> UpdateProgram:
         own = [Operand(_STATE, i) for i in range(len(results))]
         outputs = [self._lower(node) for node in results]
-        by_rows = bool(self._inputs[_ROWS]) and list(map(self._without_rows, outputs)) == own
+        by_rows = self._may_skip_rows() and list(map(self._without_rows, outputs)) == own
         outputs = [
             x if x == mine or x.kind == _TEMPORARY else self._emit("Copy", x)
             for x, mine in zip(outputs, own, strict=True)
@@ -165,10 +165,19 @@ class _Compiler:
 
     def _as_dense(self, node: Expression) -> Expression | None:
         """Returns the node for the whole table, given a scalar or rows gathered at the indices."""
-        if node.kind == "GatherV2" and node.inputs[1] is self._indices:
+        if node.kind == "GatherV2" and node.inputs[1] is self._indices and self._divides_safely:
             is_table = node.inputs[0].shape == self._shape and value_of(node.inputs[2]) == 0
             return node.inputs[0] if is_table else None
         return node if node.shape.num_elements() == 1 else None
+
+    def _may_skip_rows(self) -> bool:
+        """A product with 0 is 0 only if the other factor is finite."""
+        divides = any(
+            code == "Pow" or (code == "RealDiv" and inputs[1].kind != _SCALAR)
+            for code, inputs in self._steps
+        )
+        is_finite = not self._inputs[_DENSE] and (self._divides_safely or not divides)
+        return bool(self._inputs[_ROWS]) and is_finite
 
     def _without_rows(self, operand: Operand) -> Operand | None:
         """Returns what it is where sparse gradients are 0: an input, None for 0, or itself."""
@@ -189,12 +198,10 @@ class _Compiler:
         return values[-1]
 
     def _keeps_zero(self, code: str, last: Operand) -> bool:
-        if code == "RealDiv":
-            return self._divides_safely or last.kind == _SCALAR
         if code in ("Maximum", "Minimum") and last.kind == _SCALAR:  # As in clipping by value.
             bound = value_of(self._inputs[_SCALAR][last.number])
             return bound is not None and (bound <= 0 if code == "Maximum" else bound >= 0)
-        return code in ("Mul", "Neg", "Abs", "Sign", "Square", "Sqrt")
+        return code in ("Mul", "RealDiv", "Neg", "Abs", "Sign", "Square", "Sqrt")
 
     def _temporaries(self, outputs: Sequence[Operand]) -> tuple[list[int], int]:
         """Returns each step's register, and their number. Reuse keeps them all in the cache."""

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_crossdev import _native
 from tf_crossdev._util import _tf
+from tf_crossdev._util.context import Attributes
 from tf_crossdev._util.patching import Original
 from tf_crossdev._util.tensors.rows import with_unknown_rows
 from tf_crossdev.compiler import owned_rows, primitives
@@ -139,31 +140,33 @@ def _read(
     state = {id(x): [x, *slots.get(_tf.key_of(x), ())] for x in weights}
     gradients = list(map(_with_known_shape, gradients, variables))
     rate = tf.convert_to_tensor(optimizer.learning_rate)
-    epsilon = getattr(optimizer, "epsilon", _is_built_in(optimizer))
+    attributes = Attributes(optimizer)
     try:
         with compat.learning_rate_fixed(optimizer, rate):
             rule = UpdateRule(
                 lambda given: original(optimizer, given, variables),
                 gradients,
-                divides_safely=isinstance(epsilon, int | float) and epsilon > 0,
+                divides_safely=_divides_safely(optimizer),
             )
-        if any(getattr(x, "graph", None) is rule.graph for x in _tensors_kept_by(optimizer)):
+        if any(tf.is_symbolic_tensor(x) and x.graph is rule.graph for x in attributes.items()):
             raise NotFusableError("it keeps a tensor for later")
         return FusedUpdate(rule, [*state.values()], rate, owned_rows.marked if is_divided else None)
     except NotFusableError:
+        attributes.restore()  # Its code is going to run again.
         return None
 
 
-def _tensors_kept_by(optimizer: Any) -> list[tf.Tensor]:
-    """Returns the symbolic ones among its attributes, and among the items of those."""
-    own = [list(x.values()) if isinstance(x, dict) else x for x in vars(optimizer).values()]
-    items = (y for x in own for y in (x if isinstance(x, list | tuple) else [x]))
-    return list(filter(tf.is_symbolic_tensor, items))
+def _divides_safely(optimizer: Any) -> bool:
+    """Keras's own rules add their epsilon to every divisor."""
+    is_keras_rule = type(optimizer).update_step.__module__.startswith("keras.")
+    epsilon = getattr(optimizer, "epsilon", 1)
+    return is_keras_rule and isinstance(epsilon, int | float) and epsilon > 0
 
 
 def _with_known_shape(gradient: Any, variable: Any) -> Any:
     if not isinstance(gradient, tf.IndexedSlices):
         return tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
     values = tf.ensure_shape(gradient.values, with_unknown_rows(variable.shape))
-    indices = tf.ensure_shape(gradient.indices, [None])
+    # Keras would widen them for some of their uses, which then would look unrelated.
+    indices = tf.cast(tf.ensure_shape(gradient.indices, [None]), tf.int64)
     return tf.IndexedSlices(values, indices, tf.constant(list(variable.shape), indices.dtype))
