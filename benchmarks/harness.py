@@ -5,7 +5,7 @@ between their turns, and each case is timed on one right after the other, pass a
 """
 
 import contextlib
-import functools
+import gc
 import importlib
 import json
 import os
@@ -88,8 +88,8 @@ def compare(peers: Mapping[str, Peer], cases: Sequence[str], passes: int = PASSE
     results: Results = {name: {} for name in peers}
     with contextlib.ExitStack() as stack:
         turns = {name: stack.enter_context(_started(name, peer)) for name, peer in peers.items()}
-        for _ in range(passes):
-            for case in cases:
+        for case in cases:
+            for _ in range(passes):
                 for name, take_turn in turns.items():
                     if case not in peers[name].without:
                         results[name].setdefault(case, []).append(take_turn(case))
@@ -145,11 +145,16 @@ def _serve(path: str, module: str, setup: str, arguments: Sequence[Any]) -> None
         rank, size = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
         os.sched_setaffinity(0, cpus_of_worker(cores(), rank, size))
     harness = Client(path)
-    prepare = functools.cache(getattr(importlib.import_module(module), setup)(*arguments))
+    prepare = getattr(importlib.import_module(module), setup)(*arguments)
     harness.send(0.0)  # Ready.
+    current: dict[str, Measure] = {}  # All peers' models of all cases would not fit the memory.
     with contextlib.suppress(EOFError):
         while True:
-            harness.send(float(prepare(harness.recv())()))
+            if (case := harness.recv()) not in current:
+                current.clear()
+                gc.collect()
+                current[case] = prepare(case)
+            harness.send(float(current[case]()))
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ def main(cases: list[str] | None = None) -> None:
         "stock": without(harness.cluster(2, train, "stock", 2), *_COUPLED),
         "PyTorch": without(harness.cluster(2, train, "torch", 2), *_COUPLED, *_FILES),
         "strategy.function": without(
-            harness.cluster(2, train, "function", 2), *_CASES[2:], *_COUPLED, *_FILES
+            harness.cluster(2, train, "function", 2), *_CASES[:1], *_CASES[2:], *_COUPLED, *_FILES
         ),
     }
     with tempfile.TemporaryDirectory() as os.environ["BENCHMARK_FOLDER"]:

@@ -17,6 +17,7 @@ from tests.keras import parity
 from tests.marks import exhaustive
 from tf_crossdev.cluster import JOB_VARIABLE
 from tf_crossdev.cluster.control import connections
+from tf_crossdev.comm.engines import gloo
 
 ENGINES = ["gloo", "collective"]
 
@@ -242,3 +243,15 @@ def test_ctrl_c_ends_a_wait_of_mpi(hosts, tmp_path):
         return workers.error_of(strategy.barrier)[0], "was interrupted" in str(comm.failure())
 
     assert under_mpi.run(hosts, [0, 1], work, tmp_path, [0]) == [("KeyboardInterrupt", True)]
+
+
+def test_chunks_fit_the_cache_on_a_near_link_and_grow_on_a_far_one(hosts):
+    def work(_):
+        comm = tf_crossdev.MultiWorkerStrategy().extended.comm
+        before = comm.progress().steps
+        comm.all_reduce([tf.ones([1 << 20])])
+        return comm.progress().steps - before
+
+    first, second = hosts.run(work, [0, 1])
+    assert first == second > 1
+    assert [gloo.chunk_bytes_for(us, 2) // 1000 for us in (10, 200)] == [262, 1000]

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
+from tf_crossdev._util.tensors import checksums
 from tf_crossdev._util.tensors.arithmetic import DenseOrSparse
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
@@ -130,7 +131,8 @@ def create(
             first = None if initial is None else chiefs_value()
         parts: list[tf.Variable] = []
         if adopted is not None:
-            adopted.assign(first)
+            if checksums.of_tensor(first) != checksums.of_tensor(adopted.read_value()):
+                adopted.assign(first)  # Its old buffer then stays with TensorFlow's allocator.
             parts.append(adopted)
         for i, device in list(enumerate(devices))[len(parts) :]:
             if parts:

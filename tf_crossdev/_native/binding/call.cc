@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -145,11 +147,19 @@ std::shared_ptr<void> Call::keep_alive(int count) {
   return kept;
 }
 
-std::shared_ptr<const char> Call::keep(int index) {
+std::shared_ptr<const char> Call::keep(int index, bool frees_pages) {
   tf::Tensor* tensor = nullptr;
   tf::GetInput(context_, index, &tensor, status_);
   status_.check();
-  return {std::shared_ptr<tf::Tensor>(tensor, tf::DeleteTensor), static_cast<const char*>(tf::TensorData(tensor))};
+  return {static_cast<const char*>(tf::TensorData(tensor)), [=](const char* data) {
+            const uintptr_t page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE)), start = reinterpret_cast<uintptr_t>(data);
+            const uintptr_t begin = (start + page - 1) / page * page, end = (start + tf::TensorByteSize(tensor)) / page * page;
+            if (frees_pages && begin < end && tf::TensorMaybeMove(tensor)) {
+              madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
+            }
+            tf::DeleteTensor(tensor);
+            if (frees_pages) BufferPool::instance().clear();  // It may have come from a broadcast.
+          }};
 }
 
 void Call::fail(int code, std::string message) {

@@ -34,8 +34,9 @@ class Call {
   // Keeps the memory of the first `count` inputs, and of the outputs that were made while
   // `holds_outputs` was set, for as long as the result lives. Inputs cannot be forwarded after it.
   std::shared_ptr<void> keep_alive(int count);
-  // The memory of input `index`, for as long as the result lives.
-  std::shared_ptr<const char> keep(int index);
+  // The memory of input `index`, for as long as the result lives. If that `frees_pages` and is the
+  // last to hold them, they then go back to the system: TensorFlow's allocator would keep them.
+  std::shared_ptr<const char> keep(int index, bool frees_pages);
   void fail(int code, std::string message);
 
   bool holds_outputs = false;

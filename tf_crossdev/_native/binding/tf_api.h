@@ -36,6 +36,7 @@ using Deallocator = void (*)(void* data, size_t bytes, void* argument);
   F(int, GetCode, const Status*)                                                                   \
   F(const char*, Message, const Status*)                                                           \
   F(Tensor*, NewTensor, int, const int64_t*, int, void*, size_t, Deallocator, void*)               \
+  F(Tensor*, TensorMaybeMove, Tensor*)                                                             \
   F(void, DeleteTensor, Tensor*)                                                                   \
   F(int, TensorType, const Tensor*)                                                                \
   F(int, NumDims, const Tensor*)                                                                   \

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 #include <system_error>
+#include <utility>
 
 #include "../binding/call.h"
 
@@ -31,7 +32,8 @@ void compute_views(Call& call) {
     const Tensor value = call.input(i + 1, &type);
     const std::shared_ptr<Region> region = find_region(reinterpret_cast<const int64_t*>(ids.in)[i]);
     if (value.bytes() != region->bytes()) throw std::runtime_error("a variable has changed its shape");
-    region->private_value = value.in == region->data() ? nullptr : call.keep(i + 1);
+    const bool is_first = !std::exchange(region->was_lent, true);  // Later buffers may be needed again.
+    region->private_value = value.in == region->data() ? nullptr : call.keep(i + 1, is_first);
     call.lend(i, type, value.dims, region->data(), region->lend());
   }
 }

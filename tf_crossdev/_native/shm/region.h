@@ -34,6 +34,7 @@ class Region : public std::enable_shared_from_this<Region> {
 
   // Between the ops Views and Update: its variable's value, unless that lies in the region.
   std::shared_ptr<const char> private_value;
+  bool was_lent = false;
 
  private:
   const uint64_t bytes_, mapped_;
