@@ -29,7 +29,7 @@ def without_scope(_):
     return result, traced_before().numpy(), model.predict(X, verbose=0)
 
 
-@pytest.mark.parametrize("layout", [(2, 1), (3, 1), exhaustive((2, 2))], ids=str)
+@pytest.mark.parametrize("layout", [(3, 1), *map(exhaustive, [(2, 1), (2, 2)])], ids=str)
 def test_a_model_without_a_scope_equals_one_process_and_earlier_traces_follow_it(layout):
     _, traced, predicted = parity.assert_equals_one_process(without_scope, layout)
     np.testing.assert_allclose(traced, predicted, 1e-5, 1e-6)

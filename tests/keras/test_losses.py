@@ -77,6 +77,7 @@ def coupled_losses(scope):
     return [*results, trained(model, x, y, batch_size=4)]
 
 
+@pytest.mark.exhaustive
 def test_losses_that_couple_examples_see_the_whole_batch(layout):
     assert assert_equals_one_process(coupled_losses, layout)[0] == pytest.approx(0, abs=1e-6)
 
@@ -94,7 +95,7 @@ class Penalty(keras.Layer):
         return x
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("reduction", ["mean", exhaustive("sum")])
 def test_added_and_computed_losses(reduction):
     reduce = getattr(keras.ops, reduction)
 

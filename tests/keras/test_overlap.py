@@ -62,13 +62,16 @@ def script(scope, name, **options):
     return parity.trained(model, IDS, parity.data(13)[1], batch_size=5, **options)
 
 
-@pytest.mark.parametrize("placement", [[0, 1], exhaustive([0, 0, 1])], ids=str)
-def test_buckets_equal_one_process_and_are_used_only_between_hosts(hosts, placement):
+@pytest.mark.parametrize(
+    ("placement", "names"),
+    [([0, 1], ["clipping"]), *(exhaustive(x, list(VARIANTS)) for x in ([0, 1], [0, 0, 1]))],
+)
+def test_buckets_equal_one_process_and_are_used_only_between_hosts(hosts, placement, names):
     def work(_):
         buckets.LEAST_BYTES, cut, found = 1, buckets.cut, []
         buckets.cut = lambda *args: found.append(cut(*args)) or found[-1]
         strategy = tf_crossdev.MultiWorkerStrategy(timeout=60)
-        return {name: script(strategy.scope, name) for name in VARIANTS}, found
+        return {name: script(strategy.scope, name) for name in names}, found
 
     results, found = zip(*hosts.run(work, placement), strict=True)
     parity.assert_identical(results)

@@ -183,7 +183,7 @@ def test_a_users_own_sampling_equals_one_process(cluster):
 
 @pytest.mark.parametrize(
     "options",
-    [{"jit_compile": True}, {"run_eagerly": True}, exhaustive({"steps_per_execution": 2})],
+    [{"run_eagerly": True}, *map(exhaustive, [{"jit_compile": True}, {"steps_per_execution": 2}])],
     ids=str,
 )
 def test_dropout_equals_one_process_however_the_step_is_run(options, layout):

@@ -14,7 +14,7 @@ from tests import workers
 from tests.keras import parity
 from tests.marks import exhaustive
 
-LAYOUTS = [(2, 1), (3, 1), exhaustive((2, 2))]
+LAYOUTS = [exhaustive((2, 1)), (3, 1), exhaustive((2, 2))]
 X, Y = parity.data(22)
 
 

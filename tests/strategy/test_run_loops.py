@@ -8,7 +8,7 @@ import tensorflow as tf
 from tests import workers
 from tests.marks import exhaustive
 
-LAYOUTS = [(2, 1), (3, 1), exhaustive((2, 2))]
+LAYOUTS = [exhaustive((2, 1)), (3, 1), exhaustive((2, 2))]
 MODES = (lambda function: function), tf.function
 
 
@@ -105,7 +105,7 @@ def adam_step(embedding, optimizer, ids_of, rows):
     return step
 
 
-@pytest.mark.parametrize("layout", [exhaustive((2, 1)), *LAYOUTS[1:]], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_the_gradient_of_a_position_embedding_is_that_of_one_process(layout):
     replicas = layout[0] * layout[1]
 

@@ -46,7 +46,10 @@ class VariableCheck:
         self._checksums = _checksums(comm, (variable for _, variable in variables))
         devices_differ = any(len(set(own)) > 1 for own in self._checksums)
         # 48 bits, so that the sum over all workers fits.
-        self.numbers = (checksums.of_array(self._checksums) >> 16, int(devices_differ))
+        self.numbers = (
+            checksums.of_array([own[0] for own in self._checksums]) >> 16,
+            int(devices_differ),
+        )
 
     def raise_if_different(self, sums: Sequence[int], when: str) -> None:
         """Raises a `MismatchError` that starts with `when`, if the sums show a difference."""

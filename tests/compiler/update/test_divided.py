@@ -144,6 +144,7 @@ def test_training_alone_leaves_the_others_state_as_it_was():
     assert_close(workers.run_strategy(work, 2), [(after_epochs(4), five), (after_epochs(2), five)])
 
 
+@pytest.mark.exhaustive
 def test_hosts_of_different_sizes_equal_one_process(hosts):
     def work(_):
         strategy = tf_crossdev.MultiWorkerStrategy()

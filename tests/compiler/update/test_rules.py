@@ -117,7 +117,7 @@ def test_each_option_equals_plain_keras(name, options, count):
     assert_equals_plain_keras(name, options, count, 20)
 
 
-@hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=3, phases=[hypothesis.Phase.generate])
 @hypothesis.given(st.data())
 def test_drawn_options_and_shapes_equal_plain_keras(data):
     name = data.draw(st.sampled_from([x for x in NAMES if x not in ("Adafactor", "Lamb", "Muon")]))

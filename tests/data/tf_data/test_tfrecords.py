@@ -5,6 +5,7 @@ import resource
 
 import hypothesis
 import hypothesis.strategies as st
+import pytest
 import tensorflow as tf
 
 from tests import workers
@@ -45,6 +46,7 @@ def test_a_file_that_is_cut_or_changed_anywhere_is_read_as_tensorflow_reads_it(t
     check()
 
 
+@pytest.mark.exhaustive
 def test_all_workers_get_the_error_of_one_process(tmp_path):
     contents = write_six(tmp_path / "good")
     (tmp_path / "data").write_bytes(flipped(contents, 5 * RECORD + 20))

@@ -34,6 +34,7 @@ def logged_epochs(path):
         return [int(row["epoch"]) for row in csv.DictReader(file)]
 
 
+@pytest.mark.exhaustive
 def test_each_of_two_equal_fits_finds_its_own_backup_and_logs_each_epoch_once(tmp_path):
     def script(model, folder, stops=(None, None)):
         fingerprints._finished.clear()  # As in a new process.

@@ -68,7 +68,7 @@ def train(data, epochs=2, **options):
         ("PyDataset", (2, 1)),
         exhaustive("PyDataset", (3, 1)),
         ("arrays", (3, 1)),
-        ("generator", (3, 1)),
+        exhaustive("generator", (3, 1)),
         exhaustive("dataset", (2, 2)),
         *(exhaustive(kind, (2, 2)) for kind in ("PyDataset", "arrays", "generator")),
         exhaustive("dataset", (3, 1)),
@@ -102,6 +102,7 @@ def test_own_and_global_data_mix_and_single_batches_are_joined():
     parity.assert_equals_one_process(script, (2, 1))
 
 
+@pytest.mark.exhaustive
 def test_a_fit_on_own_data_resumes_from_its_backup(tmp_path):
     def work(strategy):
         def fit(stop):

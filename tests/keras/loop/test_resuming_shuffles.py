@@ -47,6 +47,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.exhaustive
 def test_validation_resumes_with_the_rows_of_an_undisturbed_run(tmp_path):
     def script(scope, root, stops):
         model, results = Restartable(scope), {}

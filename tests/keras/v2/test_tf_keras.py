@@ -72,6 +72,7 @@ def test_uneven_batches_and_an_empty_replica(layout):
     assert_equals_one_process(script, *layout)
 
 
+@pytest.mark.exhaustive
 def test_masks_a_summed_loss_and_several_steps_a_call():
     def script(keras, scope):
         ids = np.random.default_rng(0).integers(1, 6, (7, 4)) * np.tri(7, 4, dtype=int)

@@ -183,6 +183,7 @@ def test_a_save_before_any_loop_is_written_once_and_nothing_counts_as_distribute
     assert (tmp_path / "writes").read_text() == "\n" * 5 and "nothing was distributed" in chief
 
 
+@pytest.mark.exhaustive
 def test_an_archive_is_fetched_and_unpacked_once(tmp_path):
     (tmp_path / "data.txt").write_text("contents")
     with tarfile.open(tmp_path / "data.tar", "w") as archive:
@@ -199,6 +200,7 @@ def test_an_archive_is_fetched_and_unpacked_once(tmp_path):
     assert done.returncode == 0 and (tmp_path / "unpacked").read_text() == "x", done.stderr
 
 
+@pytest.mark.exhaustive
 def test_launch_takes_a_function_without_a_strategy(capfd):
     x, y = parity.data(12)
     model = parity.network()

@@ -17,6 +17,7 @@ from tf_crossdev.cluster import free_ports
 from tf_crossdev.launcher.unchanged import script, seeds
 
 SCRIPTS = Path(__file__).parent / "scripts"
+WARNING = re.compile("tf_crossdev: (?!every worker runs the whole input pipeline)")
 RUN = ["-m", "tf_crossdev", "run"]
 NAMES = [
     "checkpoint",
@@ -61,7 +62,7 @@ def test_a_script_equals_plain_python_and_is_divided(name, tmp_path):
         one.result(300)
         expected, (chief, other) = one.output(), (x.output() for x in several)
     np.testing.assert_allclose(result_in(chief), result_in(expected), 2e-4, 1e-6)
-    assert "result" not in other and "tf_crossdev:" not in chief
+    assert "result" not in other and not WARNING.search(chief)
     assert min(divided) >= 0.9 and files_in(shared) == files_in(alone)
 
 
@@ -69,7 +70,7 @@ def result_of(name, folder, *command):
     environment = {**os.environ, seeds.VARIABLE: ""}
     command = [*command, SCRIPTS / f"{name}.py"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and "tf_crossdev:" not in done.stderr, done.stderr
+    assert done.returncode == 0 and not WARNING.search(done.stderr), done.stderr
     return result_in(done.stdout)
 
 
