@@ -18,7 +18,7 @@ test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-all: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist worksteal -m "not (huge or launchers or integrations or keras_hub)"
+	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not (huge or launchers or integrations or keras_hub)"
 
 # In slices, since test workers never collect their garbage.
 test-random: $(VENV)/installed

@@ -2,6 +2,7 @@ import os
 import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its default depends on the processor.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TF_CONFIG", None)
 os.environ.pop("TF_CROSSDEV_JOB", None)
