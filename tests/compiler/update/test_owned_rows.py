@@ -100,6 +100,7 @@ def training_with(make, dtype=None, **options):
         with scope():
             model = text_model(dtype)
             model.compile(make(), "mse", **options)
+            model.optimizer.build(model.trainable_weights)  # Keras drops what a traced one assigns.
         result = trained(model, *texts(), batch_size=6, epochs=1)
         return [np.float64(x) for x in [*result["weights"], *result["optimizer"]]]
 

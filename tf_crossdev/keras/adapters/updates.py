@@ -90,7 +90,7 @@ def apply(original: Original, optimizer: Any, gradients: Sequence[Any], variable
     checks = []
     if not (replica.is_whole_step or (update and comm.host is comm)):  # Or the update compares.
         checks = _compare_weights(replica, optimizer, gradients, variables)
-    with tf.control_dependencies(checks):
+    with tf.control_dependencies(checks), tf.name_scope(owned_rows.SCOPE):
         if update is None:
             return original(optimizer, gradients, variables)
         update.run(comm.host, update.scalars, update.tasks)
