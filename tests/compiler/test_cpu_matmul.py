@@ -18,6 +18,6 @@ def test_each_form_of_a_product_equals_numpys(rows, depth, columns, transposed, 
         rng.normal(size=shape).astype("float32") for shape in [(rows, depth), (depth, columns)]
     )
     product = cpu_matmul.product(
-        tf.constant(x), tf.constant(weight.T if transposed else weight), transposed
+        tf.constant(x), tf.constant(weight.T if transposed else weight), transposed, rows
     )
     np.testing.assert_allclose(product, x @ weight, atol=1e-3)

@@ -29,30 +29,18 @@ def suits(shape: Any, dtype: tf.DType, transposed: bool) -> bool:
     return _is_wide(shape, transposed) or _has_panels(shape, transposed)
 
 
-def product(x: tf.Tensor, weight: tf.Tensor, transposed: bool) -> tf.Tensor:
-    """Returns `x @ weight`, or `x @ weight.T`.
+def product(x: tf.Tensor, weight: tf.Tensor, transposed: bool, rows: int) -> tf.Tensor:
+    """Returns `x @ weight`, or `x @ weight.T`, for an `x` of about so many `rows`.
 
     On one thread the default kernel is a quarter slower than on panels of the weight that fit the
     cache. Both it and oneDNN first copy a transposed weight across the grain, which for a few rows
     can take longer than the product; `(weight @ x.T).T` reads it as it lies.
     """
-    shape, rows, axis = weight.shape.as_list(), tf.shape(x)[0], 0 if transposed else 1
-
-    def plain() -> tf.Tensor:
-        return tf.matmul(x, weight, transpose_b=transposed)
-
-    def in_panels() -> tf.Tensor:
-        panels = tf.split(weight, [*[_PANEL] * (shape[axis] // _PANEL - 1), -1], axis)
-        return tf.concat([tf.matmul(x, panel, transpose_b=transposed) for panel in panels], 1)
-
-    def by_rows() -> tf.Tensor:
-        has_panels = _has_panels(shape, transposed)
-        return tf.cond(rows >= _LEAST_ROWS, in_panels, plain) if has_panels else plain()
-
-    def swapped() -> tf.Tensor:
+    shape, axis = weight.shape.as_list(), 0 if transposed else 1
+    if _is_wide(shape, transposed) and 4 * rows <= min(shape):
         # The check keeps Grappler from folding the transposition into the product.
         return tf.transpose(weight @ tf.ensure_shape(tf.transpose(x), [shape[1], None]))
-
-    if not _is_wide(shape, transposed):
-        return by_rows()
-    return tf.cond(4 * rows <= min(shape), swapped, by_rows)
+    if _has_panels(shape, transposed) and rows >= _LEAST_ROWS:
+        panels = tf.split(weight, [*[_PANEL] * (shape[axis] // _PANEL - 1), -1], axis)
+        return tf.concat([tf.matmul(x, panel, transpose_b=transposed) for panel in panels], 1)
+    return tf.matmul(x, weight, transpose_b=transposed)

@@ -180,7 +180,8 @@ class Emitter:
                     own[i] = self._local_sizes(node, i, own[i], replica)
                 copy = functools.partial(self._copy, node)
                 share = self._share(choice.split, replica) if emit and choice.split else None
-                results.append(emit(Site(node, own, share, copy)) if emit else copy(own))
+                site = Site(node, own, share, copy, self._group.replicas)
+                results.append(emit(site) if emit else copy(own))
         columns = zip(node.outputs, zip(*results, strict=True), strict=True)
         return [
             list(parts[:1] if isinstance(x.layout, Replicated) else parts) for x, parts in columns

@@ -24,7 +24,7 @@ from tf_crossdev.compiler.layouts import (
 )
 from tf_crossdev.compiler.tensor_lists import Families
 
-PYTHON_OPS = ("EagerPyFunc", "PyFunc", "PyFuncStateless")
+_PYTHON_OPS = ("EagerPyFunc", "PyFunc", "PyFuncStateless")
 _REPEATABLE_OPS = ("RngReadAndSkip",)  # Stateful, with results that follow from the state.
 
 
@@ -114,7 +114,7 @@ class Planner:
             return False
         is_repeatable = node.type in _REPEATABLE_OPS or random_state.is_seeded(node)
         draws = "deterministic" in node.attrs and not node.attr("deterministic")  # A pooling.
-        return node.type in PYTHON_OPS or draws or (node.must_run and not is_repeatable)
+        return node.type in _PYTHON_OPS or draws or (node.must_run and not is_repeatable)
 
     def _identical(self, value: Value, wanted: Layout) -> Layout:
         """For what reaches a variable or decides a branch."""

@@ -24,7 +24,7 @@ from tf_crossdev.compiler.emitter import Emitter
 from tf_crossdev.compiler.graph import Graph, Value
 from tf_crossdev.compiler.importer import Importer
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Split
-from tf_crossdev.compiler.planner import PYTHON_OPS, Planner
+from tf_crossdev.compiler.planner import Planner
 from tf_crossdev.compiler.random_state import RandomState
 from tf_crossdev.errors import CrossDevError
 
@@ -108,10 +108,6 @@ class Program:
         """The handles of the resources that the step may change."""
         resources = dict.fromkeys(x for node in self._graph.nodes for x in node.writes)
         return [x.captured for x in resources if isinstance(x, Value) and x.captured is not None]
-
-    @property
-    def calls_python(self) -> bool:
-        return any(node.type in PYTHON_OPS for node in self._graph.walk())
 
     def emit(self, arguments: Sequence[Parts], shares: Sequence[Share]) -> list[tf.Tensor]:
         """Adds this worker's ops to the function that is being traced, and returns the results."""

@@ -16,7 +16,7 @@ from tf_crossdev.compiler.program import Program, TracedStep
 from tf_crossdev.compiler.report import Explanation
 from tf_crossdev.data import feeds
 from tf_crossdev.data.feeds import Feed, GlobalBatch
-from tf_crossdev.strategy import consistency, step_calls, step_variables
+from tf_crossdev.strategy import consistency, step_variables
 from tf_crossdev.strategy.multi_step import MultiStep
 from tf_crossdev.strategy.step_calls import StepCall
 from tf_crossdev.strategy.step_traces import StepTraces, as_one_process
@@ -233,10 +233,7 @@ class CompiledStep:
             for x, is_split in zip(traced.trace.inputs, program.is_split, strict=False)
         ]
         specs.append(tf.TensorSpec([group.replicas + 1], tf.int64))
-        executor = step_calls.executor_for(group, program.calls_python)
-        with step_calls.tracing_for(executor):
-            trace = tf.function(step, autograph=False).get_concrete_function(*specs)
-        return StepCall(trace, executor)
+        return StepCall(tf.function(step, autograph=False).get_concrete_function(*specs), group)
 
     # Backups
 

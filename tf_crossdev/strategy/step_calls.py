@@ -1,6 +1,5 @@
 """Calls a compiled step with as little work around it as TensorFlow allows."""
 
-import contextlib
 from typing import Any
 
 import tensorflow as tf
@@ -11,30 +10,30 @@ from tf_crossdev.compiler.collectives import Collectives
 from tf_crossdev.cross_device.devices import is_gpu
 
 _IN_THIS_THREAD = "SINGLE_THREADED_EXECUTOR"
+_NEED_THREADS = ("If", "While", "Case", "PartitionedCall", "PyFunc", "PyFuncStateless")
 
 
-def executor_for(group: Collectives, calls_python: bool) -> str:
+def _executor_for(trace: Any, group: Collectives) -> str:
     """On one CPU, further threads only take turns, and evict each other's data from the cache.
 
-    Between hosts they are needed for overlap, and Python code expects to be outside of our scopes.
+    Between hosts they are needed for overlap.
     """
-    is_one_cpu = (
-        len(group.devices) == 1 and not is_gpu(group.devices[0]) and intra_op_threads() == 1
-    )
+    is_one_cpu = len(group.devices) == intra_op_threads() == 1 and not is_gpu(group.devices[0])
     is_one_host = group.comm.host is group.comm or group.comm.size == 1
-    return _IN_THIS_THREAD if is_one_cpu and is_one_host and not calls_python else ""
-
-
-def tracing_for(executor: str) -> Any:
-    """Returns a context in which loops and conditionals are made as that executor needs them."""
-    return (
-        tf.experimental.function_executor_type(executor) if executor else contextlib.nullcontext()
+    suits = (
+        is_one_cpu and is_one_host and not any(map(_needs_threads, trace.graph.get_operations()))
     )
+    return _IN_THIS_THREAD if suits else ""
+
+
+def _needs_threads(op: tf.Operation) -> bool:
+    """Without them, control flow hangs in TensorFlow 2.16, and Python would run in our scopes."""
+    return op.type.endswith(_NEED_THREADS) and "_XlaMustCompile" not in op.node_def.attr
 
 
 class StepCall:
-    def __init__(self, trace: Any, executor: str) -> None:
-        self.trace, self._execute = trace, _tf.eager_caller(trace, executor)
+    def __init__(self, trace: Any, group: Collectives) -> None:
+        self.trace, self._execute = trace, _tf.eager_caller(trace, _executor_for(trace, group))
         results = self._structure = trace.structured_outputs
         is_flat = type(results) is dict and all(isinstance(x, tf.Tensor) for x in results.values())
         self._keys = sorted(results) if is_flat else None

@@ -53,7 +53,9 @@ def _matrix_product(node: Node) -> Signature:
         def emit(site: Site) -> list[tf.Tensor]:
             if site.share is None or "GPU" in site.inputs[0].device:
                 return site.copy(site.inputs)
-            return [cpu_matmul.product(site.inputs[0], site.inputs[1], b)]
+            parts = site.replicas if getattr(node.choice.inputs[0], "axis", None) == 0 else 1
+            rows = dims.estimate(shape_of(node.inputs[0])[:1]) // parts
+            return [cpu_matmul.product(site.inputs[0], site.inputs[1], b, rows)]
 
         signature.emit = emit
     return signature

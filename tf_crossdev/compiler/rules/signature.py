@@ -29,6 +29,7 @@ class Site(NamedTuple):
     inputs: list[tf.Tensor]
     share: Share | None  # None unless the op is split.
     copy: Callable[..., list[tf.Tensor]]  # Makes the op itself, from inputs and changed attributes.
+    replicas: int
 
 
 @dataclasses.dataclass
