@@ -57,7 +57,7 @@ class Setup:
         return self.hosts.started(function, self.placement, ranks)
 
 
-@pytest.fixture(params=[exhaustive(x) if x in ("shm, 2", "shm+collective") else x for x in SETUPS])
+@pytest.fixture(params=[exhaustive(x) if x == "shm, 2" or "+" in x else x for x in SETUPS])
 def setup(request):
     return Setup(request, request.param)
 

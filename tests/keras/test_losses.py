@@ -42,6 +42,7 @@ def masked_outputs(scope):
     return trained(model, ids, [y] * 3, sample_weight=[weights] * 3, batch_size=4)
 
 
+@pytest.mark.exhaustive
 def test_several_outputs_with_masks_and_every_reduction():
     assert_equals_one_process(masked_outputs, (2, 2))
 
@@ -212,6 +213,7 @@ def gan(scope):
     return trained(model, *data(11, outputs=4), batch_size=8)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [exhaustive((3, 1)), (2, 2)])
 def test_a_gan_that_clips_its_own_gradients(shape):
     assert_equals_one_process(gan, shape)

@@ -272,6 +272,7 @@ def test_without_a_seed_the_workers_agree(cluster):
     assert_identical(results)
 
 
+@pytest.mark.exhaustive
 def test_bare_random_ops_resume_exactly_on_another_number_of_workers(tmp_path):
     def fit(scope, folder, stop=None):
         def interrupt(batch, logs=None):

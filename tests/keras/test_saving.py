@@ -100,6 +100,7 @@ def undisturbed(tmp_path_factory):
     return fit_with_backup(contextlib.nullcontext, tmp_path_factory.mktemp("plain") / "backup")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("step", [pytest.param(5, marks=pytest.mark.exhaustive), 6])
 def test_an_epoch_that_was_pre_empted_gets_its_logs(step, tmp_path, undisturbed):
     def work(strategy):

@@ -117,6 +117,7 @@ def test_a_worker_reads_under_half_and_training_equals_one_process(make, root):
     assert everything / 8 < min(counts) <= max(counts) < everything / 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(2, 1), exhaustive((2, 2)), exhaustive((3, 1))])
 def test_every_loop_takes_divided_input(shape, root):
     def script(scope):

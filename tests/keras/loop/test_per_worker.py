@@ -87,6 +87,7 @@ def test_every_example_is_used_once_with_class_weights_and_validation(kind, layo
     assert result["optimizer"][0] == 4 * epochs
 
 
+@pytest.mark.exhaustive
 def test_own_and_global_data_mix_and_single_batches_are_joined():
     def script(scope):
         model, strategy = classifier(), getattr(scope, "__self__", None)

@@ -78,6 +78,7 @@ def test_training_equals_keras_embedding(name, layout):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("options", [{}, exhaustive({"run_eagerly": True})], ids=str)
 @pytest.mark.parametrize("name", [exhaustive("Adagrad"), "scaled and clipped"])
 def test_it_needs_no_strategy(name, options):
