@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tf_crossdev
 from tf_crossdev._util import _tf
+from tf_crossdev.compiler.update import sharded_slots
 from tf_crossdev.cross_device.base import BaseOps
 from tf_crossdev.keras import install
 from tf_crossdev.strategy import extended, replica, variables
@@ -26,6 +27,10 @@ OVERRIDES = {
     (replica.Replica, tf.distribute.ReplicaContext): "_merge_call all_reduce all_gather",
     (variables.MirroredVariable, _tf.MirroredVariable): "_update_replica",
     (variables.SyncOnReadVariable, _tf.SyncOnReadVariable): "_get_cross_replica value assign",
+    (
+        sharded_slots._GuardedVariable,
+        _tf.BaseResourceVariable,
+    ): "_read_variable_op _lazy_read assign",
     (BaseOps, tf.distribute.CrossDeviceOps): "reduce batch_reduce broadcast _gather",
 }
 

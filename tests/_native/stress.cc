@@ -1,5 +1,6 @@
 // Stresses the shared-memory protocol without TensorFlow. Workers are threads over one block of
 // memory, so that the sanitizers see every access. Exits with 0 if all is well.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -108,6 +109,14 @@ void run_collective(Group& group, int rank, int number, unsigned seed, float* sl
     collective.tensors.push_back({kInt32, {static_cast<int64_t>(ins[t].size())},
                              reinterpret_cast<char*>(ins[t].data()),
                              reinterpret_cast<char*>((in_place ? ins : outs)[t].data())});
+    if (collective.operation != Operation::kAllReduce || random() % 2) continue;
+    std::vector<int64_t>& bounds = collective.tensors[t].bounds;
+    bounds = {0, static_cast<int64_t>(length)};
+    for (int worker = 1; worker < workers; ++worker) bounds.push_back(static_cast<int64_t>(random() % (length + 1)));
+    std::sort(bounds.begin(), bounds.end());
+    for (int64_t i = 0; i < bounds.back(); ++i) {  // The rows of the others stay as they are.
+      if (i < bounds[rank] || i >= bounds[rank + 1]) expected[t][i] = (in_place ? ins : outs)[t][i];
+    }
   }
   switch (collective.operation) {
     case Operation::kAllReduce:  // Started or not, it is the same collective to the other workers.

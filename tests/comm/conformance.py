@@ -59,6 +59,22 @@ def sums_tensors_of_many_chunks_and_keeps_earlier_results(comm):
     assert_same(variables, [sample(comm.rank, shape) for shape in shapes])
 
 
+def scatters_the_sums_of_each_workers_rows(comm):
+    shapes = [(300 // SHRINK, 1001), (7,), (5, 3), (0, 2)]
+    random = np.random.default_rng(0)
+    bounds = [[0, *sorted(random.integers(0, x[0] + 1, comm.size - 1)), x[0]] for x in shapes]
+    bounds[1] = []
+    tensors, crossing = [sample(comm.rank, x) for x in shapes], comm.scattering(bounds)
+    spans = [slice(*x[comm.rank : comm.rank + 2] or [None]) for x in bounds]
+
+    def reduce():
+        return comm.all_reduce(list(map(tf.constant, tensors)), crossing=crossing)
+
+    for sums in eager_and_traced(reduce):
+        own = [x[span] for x, span in zip(sums, spans, strict=True)]
+        assert_same(own, [total(comm, x)[span] for x, span in zip(shapes, spans, strict=True)])
+
+
 def sums_exactly_and_divides_before_narrowing(comm):
     big = tf.constant(2**53 + 1 if comm.rank == 0 else 2, tf.int64)
     assert comm.all_reduce([big])[0].numpy() == 2**53 + 1 + 2 * (comm.size - 1)
@@ -199,6 +215,7 @@ def refuses_what_it_cannot_do_and_goes_on(comm):
 CHECKS = [
     sums_a_list_of_all_dtypes_and_shapes_in_one_collective,
     sums_tensors_of_many_chunks_and_keeps_earlier_results,
+    scatters_the_sums_of_each_workers_rows,
     sums_exactly_and_divides_before_narrowing,
     gives_the_same_bits_everywhere_and_every_time,
     gathers_unequal_numbers_of_rows,

@@ -4,7 +4,6 @@ import contextlib
 import socket
 import struct
 import threading
-import types
 
 from tf_crossdev.comm.engines.gloo import GlooCommunicator
 
@@ -19,8 +18,7 @@ def connected_pair():
 
 def communicator(connection):
     """Worker 0 of two, on `connection`."""
-    rendezvous = types.SimpleNamespace(rank=0, names=["worker 0", "worker 1"])
-    return GlooCommunicator(rendezvous, [0, 1], [-1, connection.fileno()])
+    return GlooCommunicator(0, ["worker 0", "worker 1"], [-1, connection.fileno()])
 
 
 @contextlib.contextmanager

@@ -13,14 +13,15 @@ from tests import workers
 from tests.hosts import Hosts
 from tf_crossdev._util.patching import Patch, Patches
 from tf_crossdev.compiler import owned_rows, rules
-from tf_crossdev.compiler.update import shared_variables
+from tf_crossdev.compiler.update import sharded_slots, shared_variables
 from tf_crossdev.strategy.compiled_step import CompiledStep
 
 # With this variable set, every op takes the compiler's fallback.
 WITHOUT_RULES = bool(os.environ.get("WITHOUT_RULES"))
 # With this one, worker 0 has a host of its own.
 ACROSS_HOSTS = bool(os.environ.get("ACROSS_HOSTS"))
-# And with this one, even the smallest weights are shared, and updated by rows.
+# And with this one, even the smallest weights are shared and updated by rows, and their
+# state is sharded between hosts.
 ALL_LARGE = bool(os.environ.get("ALL_LARGE"))
 
 
@@ -94,6 +95,7 @@ def _on_workers(script, strategy):
         if ALL_LARGE:
             patch.setattr(shared_variables, "LEAST_BYTES", 8)
             patch.setattr(owned_rows, "LEAST_ROWS_EACH", 1)
+            patch.setattr(sharded_slots, "LEAST_STATE_BYTES", 1)
         return _seeded(script, strategy.scope), found
 
 

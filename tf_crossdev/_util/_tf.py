@@ -37,7 +37,7 @@ from tensorflow.python.distribute.values import (
     SyncOnReadVariable,
 )
 from tensorflow.python.distribute.values_util import is_saving_non_distributed
-from tensorflow.python.eager.context import Context, anonymous_name, context
+from tensorflow.python.eager.context import Context, anonymous_name, context, eager_mode
 from tensorflow.python.eager.def_function import Function
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.eager.polymorphic_function import function_context
@@ -66,7 +66,7 @@ from tensorflow.python.ops.cond_v2 import cond_v2 as cond
 from tensorflow.python.ops.cond_v2 import get_func_graphs as branches_of
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.nccl_ops import all_sum as nccl_all_sum
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 from tensorflow.python.ops.summary_ops_v2 import _summary_state as summary_state
 from tensorflow.python.profiler import trace as profiler
 from tensorflow.python.saved_model import nested_structure_coder
@@ -330,6 +330,7 @@ def with_autograph(body: Callable[..., Any], features: Any = None) -> Callable[.
 
 
 __all__ = [
+    "BaseResourceVariable",
     "CheckpointInitialValue",
     "CompositeTensor",
     "DistributedVariable",
@@ -358,6 +359,7 @@ __all__ = [
     "data_nest",
     "data_structure",
     "distribute_utils",
+    "eager_mode",
     "executing_eagerly_outside_functions",
     "flatten_with_tuple_paths",
     "function_context",

@@ -34,6 +34,9 @@ class PendingAllReduce(NamedTuple):
 # A function like `Communicator.all_reduce`, such as a compressing one, to use between hosts.
 CrossHostAllReduce = Callable[..., list[tf.Tensor]]
 
+# For each tensor, the row at which each worker's part begins, and the end; or nothing, for all.
+RowBounds = Sequence[Sequence[int]]
+
 
 class Communicator(abc.ABC):
     """Collectives among a group of workers, in eager mode and in graphs.
@@ -75,6 +78,13 @@ class Communicator(abc.ABC):
         """Begins `all_reduce` in a function's graph. All workers ask for results in one order."""
         sums = self.all_reduce(tensors, divisor=divisor, label=label, crossing=crossing)
         return PendingAllReduce([], lambda _: sums)
+
+    def scattering(self, bounds: RowBounds) -> CrossHostAllReduce | None:
+        """Returns a `crossing` that makes an all-reduce a reduce-scatter, if the engine has one.
+
+        The results keep their shapes, but a worker's rows outside of its bounds are undefined.
+        """
+        return None
 
     def all_reduce_narrow(self, tensors: Tensors, *, label: str = "") -> list[tf.Tensor]:
         """Sums 16-bit floats that must travel as such, even if that means more rounding."""

@@ -2,9 +2,14 @@
 
 import atexit
 import contextlib
+import itertools
+import multiprocessing.util
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster, blame, cores
@@ -16,11 +21,13 @@ from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.comm.engine_choice import EngineRequest
 from tf_crossdev.comm.engines.collective import SessionCommunicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
+from tf_crossdev.comm.shard_server import ShardServer
 from tf_crossdev.errors import CrossDevError
 
 _NO_GPUS = gpus.UsableGpus()
 _lock = threading.Lock()
 _shared: dict[Cluster, "ProcessGroup"] = {}
+_servers = weakref.WeakKeyDictionary[ShardServer, "ProcessGroup"]()
 
 
 class ProcessGroup:
@@ -41,7 +48,9 @@ class ProcessGroup:
         self.cpus = len(cores.usable_cpus())  # How many this worker has to itself.
         self.gpus: Sequence[str] = ()  # This worker's, if the workers have divided any.
         self.has_own_gpus = True  # Whether no two workers use the same one.
+        self.has_lost_workers = False  # Known once it is closed. Late ones count too.
         self._watchdog: Watchdog | None = None
+        self._server_numbers = itertools.count()
         self.comm: Communicator = LocalCommunicator()
         if _needs_rendezvous(cluster, request):
             self._connect(offer)
@@ -73,9 +82,19 @@ class ProcessGroup:
         else:
             self._channel.timeout = seconds
 
+    def serve(self, shards: Sequence[tf.Variable]) -> ShardServer:
+        """Lets the other workers read these variables at any time. All workers call it together."""
+        key = self._channel.key_for(f"shards {next(self._server_numbers)}")
+        server = ShardServer(self._channel, self.comm, key, shards)
+        _servers[server] = self
+        # A process that `multiprocessing` has started ends without running the atexit handlers.
+        multiprocessing.util.Finalize(None, leave_all, exitpriority=0)
+        return server
+
     def close(self) -> None:
         """Leaves the group, whoever still uses it."""
-        blame.record(self.comm.failure())
+        blame.record(failure := self.comm.failure())
+        self.has_lost_workers |= bool(failure and failure.ranks)
         self.users.clear()
         if _shared.get(self.cluster) is self:
             del _shared[self.cluster]
@@ -165,6 +184,14 @@ def _shared_group(
 
 @atexit.register
 def leave_all() -> None:
-    """Closes all groups, so that the other workers can tell an exit from a crash."""
+    """Closes all groups, so that the other workers can tell an exit from a crash.
+
+    Then it waits until nobody can ask for this worker's shards any more.
+    """
     for group in list(_shared.values()):
         group.close()
+    servers = list(_servers.items())
+    for server, _ in servers:
+        server.release()
+    for server, group in servers:
+        server.close(waits=not group.has_lost_workers)

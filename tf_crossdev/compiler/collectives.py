@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_crossdev._util.tensors.rows import Share
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator, CrossHostAllReduce
 from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.compiler import buckets, overlap
-from tf_crossdev.compiler.layouts import Split
 
 Parts = list[tf.Tensor]  # One for each of this worker's replicas; or one, of a whole tensor.
 
@@ -30,6 +28,7 @@ class Term(NamedTuple):
     parts: Parts
     bytes: int
     gradient: Gradient | None
+    bounds: Sequence[int] = ()  # Of the workers' rows, if each needs only its own of the sum.
 
 
 def _add_here(values: Sequence[Parts]) -> list[tf.Tensor]:
@@ -47,7 +46,6 @@ class Collectives:
     # Hands a primitive the terms that wait for an all-reduce, and takes their sums, in case it
     # can add them in a collective of its own.
     carry: Callable[[Callable[[list[tf.Tensor]], list[tf.Tensor]]], None] | None = None
-    share_of: Callable[[Split], Share] | None = None  # Tells a primitive the first replica's rows.
 
     @property
     def replicas(self) -> int:
@@ -85,7 +83,8 @@ class Collectives:
     def _crossing(self, terms: Sequence[Term]) -> CrossHostAllReduce | None:
         gradients = [term.gradient for term in terms if term.gradient]
         if self.compressor is None or not gradients:
-            return None
+            bounds = [term.bounds for term in terms]
+            return self.comm.scattering(bounds) if any(bounds) else None
         keys = [term.gradient and term.gradient.key for term in terms]
         return self.compressor.crossing(keys, gradients[0].loss_scale)
 

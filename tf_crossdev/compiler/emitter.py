@@ -16,9 +16,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors.packing import even_bound
+from tf_crossdev._util.tensors.packing import even_bound, even_bounds
 from tf_crossdev._util.tensors.rows import Share
-from tf_crossdev.compiler import conversions, dims, report, scheduler
+from tf_crossdev.compiler import conversions, dims, owned_rows, report, scheduler
 from tf_crossdev.compiler.collectives import Collectives, Parts, Term
 from tf_crossdev.compiler.graph import SHAPE_OPS, Graph, Node, Value
 from tf_crossdev.compiler.layouts import IDENTICAL, REPLICATED, Layout, Replicated, Split
@@ -95,7 +95,7 @@ class Emitter:
             self._held[value, value.layout] = parts
 
     def _share(self, split: Split, replica: int) -> Share:
-        if split.rows == self._rows:
+        if split.rows == self._rows and not split.is_even:
             return self._shares[replica]
         position = self._group.position(replica)
         begin, end = (even_bound(split.rows, self._group.replicas, position + i) for i in (0, 1))
@@ -113,7 +113,7 @@ class Emitter:
                 return sizes
             if node.type == "Reshape" and min(known) > 0:
                 return tf.constant([*known[:axis], -1, *known[axis + 1 :]], value.dtype)
-        key = value if None in known else (value.dtype, *known), axis, split.rows, replica
+        key = value if None in known else (value.dtype, *known), axis, split.at(0, 1), replica
         if key not in self._held:
             share = self._share(split, replica)
             self._held[key] = conversions.rescaled(sizes, axis, share.total, share.length)
@@ -260,10 +260,10 @@ class Emitter:
 
     # Collectives
 
-    def _count(self, collectives: int, values: Sequence[Value]) -> None:
+    def _count(self, collectives: int, size: int) -> None:
         if self._group.comm.size > 1:
             self.collectives += self._repeats * collectives
-            self.bytes += self._repeats * sum(value.bytes for value in values)
+            self.bytes += self._repeats * size
 
     def _transfer(
         self, kind: Kind, transfers: list[Transfer], schedule: Schedule, add: Any = None
@@ -271,20 +271,30 @@ class Emitter:
         values = [transfer.value for transfer in transfers]
         layouts = [value.layout for value in values]
         held = self._shaped(values, layouts, map(self._read, values, layouts))
+        scattered: dict[Value, Split] = {}
         if add is not None:
             whole = add([parts[0] for parts in held])
         elif kind is Kind.ALL_REDUCE:
-            terms = [Term(parts, x.bytes, x.tag) for x, parts in zip(values, held, strict=True)]
+            if len(self._group.devices) == 1:
+                scattered = {x: split for x in values if (split := _only_split_wanted(x))}
+            bounds = {x: even_bounds(x.shape[0], self._group.replicas) for x in scattered}
+            pairs = zip(values, held, strict=True)
+            terms = [Term(parts, x.bytes, x.tag, bounds.get(x, ())) for x, parts in pairs]
             whole = self._group.all_reduce(terms)
         elif kind is Kind.BROADCAST:
             whole = self._group.broadcast([parts[0] for parts in held])
         else:
-            pairs = zip(held, layouts, strict=True)
-            arranged = [[conversions.before_gather(x, y) for x in parts] for parts, y in pairs]
+            given = zip(held, layouts, strict=True)
+            arranged = [[conversions.before_gather(x, y) for x in parts] for parts, y in given]
             whole = list(map(conversions.after_gather, self._group.all_gather(arranged), layouts))
-        self._count(add is None, values)
+        self._count(add is None, sum(x.bytes for x in values))
         for transfer, tensor in zip(transfers, whole, strict=True):
-            self._held[transfer] = [conversions.shaped(tensor, transfer.value, IDENTICAL)]
+            value, tensor = transfer.value, conversions.shaped(tensor, transfer.value, IDENTICAL)
+            if split := scattered.get(value):
+                begin, end = bounds[value][self._group.position(0) :][:2]
+                self._held[value, split] = [tensor[begin:end]]
+            else:
+                self._held[transfer] = [tensor]
             schedule.mark_done(transfer)
 
     def _primitives(self, nodes: list[Node], schedule: Schedule) -> None:
@@ -292,7 +302,7 @@ class Emitter:
             self._transfer(Kind.ALL_REDUCE, schedule.take_transfers(Kind.ALL_REDUCE), schedule, add)
 
         calls = [Call(x, self._shaped(x.inputs, x.choice.inputs, self._inputs(x))) for x in nodes]
-        group = dataclasses.replace(self._group, carry=carry, share_of=lambda x: self._share(x, 0))
+        group = dataclasses.replace(self._group, carry=carry)
         outputs = nodes[0].primitive.emit(calls, group)
         for node, own in zip(nodes, outputs, strict=True):
             pairs = zip(
@@ -300,10 +310,18 @@ class Emitter:
                 [*node.choice.inputs, *node.choice.outputs],
                 strict=True,
             )
-            self._count(0, [x for x, layout in pairs if node.primitive.sends(layout)])
+            self._count(0, sum(x.bytes for x, layout in pairs if node.primitive.sends(layout)))
             self._store(node, own)
             schedule.mark_done(node)
-        self._count(nodes[0].primitive.collectives, [])
+        self._count(*nodes[0].primitive.traffic(self._group))
+
+
+def _only_split_wanted(value: Value) -> Split | None:
+    """Returns the even split of a partial sum's first axis, if its users need no more of it."""
+    pairs = (x for user in value.users for x in zip(user.inputs, user.choice.inputs, strict=True))
+    wanted = {layout for x, layout in pairs if x is value} - {value.layout}
+    split = owned_rows.split_of(value.shape[0]) if value.shape else None
+    return split if wanted == {split} else None
 
 
 def _under_xla(make: Callable[[], Any]) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev.compiler import dims
-from tf_crossdev.compiler.layouts import REPLICATED, Choice, Layout
+from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Choice, Layout
 
 SHAPE_OPS = frozenset(["Shape", "ShapeN", "Size", "Rank"])
 OUTSIDE = "outside"  # The resource of ops that act on the world, as printing does.
@@ -54,6 +54,11 @@ class Value:
     def bytes(self) -> int:
         """An estimate."""
         return dims.estimate(self.shape) * (16 if self.dtype == tf.string else self.dtype.size)
+
+    def is_summed_by(self, user: "Node") -> bool:
+        """Whether it is a partial sum that nothing else needs."""
+        is_only_user = all(x is user or x.type in SHAPE_OPS for x in self.users)
+        return self.layout == PARTIAL_SUM and is_only_user
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)

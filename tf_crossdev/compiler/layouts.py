@@ -33,9 +33,11 @@ class Split:
     axis: int
     rows: dims.Dim
     blocks: int = 1
+    is_even: bool = False  # It does not follow the batch's shares, even if it has as many rows.
 
-    def at(self, axis: int) -> "Split":
-        return Split(axis, self.rows, self.blocks)
+    def at(self, axis: int, blocks: int | None = None) -> "Split":
+        """Returns the same shares of the rows along another axis, or in other blocks."""
+        return Split(axis, self.rows, self.blocks if blocks is None else blocks, self.is_even)
 
     def fits(self, shape: Sequence[dims.Dim | None] | None) -> bool:
         """Whether a tensor of that shape can provably be split so."""

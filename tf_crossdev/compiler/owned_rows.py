@@ -11,11 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev.compiler import primitives
-from tf_crossdev.compiler.graph import SHAPE_OPS, Graph, Node, Value
+from tf_crossdev.compiler.graph import Graph, Node, Value
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, Choice, Split
 
 MARKER = "OwnedRows"
-SCOPE = "crossdev_update"  # Is in the names of the ops that an update adds to a trace.
+SCOPE = "crossdev_update"  # Is in the names of the ops that an optimizer adds to a trace.
 LEAST_ROWS_EACH = 8  # With fewer, the workers' parts would be too unequal.
 
 
@@ -23,21 +23,19 @@ def marked(tensor: tf.Tensor) -> tf.Tensor:
     return primitives.call(MARKER, [tensor], [tensor])[0]
 
 
+def split_of(rows: int) -> Split:
+    return Split(0, rows, is_even=True)
+
+
 def split_for(shape: Sequence[Any] | None, replicas: int) -> Split | None:
     has_rows = shape and isinstance(shape[0], int) and shape[0] >= LEAST_ROWS_EACH * replicas
-    return Split(0, shape[0]) if shape and has_rows else None
-
-
-def is_summed_by(value: Value, user: Node) -> bool:
-    """Whether it is a partial sum that nothing else needs."""
-    is_only_user = all(x is user or x.type in SHAPE_OPS for x in value.users)
-    return value.layout == PARTIAL_SUM and is_only_user
+    return split_of(shape[0]) if shape and has_rows else None
 
 
 def marker_choice(node: Node, replicas: int) -> Choice | None:
     """The update sums a gradient at less cost, if it is the first to need the sum."""
     (given,), (result,) = node.inputs, node.outputs
-    if is_summed_by(given, node) and len(set(result.users)) == 1 and result.users[0].primitive:
+    if given.is_summed_by(node) and len(set(result.users)) == 1 and result.users[0].primitive:
         return Choice([PARTIAL_SUM], [PARTIAL_SUM])
     split = split_for(given.shape, replicas)
     return None if split is None else Choice([split], [split], split)

@@ -166,9 +166,7 @@ class Planner:
                 continue
             wanted = [PARTIAL_SUM if i in group else REPLICATED for i in range(len(node.inputs))]
             choice = Choice(wanted, [PARTIAL_SUM] * len(node.outputs))
-            is_only_user = all(
-                user is node or user.type in SHAPE_OPS for x in partial for user in x.users
-            )
+            is_only_user = all(x.is_summed_by(node) for x in partial)
             waits = self._behind(node, choice).depth > max(
                 self.provenance[x].depth for x in partial
             )

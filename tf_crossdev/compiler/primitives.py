@@ -42,7 +42,7 @@ class Call(NamedTuple):
 class Primitive(abc.ABC):
     reads: Sequence[tf.Tensor] = ()  # The handles of the resources that it uses.
     writes: Sequence[tf.Tensor] = ()
-    collectives = 0  # How many it makes.
+    collectives = 0  # How many it makes. The same on all workers, since it decides their order.
     work = 0.0  # An estimate of its arithmetic, where that counts as part of the passes.
     merges = False  # Whether the calls of its class that are ready together are emitted together.
 
@@ -53,6 +53,10 @@ class Primitive(abc.ABC):
     @abc.abstractmethod
     def emit(self, calls: Sequence[Call], group: Collectives) -> list[list[Parts]]:
         """Adds the ops of each call to the default graph, and returns each call's outputs."""
+
+    def traffic(self, group: Collectives) -> tuple[int, int]:
+        """Returns its collectives on this worker, and their bytes beyond what it `sends`."""
+        return self.collectives, 0
 
     def sends(self, layout: Layout) -> bool:
         """Returns whether an input or an output in this layout travels."""

@@ -26,6 +26,7 @@ from tf_crossdev.compiler.importer import Importer
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Split
 from tf_crossdev.compiler.planner import Planner
 from tf_crossdev.compiler.random_state import RandomState
+from tf_crossdev.compiler.update import primitive as update
 from tf_crossdev.errors import CrossDevError
 
 _REPORTS_DIFFER = "some workers print or write summaries in the step, and others do not"
@@ -77,6 +78,7 @@ class Program:
             group.comm, self._graph, lambda x: id(x) in counters or is_checked(x), group.label
         )
         state.take_chiefs_seeds(group.comm, self._graph)
+        self.sharded = update.shard_state(self._graph, group.comm)
         self.reason = "" if is_same else _REPORTS_DIFFER
         self._rows = self._infer_shapes(rows if is_same else None, examples)
         self.is_split = [value.layout is not REPLICATED for value in self._parameters]

@@ -18,6 +18,7 @@ from tf_crossdev.data import feeds
 from tf_crossdev.data.feeds import Feed, GlobalBatch
 from tf_crossdev.strategy import consistency, step_variables
 from tf_crossdev.strategy.multi_step import MultiStep
+from tf_crossdev.strategy.sharded_state import StepState
 from tf_crossdev.strategy.step_calls import StepCall
 from tf_crossdev.strategy.step_traces import StepTraces, as_one_process
 
@@ -30,6 +31,7 @@ _EAGER = "running it eagerly leaves no graph to divide"
 class _Compiled(NamedTuple):
     function: StepCall  # Takes the flat tensors of a `GlobalBatch`, and then its bounds.
     explanation: Explanation
+    state: StepState
 
 
 class CompiledStep:
@@ -91,12 +93,20 @@ class CompiledStep:
 
     def run(self, steps: Sequence[Feed], *, in_one_call: bool = False) -> Any:
         """Returns the results of the last step."""
+        calls = map(self._call_for, steps)
         if not in_one_call:
-            return [function(tensors) for function, tensors in map(self._call_for, steps)][-1]
-        for function, calls in itertools.groupby(map(self._call_for, steps), lambda x: x[0]):
+            return [self._call(x.state, x.function, tensors) for x, tensors in calls][-1]
+        for (function, _, state), equal in itertools.groupby(calls, lambda x: x[0]):
             if function not in self._loops:
                 self._loops[function] = MultiStep(function.trace)
-            results = self._loops[function]([tensors for _, tensors in calls])
+            results = self._call(state, self._loops[function], [tensors for _, tensors in equal])
+        return results
+
+    def _call(self, state: StepState, function: Callable[[Any], Any], arguments: Any) -> Any:
+        state.before_call()
+        results = function(arguments)
+        if not state.after_call():
+            self._forget_programs()
         return results
 
     def run_eagerly(self, feed: Feed, variables: Callable[[], Sequence[Any]]) -> Any:
@@ -121,7 +131,7 @@ class CompiledStep:
         chiefs = dict(zip(own, received, strict=True))
         return tf.nest.pack_sequence_as(results, [chiefs.get(i, x) for i, x in enumerate(leaves)])
 
-    def _call_for(self, feed: Feed) -> tuple[Any, list[tf.Tensor]]:
+    def _call_for(self, feed: Feed) -> tuple[_Compiled, list[tf.Tensor]]:
         """Returns a compiled function and its arguments. Most batches are like the one before."""
         batch = self.batch_of(feed)
         structure = feed.iterator or rows.paths_of(feed.batches[0])
@@ -132,7 +142,7 @@ class CompiledStep:
                 batch = batch.whole(self._group.comm)
                 compiled, likeness = self._cached_for(feed, batch), None
             assert compiled is not None
-            self._latest = likeness, compiled.function, tf.constant(batch.bounds, tf.int64)
+            self._latest = likeness, compiled, tf.constant(batch.bounds, tf.int64)
             self.explanation = compiled.explanation
         is_dense = all(batch.has_rows)
         tensors = batch.leaves if is_dense else _tf.tensors_in(batch.leaves)
@@ -190,13 +200,14 @@ class CompiledStep:
                 self._undividable.add(traced.trace.graph)
                 return None
             function = self._emit(traced, program, batch, distributed)
+            state = StepState(group.comm, program, distributed)
             reason = program.reason or (
                 "" if divides else _FEW_ROWS if batch.bounds[-1] else _NO_ROWS
             )
             explanation = dataclasses.replace(program.explanation, reason=reason)
             if reason:
                 explanation = dataclasses.replace(explanation, divided=0, gathers=())
-            self._compiled[key] = _Compiled(function, self._note(explanation))
+            self._compiled[key] = _Compiled(function, self._note(explanation), state)
         return self._compiled[key]
 
     def _note(self, explanation: Explanation) -> Explanation:
@@ -244,6 +255,9 @@ class CompiledStep:
         """Forgets all traces. The next step makes those of `state` again."""
         self._traces = StepTraces(self._strategy, self._function, self._options, state)
         self._undividable: set[tf.Graph] = set()
+        self._forget_programs()
+
+    def _forget_programs(self) -> None:
         self._compiled: dict[Any, _Compiled] = {}
         self._by_shapes: dict[Any, _Compiled | None] = {}
         self._loops: dict[Any, MultiStep] = {}

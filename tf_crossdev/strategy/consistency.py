@@ -11,7 +11,7 @@ from tf_crossdev._util.tensors import checksums
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.compiler.fingerprint import different_models
-from tf_crossdev.compiler.update import shared_variables
+from tf_crossdev.compiler.update import sharded_slots, shared_variables
 from tf_crossdev.errors import MismatchError
 from tf_crossdev.strategy.variables import copies_of
 
@@ -28,13 +28,20 @@ class NamedVariable(NamedTuple):
 
 
 def _checksums(comm: Communicator, variables: Iterable[Any]) -> list[list[int]]:
-    """Returns checksums by variable and device. What all workers share in memory gets 0."""
+    """Returns checksums by variable and device. What the workers hold only once gets 0."""
 
     def of_copy(copy: Any) -> int:
         is_shared = comm.host is comm and shared_variables.equals_its_region(copy)
-        return 0 if is_shared else checksums.of_tensor(copy.value())
+        is_hollow = (slot := sharded_slots.slot_of(copy)) and slot.is_hollow
+        return 0 if is_shared or is_hollow else checksums.of_tensor(copy.value())
 
     return [[of_copy(copy) for copy in copies_of(variable)] for variable in variables]
+
+
+def _is_sharded(variable: Any) -> bool:
+    """Only some workers may have filled it, so the next step that shards it compares it."""
+    slot = sharded_slots.slot_of(variable)
+    return slot is not None and slot.is_sharded
 
 
 class VariableCheck:
@@ -42,6 +49,7 @@ class VariableCheck:
 
     def __init__(self, comm: Communicator, variables: Sequence[NamedVariable]) -> None:
         self._comm = comm
+        variables = [x for x in variables if not _is_sharded(x.variable)]
         self._names = [name for name, _ in variables]
         self._checksums = _checksums(comm, (variable for _, variable in variables))
         devices_differ = any(len(set(own)) > 1 for own in self._checksums)

@@ -66,6 +66,9 @@ class Extended(_tf.MirroredExtended):
         self._group_ops, self._lone_ops = ops, lone_ops
         self.failed_steps = FailedSteps(self.comm)
         self.shares_memory = self.comm.host is not None  # With other workers; also in `alone()`.
+        # The group over which large optimizer state is sharded, if any; also in `alone()`.
+        is_native = self.comm.engine.endswith(("gloo", "mpi")) and not ops.compresses
+        self.sharding_group = ops.group if self.comm.crosses_hosts and is_native else None
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @property

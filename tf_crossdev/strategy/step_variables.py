@@ -16,6 +16,7 @@ from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.graph import Node
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, Choice
 from tf_crossdev.compiler.primitives import Call, Primitive
+from tf_crossdev.compiler.update import sharded_slots
 from tf_crossdev.strategy.variables import Aggregation, SyncOnReadVariable, distributed_or_plain
 
 
@@ -28,6 +29,7 @@ def used_by(trace: Any) -> list[Any]:
 def plain_ones(trace: Any) -> list[Any]:
     """Returns the other variables that it captures, in the order of their first use."""
     plain = (x for x in trace.variables if not isinstance(x, _tf.DistributedVariable))
+    plain = (x for x in plain if not sharded_slots.slot_of(x))  # Its handle would fetch it.
     by_handle = {id(x.handle): x for x in plain if _tf.owner_of(x.handle) is None}
     return [by_handle[id(x)] for x in trace.captured_inputs if id(x) in by_handle]
 

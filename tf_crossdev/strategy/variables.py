@@ -168,7 +168,7 @@ def adopt(strategy: tf.distribute.Strategy, plain: Any) -> None:
 
 def distributed_or_plain(variable: Any) -> Any:
     """Returns the distributed variable of which it is a copy, or else itself."""
-    is_plain = type(variable) is _tf.ResourceVariable
+    is_plain = isinstance(variable, _tf.ResourceVariable)
     owner = _tf.owner_of(variable.handle) if is_plain else None
     return variable if owner is None else owner
 

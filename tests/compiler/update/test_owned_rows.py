@@ -184,7 +184,7 @@ def test_a_gradient_travels_only_if_it_is_smaller_than_its_factors(rows, is_fact
         model.compile("adam", "mse")
         (task,) = tasks_of(model, *data(rows, 256, 256))
         report = strategy.explain(model)
-        return task.own_rows is not None, task.sums, report.bytes // 1024, report.gathers
+        return task.own_words is not None, task.sums, report.bytes // 1024, report.gathers
 
     kibibytes = 2 * rows if is_factored else 256
     assert workers.run_strategy(work, 2) == [(is_factored, not is_factored, kibibytes, ())] * 2
@@ -223,4 +223,4 @@ def test_only_touched_rows_are_visited_under_masks_clipping_and_several_lookups(
             return trained(model_with_two_lookups(), *texts(), batch_size=6, epochs=1)
 
     assert workers.run_strategy(work, 2) == [(True, False)] * 2
-    assert_equals_one_process(script, (2, 1), divided=0.5 if "scaled" in options else 0.99)
+    assert_equals_one_process(script, (2, 1))

@@ -1,6 +1,8 @@
 // TensorFlow kernels that run a Group's collectives. They know nothing of the engine behind it.
 #include <atomic>
+#include <iterator>
 #include <numeric>
+#include <sstream>
 
 #include "call.h"
 #include "library.h"
@@ -12,6 +14,7 @@ struct Kernel {
   int64_t group = 0;
   int64_t parameter = 0;  // The divisor, whether the collective is optional, or the root.
   std::string label;
+  std::vector<std::vector<int64_t>> bounds;  // By tensor, if an all-reduce scatters any.
   // TensorFlow tells whether an input's buffer can be reused only by allocating when it cannot.
   // So each output asks until it is refused once, and takes recycled buffers from then on.
   std::vector<std::atomic<bool>> refused;
@@ -24,6 +27,8 @@ class CollectiveCall {
       : collective_{operation, kernel.label, {}}, kernel_(kernel), call_(call), types_(kernel.refused.size()) {
     collective_.tensors.reserve(types_.size());
     for (int i = 0; i < count(); ++i) collective_.tensors.push_back(call.input(i, &types_[i]));
+    if (operation != Operation::kAllReduce) return;
+    for (size_t i = 0; i < kernel.bounds.size(); ++i) collective_.tensors.at(i).bounds = kernel.bounds[i];
   }
 
   void run(Group& group) {
@@ -133,6 +138,11 @@ void* create(tf::Construction* construction) {
     kernel->parameter = attributes.number("parameter");
     kernel->refused = std::vector<std::atomic<bool>>(attributes.length("T"));
     kernel->label = attributes.text("label");
+    std::istringstream lines(attributes.text("bounds"));
+    for (std::string line; std::getline(lines, line);) {
+      std::istringstream numbers(line);
+      kernel->bounds.emplace_back(std::istream_iterator<int64_t>(numbers), std::istream_iterator<int64_t>());
+    }
   });
   return kernel;
 }
@@ -140,8 +150,8 @@ void* create(tf::Construction* construction) {
 template <void (*body)(Kernel&, Call&, Group&)>
 void register_collective(const std::string& name, std::vector<const char*> inputs, std::vector<const char*> outputs) {
   register_op({name, std::move(inputs), std::move(outputs),
-               {"T: list(type)", "group: int", "parameter: int", "label: string"}, body != finish, compute<body>,
-               create, [](void* kernel) { delete static_cast<Kernel*>(kernel); }});
+               {"T: list(type)", "group: int", "parameter: int", "label: string", "bounds: string"}, body != finish,
+               compute<body>, create, [](void* kernel) { delete static_cast<Kernel*>(kernel); }});
 }
 
 }  // namespace

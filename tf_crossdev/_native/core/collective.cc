@@ -91,6 +91,7 @@ uint64_t Collective::fingerprint() const {
   hash.add(static_cast<uint64_t>(root));
   for (const Tensor& tensor : tensors) {
     hash.add(tensor.dtype.name);
+    for (int64_t bound : tensor.bounds) hash.add(static_cast<uint64_t>(bound));
     hash.add(tensor.dims.size());
     for (size_t d = first_agreed_dim(*this); d < tensor.dims.size(); ++d) {
       hash.add(static_cast<uint64_t>(tensor.dims[d]));
@@ -113,6 +114,7 @@ std::string Collective::describe() const {
       text << (d ? ", " : "") << (d < first_agreed_dim(*this) ? "*" : std::to_string(tensor.dims[d]));
     }
     text << ']';
+    for (size_t r = 0; r < tensor.bounds.size(); ++r) text << (r ? " " : " cut at rows ") << tensor.bounds[r];
   }
   return text.str();
 }

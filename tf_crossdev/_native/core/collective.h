@@ -24,6 +24,8 @@ struct Tensor {
   std::vector<int64_t> dims;
   const char* in = nullptr;
   char* out = nullptr;  // May equal `in`, except in an all-gather or an all-to-all.
+  // All-reduce: if there are any, worker r gets only the sums of the rows from bounds[r] up to bounds[r + 1].
+  std::vector<int64_t> bounds = {};
 
   uint64_t bytes(size_t from_dim = 0) const;
 };

@@ -26,9 +26,12 @@ auto from_all(uint64_t bytes) {
   return [bytes](int, int) { return Span{0, bytes}; };
 }
 
+// Of the first `count` tensors, without those that are scattered.
 Pack pack_of(const Collective& collective, size_t count = SIZE_MAX) {
   Pack pack;
-  for (size_t i = 0; i < std::min(count, collective.tensors.size()); ++i) pack.add(collective.tensors[i].bytes());
+  for (size_t i = 0; i < std::min(count, collective.tensors.size()); ++i) {
+    pack.add(collective.tensors[i].bounds.empty() ? collective.tensors[i].bytes() : 0);
+  }
   return pack;
 }
 
@@ -203,8 +206,9 @@ void Group::reduce_split_chunk(const Collective& collective, const Pack& pack, u
   }
 }
 
-void Group::reduce(const Collective& collective, const Pack& pack) {
+void Group::reduce(const Collective& collective, size_t count) {
   const DefaultRounding rounding;
+  const Pack pack = pack_of(collective, count);
   // Between two workers, splitting moves just as many bytes.
   const bool split = size() > 2 && pack.bytes() >= std::min(kSplitFromBytes, 2 * chunk_bytes_);
   for_each_chunk(pack.bytes(), chunk_bytes_, [&](uint64_t chunk, uint64_t length) {
@@ -214,10 +218,12 @@ void Group::reduce(const Collective& collective, const Pack& pack) {
       reduce_whole_chunk(collective, pack, chunk, length);
     }
   });
+  const auto is_scattered = [](const Tensor& tensor) { return !tensor.bounds.empty(); };
+  if (std::any_of(collective.tensors.begin(), collective.tensors.end(), is_scattered)) reduce_scatter(collective);
 }
 
 void Group::all_reduce(Collective& collective) {
-  run(collective, [&] { reduce(collective, pack_of(collective)); });
+  run(collective, [&] { reduce(collective); });
 }
 
 uint64_t Group::start_all_reduce(Collective collective, std::shared_ptr<void> owner) {
@@ -225,7 +231,7 @@ uint64_t Group::start_all_reduce(Collective collective, std::shared_ptr<void> ow
   return started_.add([this, own = std::move(collective), text = std::move(label), held = std::move(owner)]() mutable {
     own.label = text;
     try {
-      run_now(own, [&] { reduce(own, pack_of(own)); });
+      run_now(own, [&] { reduce(own); });
       ++tickets_done_;
     } catch (const std::exception& error) {
       transport_->fail(Failure(Fault::kOther, error.what()));  // Unless it has failed already.
@@ -246,7 +252,7 @@ void Group::leave() {
 void Group::update(Collective& collective, size_t extras, const std::vector<Task>& tasks,
                    const std::function<void()>& on_agreed) {
   run(collective, [&] {
-    reduce(collective, pack_of(collective, extras));
+    reduce(collective, extras);
     on_agreed();
     divide(tasks);
   });

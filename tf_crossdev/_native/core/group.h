@@ -68,7 +68,8 @@ class Group {
                  uint64_t length, char* copy);
   void reduce_whole_chunk(const Collective& collective, const Pack& pack, uint64_t chunk, uint64_t length);
   void reduce_split_chunk(const Collective& collective, const Pack& pack, uint64_t chunk, uint64_t length);
-  void reduce(const Collective& collective, const Pack& pack);
+  void reduce(const Collective& collective, size_t count = SIZE_MAX);
+  void reduce_scatter(const Collective& collective);
   void divide(const std::vector<Task>& tasks);
   void exchange(Collective& collective, const std::vector<int64_t>& counts, const Allocate& allocate);
   void gather_rows(Collective& collective, const std::vector<int64_t>& rows);

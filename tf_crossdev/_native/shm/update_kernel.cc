@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstring>
 #include <sstream>
+#include <utility>
 
 #include "../binding/call.h"
 #include "../binding/library.h"
@@ -78,22 +79,25 @@ class UpdateCall {
     task.size = weight.bytes() / sizeof(float);
     task.state.push_back(reinterpret_cast<float*>(weight.out));
     collective_.tensors.push_back({weight.dtype, weight.dims});  // For the workers to compare.
+    task.sums = read() != 0;
+    uint64_t dense_bytes = weight.bytes(), slot_bytes = weight.bytes();
+    if ((task.is_sliced = read() != 0)) {
+      task.slice_begin = static_cast<uint64_t>(read());
+      task.slice_length = static_cast<uint64_t>(read());
+      require(task.slice_begin <= task.size && task.slice_length <= task.size - task.slice_begin,
+              "a slice is outside of its variable");
+      dense_bytes = task.slice_length * sizeof(float);
+      if (read() != 0) {  // The slots hold only the slice, so the task is about nothing else.
+        task.state[0] += std::exchange(task.slice_begin, 0);
+        task.size = task.slice_length;
+        slot_bytes = dense_bytes;
+      }
+    }
     read_list([&] {
       const Tensor slot = read_variable();
-      require(slot.bytes() == weight.bytes(), "a slot does not have the shape of its variable");
+      require(slot.bytes() == slot_bytes, "a slot does not have the shape of its variable");
       task.state.push_back(reinterpret_cast<float*>(slot.out));
     });
-    task.sums = read() != 0;
-    uint64_t dense_bytes = weight.bytes();
-    if (const int input = read_int(); input >= 0) {
-      const auto* rows = reinterpret_cast<const uint64_t*>(call_.input(input).in);  // The first, and how many.
-      const uint64_t height = static_cast<uint64_t>(weight.dims.at(0)), width = weight.bytes(1) / sizeof(float);
-      require(rows[0] <= height && rows[1] <= height - rows[0], "a slice is outside of its variable");
-      task.is_sliced = true;
-      task.slice_begin = rows[0] * width;
-      task.slice_length = rows[1] * width;
-      dense_bytes = task.slice_length * sizeof(float);
-    }
 
     if (const int input = read_int(); input >= 0) {
       const Tensor indices = call_.input(input);

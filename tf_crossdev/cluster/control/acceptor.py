@@ -22,12 +22,20 @@ _MAX_PENDING = 512  # Callers that have not finished the handshake, for each lis
 
 
 class Acceptor:
-    def __init__(self, serve: Callable[[Connection, Any], None], peers: int, job: str = "") -> None:
-        """`serve(connection, hello)` runs in a new thread. Then the connection is closed.
+    def __init__(
+        self,
+        serve: Callable[[Connection, Any], None],
+        peers: int,
+        job: str = "",
+        *,
+        is_brief: bool = False,
+    ) -> None:
+        """`serve(connection, hello)` gets each caller, whose connection is then closed.
 
-        `peers` is how many callers to expect, and `job` is the public id in every greeting.
+        `peers` is how many callers to expect, and `job` is the public id in every greeting. Unless
+        `serve` is brief, it runs in a new thread, which Python 3.12 cannot start at its exit.
         """
-        self.job, self._serve = job, serve
+        self.job, self._serve, self._is_brief = job, serve, is_brief
         self.listeners: list[socket.socket] = []
         self.refused: str | None = None  # The host of the latest caller with another key.
         self._threads_left = threading.Semaphore(2 * peers + 8)  # A peer may have to call again.
@@ -43,10 +51,12 @@ class Acceptor:
         self.open(socket.create_server(connections.local_name(name), family=socket.AF_UNIX), key)
 
     def admit(self, connected: socket.socket, session: handshake.SessionKeys) -> None:
-        if self._threads_left.acquire(blocking=False):
-            threading.Thread(target=self._greet, args=(connected, session), daemon=True).start()
-        else:
+        if not self._threads_left.acquire(blocking=False):
             connected.close()
+        elif self._is_brief:
+            self._greet(connected, session)
+        else:
+            threading.Thread(target=self._greet, args=(connected, session), daemon=True).start()
 
     def _greet(self, connected: socket.socket, session: handshake.SessionKeys) -> None:
         try:

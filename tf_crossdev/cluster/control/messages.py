@@ -11,7 +11,7 @@ from tf_crossdev.cluster.control.schemas import Schema, integer, list_of, record
 from tf_crossdev.cluster.spec import MAX_WORKERS
 from tf_crossdev.errors import CrossDevError, Fault
 
-VERSION = 4  # Of the messages between workers, and of their shared memory's layout.
+VERSION = 5  # Of the messages between workers, and of their shared memory's layout.
 MAX_REQUEST_BYTES = 4 << 20
 MAX_ANSWER_BYTES = 1 << 30
 MAX_TOPICS = 64  # For each worker.

@@ -112,7 +112,7 @@ class Rendezvous(Channel):
 
         try:
             with contextlib.closing(Acceptor(take, len(callers))) as acceptor:
-                port = self._open(acceptor, key) if callers else 1  # Nobody will call that.
+                port = self.listen(acceptor, key) if callers else 1  # Nobody will call that.
                 ports = self.share("port", port, schemas.port)
                 for rank in (rank for rank in peers if rank < self.rank):
                     found[rank] = self._call(rank, Address(self.ips[rank], ports[rank]), key)
@@ -128,7 +128,8 @@ class Rendezvous(Channel):
             raise
         return [found.get(rank, -1) for rank in members]
 
-    def _open(self, acceptor: Acceptor, key: str) -> int:
+    def listen(self, acceptor: Acceptor, key: str) -> int:
+        """Opens a port at this worker's address, and returns it."""
         ip = self.ips[self.rank]
         family = socket.AF_INET6 if ":" in ip else socket.AF_INET
         try:

@@ -24,7 +24,8 @@ def connect(rendezvous: Rendezvous, members: Sequence[int]) -> "GlooCommunicator
         longest = max(rendezvous.share("round trip", own, schemas.integer(0, _UNKNOWN)))
         if rendezvous.rank not in members:
             return None
-        comm = GlooCommunicator(rendezvous, members, links)
+        names = [rendezvous.names[rank] for rank in members]
+        comm = GlooCommunicator(members.index(rendezvous.rank), names, links)
         comm.set_chunk_bytes(chunk_bytes_for(longest, len(members)))
         return comm
     finally:
@@ -46,7 +47,7 @@ def _round_trip(link: int) -> int:
 class GlooCommunicator(NativeCommunicator):
     engine = "gloo"
 
-    def __init__(self, rendezvous: Rendezvous, members: Sequence[int], links: list[int]) -> None:
-        names = [rendezvous.names[rank] for rank in members]
-        super().__init__("gloo", members.index(rendezvous.rank), names)
+    def __init__(self, rank: int, names: Sequence[str], links: list[int]) -> None:
+        """`links` are connected sockets by rank, and -1 for this worker. They stay the caller's."""
+        super().__init__("gloo", rank, names)
         self._open(self._native.crossdev_open_gloo, (ctypes.c_int * self.size)(*links))

@@ -11,6 +11,7 @@ from tf_crossdev.comm.communicator import (
     Communicator,
     CrossHostAllReduce,
     PendingAllReduce,
+    RowBounds,
     Tensors,
 )
 from tf_crossdev.errors import CrossDevError
@@ -66,6 +67,14 @@ class HierarchicalCommunicator(Communicator):
                 return self._from_leader(sums, tensors, label)
 
         return PendingAllReduce([of_host[0], *across.started], result)
+
+    def scattering(self, bounds: RowBounds) -> CrossHostAllReduce | None:
+        """A leader gets the rows of its host, if those are one range."""
+        ranks = [rank for host in self._hosts for rank in host]
+        if self._network is None or ranks != sorted(ranks):
+            return None
+        firsts = [*(host[0] for host in self._hosts), self.size]
+        return self._network.scattering([[own[x] for x in firsts if own] for own in bounds])
 
     def _from_leader(self, sums: Tensors, tensors: Tensors, label: str) -> list[tf.Tensor]:
         sums = [tf.cast(x, like.dtype) for x, like in zip(sums, tensors, strict=True)]

@@ -16,6 +16,7 @@ from tf_crossdev.comm.communicator import (
     Communicator,
     CrossHostAllReduce,
     PendingAllReduce,
+    RowBounds,
     Tensors,
 )
 from tf_crossdev.comm.ordering import ProgramOrder
@@ -51,16 +52,21 @@ class NativeCommunicator(Communicator):
                 + error.decode(errors="replace")
             )
 
-    def _run(
-        self, op: Any, tensors: list[tf.Tensor], parameter: int, label: str, *more: Any
-    ) -> Any:
+    def _run(self, op: Any, inputs: list[Any], parameter: int, label: str, bounds: str = "") -> Any:
         name = None if tf.executing_eagerly() else op_name(label)
-        return self.order.run(
-            lambda handle: op(tensors, handle, *more, self.group_id, parameter, label, name)
-        )
+        (tensors, *more), attributes = inputs, (self.group_id, parameter, label, bounds, name)
+        return self.order.run(lambda handle: op(tensors, handle, *more, *attributes))
 
     def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
-        return self._run(self._all_reduce_op, tensors, divisor, label)
+        return self._run(self._all_reduce_op, [tensors], divisor, label)
+
+    def scattering(self, bounds: RowBounds) -> CrossHostAllReduce:
+        text = "\n".join(" ".join(map(str, own)) for own in bounds)
+
+        def crossing(comm: Any, tensors: Tensors, *, divisor: int, label: str) -> list[tf.Tensor]:
+            return list(comm._run(comm._all_reduce_op, [tensors], divisor, label, text))
+
+        return crossing
 
     def start_all_reduce(
         self, tensors: Tensors, *, divisor: int, label: str, crossing: CrossHostAllReduce | None
@@ -87,15 +93,15 @@ class NativeCommunicator(Communicator):
     def _all_gather(
         self, tensors: list[tf.Tensor], optional: bool, label: str
     ) -> tuple[Tensors, tf.Tensor]:
-        return self._run(self._all_gather_op, tensors, int(optional), label)
+        return self._run(self._all_gather_op, [tensors], int(optional), label)
 
     def _all_to_all(
         self, tensors: list[tf.Tensor], counts: tf.Tensor, label: str
     ) -> tuple[Tensors, tf.Tensor]:
-        return self._run(self._all_to_all_op, tensors, 0, label, counts)
+        return self._run(self._all_to_all_op, [tensors, counts], 0, label)
 
     def _broadcast(self, tensors: list[tf.Tensor], root: int, label: str) -> Tensors:
-        return self._run(self._broadcast_op, tensors, root, label)
+        return self._run(self._broadcast_op, [tensors], root, label)
 
     def count(self, numbers: Sequence[int], label: str) -> list[int]:
         own = (ctypes.c_int64 * len(numbers))(*numbers)

@@ -115,7 +115,7 @@ def _dilating(node: Node) -> Signature:
 
     def regroup(is_output: bool, split: Split) -> Choice | None:
         blocks, rest = divmod(split.blocks, count) if is_output == grows else (split.blocks, 0)
-        small, large = Split(0, split.rows, blocks), Split(0, split.rows, blocks * count)
+        small, large = split.at(0, blocks), split.at(0, blocks * count)
         given, made = (small, large) if grows else (large, small)
         return None if split.axis or rest else Choice([given, *[REPLICATED] * 2], [made], given)
 

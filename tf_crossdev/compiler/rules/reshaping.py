@@ -37,8 +37,8 @@ def _reshape(node: Node) -> Signature:
         before = dims.product([*here[: split.axis], split.blocks])
         for axis in reversed(range(len(there))):
             blocks = dims.quotient(before, dims.product(there[:axis]))
-            if isinstance(blocks, int) and blocks and Split(axis, split.rows, blocks).fits(there):
-                other = Split(axis, split.rows, blocks)
+            if isinstance(blocks, int) and blocks and split.at(axis, blocks).fits(there):
+                other = split.at(axis, blocks)
                 given, made = (other, split) if is_output else (split, other)
                 return Choice([given, REPLICATED], [made], given, {1: made.axis})
         return None
@@ -100,7 +100,7 @@ def _unstack(node: Node) -> Signature:
 def _in_blocks(split: Split, is_joined: bool, count: int) -> tuple[Split, Split] | None:
     """Returns the layouts of `count` equal pieces and of the tensor that joins them."""
     blocks, rest = divmod(split.blocks, count) if is_joined else (split.blocks, 0)
-    piece, joined = (Split(split.axis, split.rows, x) for x in (blocks, blocks * count))
+    piece, joined = (split.at(split.axis, x) for x in (blocks, blocks * count))
     return None if rest else (piece, joined)
 
 

@@ -99,7 +99,7 @@ def _slice(node: Node) -> Signature:
         first = 0 if begin[axis] == 0 else first
         if not (isinstance(first, int) and isinstance(taken, int) and isinstance(count, int)):
             return None
-        given, made = Split(axis, split.rows, count), Split(axis, split.rows, taken)
+        given, made = split.at(axis, count), split.at(axis, taken)
         return Choice([given, REPLICATED, REPLICATED], [made], given, {1: axis, 2: axis})
 
     return Signature([labels], [labels], {2: labels}, linear=[[0]], shapes=[sizes], regroup=regroup)

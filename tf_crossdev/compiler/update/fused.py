@@ -1,7 +1,7 @@
 """Applies an optimizer's update in one op, in one pass over gradient, weight and state."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,10 @@ from tf_crossdev._util.tensors import sparse
 from tf_crossdev._util.threads import intra_op_threads
 from tf_crossdev.comm.engines.native import op_name
 from tf_crossdev.comm.engines.shm import ShmCommunicator
-from tf_crossdev.compiler.update import programs, shared_variables
+from tf_crossdev.compiler import owned_rows
+from tf_crossdev.compiler.update import programs, sharded_slots, shared_variables
 from tf_crossdev.compiler.update.expressions import Evaluator, NotFusableError, UpdateRule
+from tf_crossdev.compiler.update.sharded_slots import Slot
 
 
 class Task(NamedTuple):
@@ -26,7 +28,9 @@ class Task(NamedTuple):
     rows: list[tf.Tensor]  # Each has a row for each of `indices`, duplicates included.
     shares_weight: bool = False
     sums: bool = False  # The only one of `dense` is this worker's term of a sum.
-    own_rows: tf.Tensor | None = None  # The first and the count, if `dense` hold only those.
+    own_words: range | None = None  # Of the weight, if `dense` hold only those. A word has 4 bytes.
+    # If the workers of all hosts can divide it, its slots. Once they do, these replace the state's.
+    shards: Sequence[Slot] = ()
 
 
 class FusedUpdate:
@@ -35,20 +39,31 @@ class FusedUpdate:
         rule: UpdateRule,
         state: Sequence[Sequence[Any]],
         rate: tf.Tensor,
-        mark: Callable[[tf.Tensor], tf.Tensor] | None = None,
+        *,
+        is_compiled: bool,
+        is_one_host: bool,
     ) -> None:
         """Adds the ops whose results the update needs. May raise `NotFusableError`, before that.
 
-        Each item of `state` is a weight and its slots. With `mark`, those ops are divided too: it
-        is given each large gradient, weight and slot.
+        Each item of `state` is a weight and its slots. In a step that `is_compiled`, those ops are
+        divided with the update: on one host always, and between hosts if the state is sharded.
         """
         changed = [own for own in state if any(id(one) in rule.results for one in own)]
-        in_place = [own for own in changed if _can_be_written(own, is_divided=mark is not None)]
+        in_place = [own for own in changed if _can_be_written(own, is_divided=is_compiled)]
         if not in_place:
             raise NotFusableError("its weights are not float32")
         compiled = [programs.program_for(rule, own) for own in in_place]
         self._scalars = list(dict.fromkeys(node for one in compiled for node in one.scalars))
-        evaluate = Evaluator(mark)
+        pairs = list(zip(in_place, compiled, strict=True))
+        shards = sharded_slots.worth_sharding(
+            [own[1:] if is_compiled and one.indices is None else [] for own, one in pairs]
+        )
+        shapes = [own[0].shape for own in shards if own and own[0].has_own_rows]
+
+        def mark(tensor: tf.Tensor) -> tf.Tensor:
+            return owned_rows.marked(tensor) if is_one_host or tensor.shape in shapes else tensor
+
+        evaluate = Evaluator(mark if is_compiled else None)
         self.scalars = tf.stack(list(map(_as_scalar, [rate, *map(evaluate, self._scalars)])))
         self.tasks = [
             Task(
@@ -57,8 +72,9 @@ class FusedUpdate:
                 list(map(evaluate, one.dense)),
                 one.indices and evaluate(one.indices),
                 [evaluate(node, divides=False) for node in one.rows],
+                shards=slots,
             )
-            for own, one in zip(in_place, compiled, strict=True)
+            for (own, one), slots in zip(pairs, shards, strict=True)
         ]
         written = {id(variable) for own in in_place for variable in own}
         self._others = [
@@ -120,8 +136,13 @@ class _Plan:
             self._views = {id(x): self._add(view) for x, view in zip(viewed, views, strict=True)}
         for task, program in zip(tasks, programs, strict=True):
             weight, *slots = task.state
-            numbers += [*self._variable(weight, task.shares_weight), len(slots)]
-            numbers += [n for slot in slots for n in self._variable(slot, True)] + program
+            words = task.own_words
+            numbers += [*self._variable(weight, task.shares_weight), task.sums, words is not None]
+            numbers += [] if words is None else [words.start, len(words), bool(task.shards)]
+            numbers.append(len(slots))
+            for i, slot in enumerate(slots):
+                numbers += self._variable(slot, True, task.shards[i].shard if task.shards else None)
+            numbers += program
         return numbers
 
     def _add(self, tensor: tf.Tensor | None) -> int:
@@ -130,12 +151,12 @@ class _Plan:
         self.operands.append(tensor)
         return self._extras + len(self.operands) - 1
 
-    def _variable(self, variable: Any, is_shared: bool) -> list[int]:
+    def _variable(self, variable: Any, is_shared: bool, shard: Any = None) -> list[int]:
         """The handles come after all operands."""
         own, place = variable.values[0], self._extras + len(self.operands) + len(self.handles)
-        self.handles.append(own.handle)
+        self.handles.append((own if shard is None else shard).handle)
         self.names.append(ascii(variable.name.removesuffix(":0")))
-        if not (self._host and is_shared and own.shape.num_elements()):
+        if not (self._host and is_shared and shard is None and own.shape.num_elements()):
             return [place, 0]
         region = shared_variables.region_of(own, self._host)
         self.offsets.append(region.offset)
@@ -147,7 +168,7 @@ class _Plan:
             distinct, positions = sparse.sorted_unique(tf.cast(task.indices, tf.int64), native=True)
             count = tf.size(distinct, tf.int64)
             rows = [sparse.sum_rows(x, positions, count, native=True) for x in task.rows]
-        numbers = [task.sums, self._add(task.own_rows), self._add(distinct), program.by_rows]
+        numbers = [self._add(distinct), program.by_rows]
         numbers += [len(task.dense), *map(self._add, task.dense), len(rows), *map(self._add, rows)]
         numbers += [len(program.scalars), *(self._scalars[node] for node in program.scalars)]
         numbers += [program.temporaries, len(program.instructions)]
@@ -157,7 +178,7 @@ class _Plan:
 
 def _viewed(task: Task) -> list[Any]:
     """Returns the variables whose buffers are to be their regions."""
-    copies = [x.values[0] for x in task.state[not task.shares_weight :]]
+    copies = [x.values[0] for x in task.state[not task.shares_weight : 1 if task.shards else None]]
     found = list(filter(shared_variables.is_large, copies))
     for variable in found if task.indices is not None else ():
         # After one gather or scatter, TensorFlow would copy all of a table at every read.

@@ -1,20 +1,30 @@
 """The fused update in a compiled step, where it chooses how each gradient reaches it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.packing import even_bounds
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.compiler import owned_rows, primitives
 from tf_crossdev.compiler.collectives import Collectives, Parts
-from tf_crossdev.compiler.graph import Node, Value
-from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Choice, Layout, Split
+from tf_crossdev.compiler.graph import Graph, Node, Value
+from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Choice, Layout
 from tf_crossdev.compiler.primitives import Call, Primitive
-from tf_crossdev.compiler.update import shared_variables
+from tf_crossdev.compiler.update import between_hosts, shared_variables
 from tf_crossdev.compiler.update.fused import FusedUpdate, Task
+from tf_crossdev.compiler.update.sharded_slots import Slot
 
 # Any other op, such as a gather, may make TensorFlow copy a shared variable in every step.
 _WHOLE_USES = ("ReadVariableOp", "Assign", "VariableShape")
+
+
+class Sharded(NamedTuple):
+    """The slots of which a step uses only this worker's shards, and their weights."""
+
+    slots: list[Slot]
+    weights: list[Any]
 
 
 def add(update: FusedUpdate, state: Sequence[Any], *, is_one_host: bool) -> None:
@@ -22,9 +32,11 @@ def add(update: FusedUpdate, state: Sequence[Any], *, is_one_host: bool) -> None
 
     Only where the job `is_one_host` can the update's own collective sum the gradients.
     """
-    operands = [x for task in update.tasks for x in (*task.dense, *_sparse_operands(task))]
-    with tf.name_scope(owned_rows.SCOPE):
-        primitives.call(_Update(update, state, is_one_host), [update.scalars, *operands])
+    operands = [update.scalars]
+    for task in update.tasks:
+        operands += map(task.shards[0].as_rows, task.dense) if task.shards else task.dense
+        operands += _sparse_operands(task)
+    primitives.call(_Update(update, [x.handle for x in state], is_one_host), operands)
     update.assign_the_rest()
 
 
@@ -32,15 +44,51 @@ def _sparse_operands(task: Task) -> list[Any]:
     return [] if task.indices is None else [task.indices, *task.rows]
 
 
+def shard_state(graph: Graph, comm: Communicator) -> Sharded:
+    """Makes a step use the shards of those slots that it does nothing with but update and read."""
+    nodes = [node for node in graph.walk() if isinstance(node.primitive, _Update)]
+    if not any(task.shards for node in nodes for task in node.primitive.update.tasks):
+        return Sharded([], [])
+    tasks = [task for node in nodes for task in node.primitive.update.tasks]
+    values = {id(x.captured): x for node in nodes for x in node.writes}
+    handles = [[values[id(slot.handle)] for slot in task.shards] for task in tasks]
+    pairs = list(zip(tasks, handles, strict=True))
+    whole = {id(x.state[0]) for x, own in pairs if not between_hosts.can_shard(x, own, comm)}
+    chosen = {id(x.state[0]): (x, own) for x, own in pairs if id(x.state[0]) not in whole}
+    for task, own in chosen.values():
+        for slot, handle in zip(task.shards, own, strict=True):
+            between_hosts.read_shard_instead(handle, slot)
+    for node in nodes:
+        node.primitive = node.primitive.sharding(chosen.keys())
+    slots = [slot for task, _ in chosen.values() for slot in task.shards]
+    return Sharded(slots, [task.state[0] for task, _ in chosen.values()])
+
+
 class _Update(Primitive):
-    def __init__(self, update: FusedUpdate, state: Sequence[Any], is_one_host: bool) -> None:
-        self._update, self._is_one_host = update, is_one_host
-        self.writes = [variable.handle for variable in state]
+    collectives = 1
+
+    def __init__(
+        self,
+        update: FusedUpdate,
+        writes: Sequence[tf.Tensor],
+        is_one_host: bool,
+        sharded: Collection[int] = (),
+    ) -> None:
+        """`sharded` are the ids of the weights whose slots are."""
+        self.update, self.writes, self._is_one_host = update, writes, is_one_host
+        self._tasks = [
+            task if id(task.state[0]) in sharded else task._replace(shards=())
+            for task in update.tasks
+        ]
+
+    def sharding(self, weights: Collection[int]) -> "_Update":
+        """Returns a copy for one compilation of its trace."""
+        return _Update(self.update, self.writes, self._is_one_host, weights)
 
     def _by_task(self, items: Sequence[Any]) -> Iterator[tuple[Task, list[Any], list[Any]]]:
         """Takes an item for each input. Yields each task with its dense and its sparse ones."""
         rest = iter(items[1:])
-        for task in self._update.tasks:
+        for task in self._tasks:
             yield (
                 task,
                 [next(rest) for _ in task.dense],
@@ -52,11 +100,10 @@ class _Update(Primitive):
         return [
             shared_variables.is_large(weight)
             and all(x.type.startswith(_WHOLE_USES) for x in by_handle[id(weight.handle)].users)
-            for weight in (task.state[0].values[0] for task in self._update.tasks)
+            for weight in (task.state[0].values[0] for task in self._tasks)
         ]
 
     def choose(self, node: Node) -> Choice:
-        self.collectives = 1  # It must be scheduled as one. `emit` knows whether it is.
         layouts: list[Layout] = [REPLICATED]
         tasks = zip(self._by_task(node.inputs), self._shared_weights(node), strict=True)
         for (task, dense, sparse), is_shared in tasks:
@@ -66,30 +113,42 @@ class _Update(Primitive):
 
     def _dense_layout(self, node: Node, task: Task, dense: list[Value], is_shared: bool) -> Layout:
         if not self._is_one_host:
-            return REPLICATED
+            return owned_rows.split_of(task.shards[0].rows) if task.shards else REPLICATED
         weight = task.state[0]
-        if len(dense) == 1 and owned_rows.is_summed_by(dense[0], node):
+        if len(dense) == 1 and dense[0].is_summed_by(node):
             return PARTIAL_SUM if weight.dtype == tf.float32 else REPLICATED
-        split = Split(0, weight.shape[0]) if is_shared else None
+        split = owned_rows.split_of(weight.shape[0]) if is_shared else None
         return split if split and any(x.layout == split for x in dense) else REPLICATED
 
     def sends(self, layout: Layout) -> bool:
         return layout == PARTIAL_SUM
 
+    def traffic(self, group: Collectives) -> tuple[int, int]:
+        rounds = between_hosts.in_rounds(self._tasks)
+        size = sum(task.shards[0].bytes for own in rounds for task in own)
+        return (group.comm.host is not None) + len(rounds), size
+
     def emit(self, calls: Sequence[Call], group: Collectives) -> list[list[Parts]]:
         ((node, inputs),), host, tasks = calls, group.comm.host, []
         given = self._by_task(list(zip((x for (x,) in inputs), node.choice.inputs, strict=True)))
-        assert group.carry is not None and group.share_of is not None
         for (task, dense, sparse), is_shared in zip(given, self._shared_weights(node), strict=True):
             layout = dense[0][1] if dense else REPLICATED
-            indices, *rows = [x for x, _ in sparse] or [None]
-            own = tf.stack(group.share_of(layout)[:2]) if isinstance(layout, Split) else None
-            task = task._replace(dense=[x for x, _ in dense], indices=indices, rows=rows)
+            rows = task.shards[0].rows if task.shards else getattr(layout, "rows", None)
+            indices, *values = [x for x, _ in sparse] or [None]
+            task = task._replace(dense=[x for x, _ in dense], indices=indices, rows=values)
+            own = None if rows is None else _own_words(task.state[0], rows, group)
             sums, is_shared = layout == PARTIAL_SUM, is_shared and host is not None
-            tasks.append(task._replace(shares_weight=is_shared, sums=sums, own_rows=own))
-        self.collectives = int(host is not None)
+            tasks.append(task._replace(shares_weight=is_shared, sums=sums, own_words=own))
+        assert group.carry is not None
         if self._is_one_host:
-            group.carry(lambda others: self._update.run(host, inputs[0][0], tasks, others))
+            group.carry(lambda others: self.update.run(host, inputs[0][0], tasks, others))
         else:
-            self._update.run(host, inputs[0][0], tasks)
+            with primitives.tracing():  # The slots' guards let it pass.
+                between_hosts.run(self.update, inputs[0][0], tasks, group)
         return [[]]
+
+
+def _own_words(weight: Any, rows: int, group: Collectives) -> range:
+    width = weight.shape.num_elements() // rows * weight.dtype.size // 4
+    begin, end = even_bounds(rows, group.replicas)[group.position(0) :][:2]
+    return range(begin * width, end * width)

@@ -41,6 +41,10 @@ class UpdateProgram:
     results: list[int]
 
 
+# Writes its only dense operand to the weight.
+COPY = UpdateProgram([], [], [], None, False, 1, [[_CODES.index("Copy"), 2, 1, 0, 0]], [2])
+
+
 def program_for(rule: UpdateRule, state: Sequence[Any]) -> UpdateProgram:
     """`state` are a weight and its slots."""
     reads = [rule.read(variable) for variable in state]

@@ -47,7 +47,12 @@ def equals_its_region(variable: Any) -> bool:
 
 
 def release_zeros(variable: Any) -> None:
-    """Lets new state take no memory until the first update, where the host's workers share it."""
+    """Lets new state take no memory until the first update, which shares or shards it."""
     with tf.init_scope():
         if is_large(variable) and not np.asarray(value := variable.value()).view(np.uint8).any():
-            variable.assign(_native.load("shm").ops.cross_dev_shm_zeros(value), read_value=False)
+            variable.assign(untouched_zeros(value), read_value=False)
+
+
+def untouched_zeros(like: tf.Tensor) -> tf.Tensor:
+    """Returns zeros that take no memory."""
+    return _native.load("shm").ops.cross_dev_shm_zeros(like)

@@ -34,6 +34,7 @@ class DividedArrays(DividedSource):
     ) -> None:
         """`given` is a structure of arrays and None. `order` yields whole batches' row numbers."""
         self._given, self._floatx, self._arrays = given, floatx, tf.nest.flatten(given)
+        self._is_flat = type(given) is tuple and not any(map(tf.nest.is_nested, given))
         self._order, self._batch_size = autotuning.for_worker(order, setting.cpus), batch_size
         present = [x for x in self._arrays if x is not None]
         own_bytes = batch_size * sum(x[:1].nbytes for x in present) // setting.comm.size
@@ -88,9 +89,10 @@ class DividedArrays(DividedSource):
                 raise tf.errors.FailedPreconditionError(None, None, _CHANGED)
         count = len(batches)
         columns = [[x] * count if x is None or count == 1 else tf.split(x, count) for x in tensors]
-        is_flat = type(self._given) is tuple and not any(map(tf.nest.is_nested, self._given))
-        loaded = zip(*columns, strict=True)
-        return [x if is_flat else tf.nest.pack_sequence_as(self._given, list(x)) for x in loaded]
+        loaded = list(zip(*columns, strict=True))
+        if self._is_flat:
+            return loaded
+        return [tf.nest.pack_sequence_as(self._given, list(x)) for x in loaded]
 
     def _dtype_of(self, array: np.ndarray) -> Any:
         return self._floatx if array.dtype.kind == "f" else array.dtype

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_crossdev._util import _tf
 from tf_crossdev._util.patching import Original, override
 from tf_crossdev._util.tensors import sparse
-from tf_crossdev.compiler import primitives, sparse_rows
+from tf_crossdev.compiler import owned_rows, primitives, sparse_rows
 from tf_crossdev.compiler.collectives import Gradient
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
@@ -68,7 +68,7 @@ def merges_rows(optimizer: Any, replica: Replica) -> bool:
 def _build(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """The state starts alike everywhere, so it needs no broadcast, and one worker may build it."""
     strategy = compat.strategy_of_optimizer(optimizer)
-    with _tf.outside_of_replicas(strategy), strategy.extended.alone():
+    with _tf.outside_of_replicas(strategy), strategy.extended.alone(), tf.name_scope(""):
         return original(optimizer, *args, **kwargs)
 
 
@@ -117,7 +117,7 @@ def _with_sums(apply: Original, optimizer: Any, grads: Any, weights: Any) -> Any
                     "workers' copies of it are unrelated. Create it under the scope."
                 )
         grads = summed(replica, grads, own, merges, loss_scale)
-    with replica.acting_for_all():
+    with replica.acting_for_all(), tf.name_scope(owned_rows.SCOPE):
         return apply(grads)
 
 

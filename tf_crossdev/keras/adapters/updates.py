@@ -1,5 +1,6 @@
 """Hands an optimizer's update to the fused update of `compiler/update/`."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from tf_crossdev._util import _tf
 from tf_crossdev._util.context import Attributes
 from tf_crossdev._util.patching import Original
 from tf_crossdev._util.tensors.rows import with_unknown_rows
-from tf_crossdev.compiler import owned_rows, primitives
-from tf_crossdev.compiler.update import primitive, shared_variables
+from tf_crossdev.compiler import primitives
+from tf_crossdev.compiler.update import primitive, sharded_slots, shared_variables
 from tf_crossdev.compiler.update.expressions import NotFusableError, UpdateRule
 from tf_crossdev.compiler.update.fused import FusedUpdate
 from tf_crossdev.cross_device.devices import is_gpu
@@ -23,6 +24,7 @@ from tf_crossdev.strategy.replica import Replica, current_replica
 from tf_crossdev.strategy.variables import copies_of
 
 _SAMPLE_OF_A_GPU = 4096
+_sharded_states = weakref.WeakKeyDictionary[Any, sharded_slots.State]()  # By optimizer.
 
 
 def _is_built_in(optimizer: Any) -> bool:
@@ -53,44 +55,55 @@ def _can_fuse(optimizer: Any, replica: Replica) -> bool:
 def add_slot(
     original: Original, optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Notes whose slot it is, and lets the host's workers share it."""
+    """Notes whose slot it is, and lets the workers share it or shard it."""
     slot = original(optimizer, reference_variable, *args, **kwargs)
-    _note_slot(optimizer, slot, reference_variable)
+    extended = compat.strategy_of_optimizer(optimizer).extended
+    if _note_slot(extended, inner(slot), reference_variable) and _can_shard(extended):
+        if optimizer not in _sharded_states:
+            _sharded_states[optimizer] = sharded_slots.State(extended.sharding_group.current)
+        sharded_slots.guard(inner(slot).values[0], _sharded_states[optimizer])
     return slot
 
 
 def adopt_slots(optimizer: Any) -> None:
-    """Does the same for the slots of an optimizer that was built outside of the scope."""
+    """Notes the slots of an optimizer that was built outside of the scope, and shares them.
+
+    They are not sharded, since a graph may have captured them.
+    """
     for slot, weight in compat.slots_of(optimizer):
         if "slot_of" not in vars(inner(slot)):
-            _note_slot(optimizer, slot, weight)
+            _note_slot(compat.strategy_of_optimizer(optimizer).extended, inner(slot), weight)
 
 
-def _note_slot(optimizer: Any, slot: Any, weight: Any) -> None:
-    extended, own = compat.strategy_of_optimizer(optimizer).extended, inner(slot)
-    if isinstance(own, _tf.MirroredVariable) and own.shape == weight.shape:
-        own.slot_of = _tf.key_of(inner(weight))
-        if extended.shares_memory and _runs_natively(extended):
-            shared_variables.release_zeros(own.values[0])
+def _note_slot(extended: Any, slot: Any, weight: Any) -> bool:
+    """Returns whether it is one that the fused update can write."""
+    if is_fit := isinstance(slot, _tf.MirroredVariable) and slot.shape == weight.shape:
+        slot.slot_of = _tf.key_of(inner(weight))
+        if (extended.shares_memory or extended.sharding_group) and _runs_natively(extended):
+            shared_variables.release_zeros(slot.values[0])
+    return bool(is_fit)
+
+
+def _can_shard(extended: Any) -> bool:
+    has_links = extended.sharding_group and not _native.why_unavailable("gloo")
+    return bool(has_links) and _runs_natively(extended)
 
 
 def apply(original: Original, optimizer: Any, gradients: Sequence[Any], variables: Any) -> None:
     """Replaces the method in which an optimizer accumulates, clips, decays and updates."""
-    replica, gradients, update = current_replica(), list(gradients), None
-    if replica is None:
+    if (replica := current_replica()) is None:
         return original(optimizer, gradients, variables)
     comm, is_compiled = replica.strategy.extended.comm, primitives.is_tracing()
     is_one_host = comm.host is comm and not replica.strategy.extended.ops.compresses
+    gradients, update, checks = list(gradients), None, []
     if _can_fuse(optimizer, replica):
-        with tf.name_scope(owned_rows.SCOPE):
-            update = _read(original, optimizer, gradients, variables, is_compiled and is_one_host)
+        update = _read(original, optimizer, gradients, variables, is_one_host)
     if update is not None and is_compiled:
         state = map(inner, [*compat.variables_built_for(optimizer), *optimizer.variables])
         return primitive.add(update, [copies_of(x)[0] for x in state], is_one_host=is_one_host)
-    checks = []
     if not (replica.is_whole_step or (update and comm.host is comm)):  # Or the update compares.
         checks = _compare_weights(replica, optimizer, gradients, variables)
-    with tf.control_dependencies(checks), tf.name_scope(owned_rows.SCOPE):
+    with tf.control_dependencies(checks):
         if update is None:
             return original(optimizer, gradients, variables)
         update.run(comm.host, update.scalars, update.tasks)
@@ -130,7 +143,7 @@ def compared_values(
 
 
 def _read(
-    original: Original, optimizer: Any, gradients: list[Any], variables: Any, is_divided: bool
+    original: Original, optimizer: Any, gradients: list[Any], variables: Any, is_one_host: bool
 ) -> FusedUpdate | None:
     """Returns the fused form of Keras's update, or None if it has none."""
     slots: dict[str, list[Any]] = {}
@@ -150,7 +163,13 @@ def _read(
             )
         if any(tf.is_symbolic_tensor(x) and x.graph is rule.graph for x in attributes.items()):
             raise NotFusableError("it keeps a tensor for later")
-        return FusedUpdate(rule, [*state.values()], rate, owned_rows.marked if is_divided else None)
+        return FusedUpdate(
+            rule,
+            [*state.values()],
+            rate,
+            is_compiled=primitives.is_tracing(),
+            is_one_host=is_one_host,
+        )
     except NotFusableError:
         attributes.restore()  # Its code is going to run again.
         return None
