@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import itertools
 import multiprocessing.util
 import os
@@ -87,8 +88,7 @@ class ProcessGroup:
         key = self._channel.key_for(f"shards {next(self._server_numbers)}")
         server = ShardServer(self._channel, self.comm, key, shards)
         _servers[server] = self
-        # A process that `multiprocessing` has started ends without running the atexit handlers.
-        multiprocessing.util.Finalize(None, leave_all, exitpriority=0)
+        _leave_also_without_atexit(os.getpid())
         return server
 
     def close(self) -> None:
@@ -180,6 +180,12 @@ def _shared_group(
         )
     group.set_timeout(timeout)
     return group
+
+
+@functools.cache
+def _leave_also_without_atexit(process: int) -> None:
+    """A process that `multiprocessing` has started ends without running the atexit handlers."""
+    multiprocessing.util.Finalize(None, leave_all, exitpriority=0)
 
 
 @atexit.register

@@ -199,6 +199,11 @@ class ShardServer:
 
     def _end(self) -> None:
         self._acceptor.close()
-        for one in [*self._holds, *self._readers.values(), *list(self._owners.values())]:
-            one.close()
+        for hold in self._holds:
+            hold.close()
+        for link in self._readers.values():
+            link.close()
+        with self._reading:
+            while self._owners:
+                self._owners.popitem()[1].close()
         self._is_over.set()

@@ -293,6 +293,7 @@ class Emitter:
             if split := scattered.get(value):
                 begin, end = bounds[value][self._group.position(0) :][:2]
                 self._held[value, split] = [tensor[begin:end]]
+                self._held[transfer] = None  # It is made, but its other rows are undefined.
             else:
                 self._held[transfer] = [tensor]
             schedule.mark_done(transfer)

@@ -78,7 +78,7 @@ class Program:
             group.comm, self._graph, lambda x: id(x) in counters or is_checked(x), group.label
         )
         state.take_chiefs_seeds(group.comm, self._graph)
-        self.sharded = update.shard_state(self._graph, group.comm)
+        self.updated = update.shard_state(self._graph, group.comm if is_same else None)
         self.reason = "" if is_same else _REPORTS_DIFFER
         self._rows = self._infer_shapes(rows if is_same else None, examples)
         self.is_split = [value.layout is not REPLICATED for value in self._parameters]

@@ -18,7 +18,7 @@ from tf_crossdev.data import feeds
 from tf_crossdev.data.feeds import Feed, GlobalBatch
 from tf_crossdev.strategy import consistency, step_variables
 from tf_crossdev.strategy.multi_step import MultiStep
-from tf_crossdev.strategy.sharded_state import StepState
+from tf_crossdev.strategy.sharded_state import StaleProgramError, StepState
 from tf_crossdev.strategy.step_calls import StepCall
 from tf_crossdev.strategy.step_traces import StepTraces, as_one_process
 
@@ -93,21 +93,27 @@ class CompiledStep:
 
     def run(self, steps: Sequence[Feed], *, in_one_call: bool = False) -> Any:
         """Returns the results of the last step."""
-        calls = map(self._call_for, steps)
         if not in_one_call:
-            return [self._call(x.state, x.function, tensors) for x, tensors in calls][-1]
-        for (function, _, state), equal in itertools.groupby(calls, lambda x: x[0]):
+            return [self._run_one(feed) for feed in steps][-1]
+        calls = ((feed, *self._call_for(feed)) for feed in steps)
+        for (function, _, state), equal in itertools.groupby(calls, lambda x: x[1]):
+            some, _, arguments = zip(*equal, strict=True)
             if function not in self._loops:
                 self._loops[function] = MultiStep(function.trace)
-            results = self._call(state, self._loops[function], [tensors for _, tensors in equal])
+            try:
+                results = state.call(self._loops[function], arguments)
+            except StaleProgramError:
+                self._forget_programs()
+                results = self.run(some, in_one_call=True)
         return results
 
-    def _call(self, state: StepState, function: Callable[[Any], Any], arguments: Any) -> Any:
-        state.before_call()
-        results = function(arguments)
-        if not state.after_call():
+    def _run_one(self, feed: Feed) -> Any:
+        compiled, tensors = self._call_for(feed)
+        try:
+            return compiled.state.call(compiled.function, tensors)
+        except StaleProgramError:
             self._forget_programs()
-        return results
+        return self._run_one(feed)
 
     def run_eagerly(self, feed: Feed, variables: Callable[[], Sequence[Any]]) -> Any:
         """Every worker computes the whole batch, and then takes worker 0's results and variables.
@@ -185,7 +191,6 @@ class CompiledStep:
         if key not in self._compiled:
             self.before_compiling(traced)
             distributed = step_variables.used_by(traced.trace)
-            self.variables.update((id(x), x) for x in distributed)
             pairs = zip(batch.leaves, batch.has_rows, strict=True)
             examples = [(x.shape, flag) for leaf, flag in pairs for x in _tf.tensors_in(leaf)]
             program = Program(
@@ -200,6 +205,8 @@ class CompiledStep:
                 self._undividable.add(traced.trace.graph)
                 return None
             function = self._emit(traced, program, batch, distributed)
+            written = [x for x in map(_tf.owner_of, program.written) if x is not None]
+            self.variables.update((id(x), x) for x in [*written, *distributed])
             state = StepState(group.comm, program, distributed)
             reason = program.reason or (
                 "" if divides else _FEW_ROWS if batch.bounds[-1] else _NO_ROWS

@@ -39,8 +39,6 @@ class StepCall:
         self._keys = sorted(results) if is_flat else None
 
     def __call__(self, tensors: list[tf.Tensor]) -> Any:
-        if not tf.executing_eagerly():
-            return _tf.call_flat(self.trace, tensors)
         results = self._execute(tensors)
         if self._keys is None:
             return _tf.with_tensors(self._structure, results)

@@ -132,7 +132,9 @@ def create(
         parts: list[tf.Variable] = []
         if adopted is not None:
             if checksums.of_tensor(first) != checksums.of_tensor(adopted.read_value()):
-                adopted.assign(first)  # Its old buffer then stays with TensorFlow's allocator.
+                # The copy takes over the old buffer, which the allocator would otherwise keep idle.
+                adopted.assign(first)
+                adopted.assign(tf.raw_ops.DeepCopy(x=first))
             parts.append(adopted)
         for i, device in list(enumerate(devices))[len(parts) :]:
             if parts:

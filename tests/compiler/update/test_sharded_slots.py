@@ -137,9 +137,11 @@ def test_workers_that_have_finished_stay_for_a_save_by_the_chief_alone(hosts, tm
     ("fault", "error"),
     [(signal.SIGKILL, "WorkerLostError"), exhaustive(signal.SIGSTOP, "WorkerTimeoutError")],
 )
-@pytest.mark.parametrize("has_read", [False, exhaustive(True)])
+@pytest.mark.parametrize(
+    ("has_read", "lost"), [(True, 0), exhaustive(False, 1), exhaustive(True, 1)]
+)
 def test_a_read_names_the_lost_owner_and_the_old_file_stays(
-    hosts, tmp_path, fault, error, has_read
+    hosts, tmp_path, fault, error, has_read, lost
 ):
     path, gone = tmp_path / "model.weights.h5", tmp_path / "gone"
     path.write_text("old")
@@ -152,7 +154,7 @@ def test_a_read_names_the_lost_owner_and_the_old_file_stays(
             state_of(model)
         strategy.barrier()
         strategy.extended.process_group.set_timeout(2)
-        if strategy.rank:
+        if strategy.rank == lost:
             gone.touch()
             os.kill(os.getpid(), fault)
         workers.wait_for(gone.exists)
@@ -162,9 +164,9 @@ def test_a_read_names_the_lost_owner_and_the_old_file_stays(
         return found
 
     with hosts.started(with_strategy(script), [0, 1]) as processes:
-        name, message = processes[0].result(40)
+        name, message = processes[1 - lost].result(40)
     assert (name, path.read_text()) == (error, "old")
-    assert "worker 1 (10.77.0.2" in message and "optimizer's state" in message
+    assert f"worker {lost} (10.77.0.{lost + 1}" in message and "optimizer's state" in message
 
 
 @pytest.mark.parametrize(
@@ -244,6 +246,55 @@ def test_loops_of_the_users_own_checkpoints_and_copies_equal_one_process(hosts, 
         return found, state_of(model)
 
     assert_equals_one_process(hosts, script, [0, 0, 1])
+
+
+@pytest.mark.exhaustive
+def test_two_optimizers_of_one_weight_and_steps_that_fail_equal_one_process(hosts):
+    def script(strategy):
+        with scope_of(strategy):
+            model, second = model_with(adam()), keras.optimizers.SGD(0.01, 0.9)
+        model.train_on_batch(X, Y)
+        second.build(model.weights)
+        largest = max(model.optimizer.variables, key=lambda x: np.prod(x.shape))
+
+        @(strategy.function if strategy else tf.function)
+        def step(x, y):
+            for optimizer in (model.optimizer, second, second):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((model(tf.debugging.check_numerics(x, "x")) - y) ** 2)
+                optimizer.apply(tape.gradient(loss, model.weights))
+
+        step(X, Y), step(X, Y)
+        found, total = state_of(model), tf.function(lambda: tf.reduce_sum(largest**2) * 1e3)
+        total()
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            step(X * np.nan, Y)
+        return found, [x.numpy() for x in second.variables], total().numpy()
+
+    assert_equals_one_process(hosts, script, [0, 1])
+
+
+@pytest.mark.exhaustive
+def test_a_step_may_print_a_slot_on_the_chief_alone_but_not_reach_it_from_python(hosts):
+    def script(strategy):
+        with strategy.scope():
+            model = model_with(adam())
+        model.optimizer.build(model.weights)
+        largest = max(model.optimizer.variables, key=lambda x: np.prod(x.shape))
+
+        def step(look):
+            model.optimizer.apply([tf.ones_like(x) for x in model.weights])
+            look()
+
+        for _ in range(2):
+            strategy.function(step)(lambda: strategy.rank or tf.print(tf.norm(largest)))
+        np.testing.assert_allclose(largest, 1 - 0.9**2, 1e-5)
+        return workers.error_of(
+            strategy.function(step), lambda: tf.py_function(lambda: largest.numpy(), [], [])
+        )
+
+    for _, message in hosts.run(with_strategy(script), [0, 1]):
+        assert "cannot use it while a step runs" in message
 
 
 @pytest.mark.exhaustive

@@ -21,7 +21,7 @@ from tf_crossdev.compiler.update.sharded_slots import Slot
 _BYTES_A_ROUND = 16 << 20  # Of new weights, which a worker holds beside the old ones.
 
 
-def can_shard(task: Task, handles: Sequence[Value], comm: Communicator) -> bool:
+def can_shard(task: Task, handles: Sequence[Value], comm: Communicator | None) -> bool:
     """Takes the handles of the task's shards. To read one with merged axes would gather it."""
     if not task.shards:
         return False

@@ -88,6 +88,22 @@ class FusedUpdate:
         for variable, value in self._others:
             variable.assign(value, read_value=False)
 
+    def share_weights(self, host: ShmCommunicator, tasks: Sequence[Task]) -> None:
+        """Moves those weights into shared memory at once that the first update would move there.
+
+        The gradients then take the place of the workers' own copies, and not one beside them.
+        """
+        new = [
+            Task(task.state[:1], programs.KEEP, [], None, [], shares_weight=True)
+            for task in tasks
+            if task.shares_weight
+            and task.indices is None
+            and not shared_variables.has_region(task.state[0].values[0], host)
+        ]
+        if new:
+            with tf.init_scope():
+                self.run(host, tf.zeros([1]), new)
+
     def run(
         self,
         host: ShmCommunicator | None,

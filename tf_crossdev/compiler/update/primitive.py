@@ -20,11 +20,12 @@ from tf_crossdev.compiler.update.sharded_slots import Slot
 _WHOLE_USES = ("ReadVariableOp", "Assign", "VariableShape")
 
 
-class Sharded(NamedTuple):
-    """The slots of which a step uses only this worker's shards, and their weights."""
+class UpdatedState(NamedTuple):
+    """The variables of a step's updates."""
 
-    slots: list[Slot]
-    weights: list[Any]
+    variables: list[Any]  # All weights and slots.
+    sharded_slots: list[Slot]  # The step uses only this worker's shards of these.
+    sharded_weights: list[Any]  # Theirs.
 
 
 def add(update: FusedUpdate, state: Sequence[Any], *, is_one_host: bool) -> None:
@@ -44,24 +45,25 @@ def _sparse_operands(task: Task) -> list[Any]:
     return [] if task.indices is None else [task.indices, *task.rows]
 
 
-def shard_state(graph: Graph, comm: Communicator) -> Sharded:
-    """Makes a step use the shards of those slots that it does nothing with but update and read."""
+def shard_state(graph: Graph, comm: Communicator | None) -> UpdatedState:
+    """Makes a step use the shards of those slots that it does nothing with but update and read.
+
+    Without a `comm` it shards none.
+    """
     nodes = [node for node in graph.walk() if isinstance(node.primitive, _Update)]
-    if not any(task.shards for node in nodes for task in node.primitive.update.tasks):
-        return Sharded([], [])
     tasks = [task for node in nodes for task in node.primitive.update.tasks]
     values = {id(x.captured): x for node in nodes for x in node.writes}
-    handles = [[values[id(slot.handle)] for slot in task.shards] for task in tasks]
-    pairs = list(zip(tasks, handles, strict=True))
+    pairs = [(task, [values[id(slot.handle)] for slot in task.shards]) for task in tasks]
+    # Several optimizers may update one weight, and one optimizer may do so several times.
     whole = {id(x.state[0]) for x, own in pairs if not between_hosts.can_shard(x, own, comm)}
-    chosen = {id(x.state[0]): (x, own) for x, own in pairs if id(x.state[0]) not in whole}
-    for task, own in chosen.values():
-        for slot, handle in zip(task.shards, own, strict=True):
-            between_hosts.read_shard_instead(handle, slot)
+    chosen = [(task, own) for task, own in pairs if id(task.state[0]) not in whole]
+    weights = {id(task.state[0]): task.state[0] for task, _ in chosen}
+    handles = {x: y for task, own in chosen for x, y in zip(task.shards, own, strict=True)}
+    for slot, handle in handles.items():
+        between_hosts.read_shard_instead(handle, slot)
     for node in nodes:
-        node.primitive = node.primitive.sharding(chosen.keys())
-    slots = [slot for task, _ in chosen.values() for slot in task.shards]
-    return Sharded(slots, [task.state[0] for task, _ in chosen.values()])
+        node.primitive = node.primitive.sharding(weights)
+    return UpdatedState([x for task in tasks for x in task.state], [*handles], [*weights.values()])
 
 
 class _Update(Primitive):
@@ -139,6 +141,8 @@ class _Update(Primitive):
             own = None if rows is None else _own_words(task.state[0], rows, group)
             sums, is_shared = layout == PARTIAL_SUM, is_shared and host is not None
             tasks.append(task._replace(shares_weight=is_shared, sums=sums, own_words=own))
+        if host is not None:
+            self.update.share_weights(host, tasks)
         assert group.carry is not None
         if self._is_one_host:
             group.carry(lambda others: self.update.run(host, inputs[0][0], tasks, others))

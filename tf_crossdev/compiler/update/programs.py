@@ -41,6 +41,7 @@ class UpdateProgram:
     results: list[int]
 
 
+KEEP = UpdateProgram([], [], [], None, False, 0, [], [0])  # Leaves the weight as it is.
 # Writes its only dense operand to the weight.
 COPY = UpdateProgram([], [], [], None, False, 1, [[_CODES.index("Copy"), 2, 1, 0, 0]], [2])
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from tf_crossdev.comm.process_group import ProcessGroup
 from tf_crossdev.comm.shard_server import ShardServer
 from tf_crossdev.compiler import owned_rows, primitives
 from tf_crossdev.compiler.update import shared_variables
+from tf_crossdev.errors import CrossDevError
 
 # The new weights cross the network after the backward pass, which cannot hide them as it hides the
 # gradients. That pays only where the state is large.
@@ -37,6 +39,19 @@ class State:
         self.shards: list[tf.Variable] = []
         self.is_captured = False  # By a graph of this worker that did not go through the compiler.
         self.stays_whole = False  # All workers know that it is captured on one of them.
+        self.lock = threading.RLock()  # Keeps a step from beginning.
+        self.is_in_step = False
+
+    @contextlib.contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Encloses a use of the state, during which no worker changes a shard."""
+        with self.lock:
+            if self.is_in_step:
+                raise CrossDevError(
+                    "The optimizer's state is sharded over the hosts, so another thread or a "
+                    "py_function cannot use it while a step runs. Do that in a callback."
+                )
+            yield
 
     def start_serving(self) -> None:
         """All workers call it together."""
@@ -68,7 +83,7 @@ class Slot:
 
     def fetch(self) -> tf.Tensor:
         """Returns the whole value of the shards. The other workers need do nothing for it."""
-        with _at_once():
+        with self.state.at_rest(), _at_once():
             parts = [
                 self.state.server.read(rank, self._index, [end - begin, *self.row_shape])
                 for rank, (begin, end) in enumerate(itertools.pairwise(self._bounds))
@@ -78,9 +93,9 @@ class Slot:
     def fill(self) -> None:
         """Gives the variable its value, if it is hollow."""
         if self.is_hollow:
-            with _at_once():
+            with self.state.at_rest(), _at_once():
                 tf.raw_ops.AssignVariableOp(resource=self.handle, value=self.fetch())
-            self.is_hollow = False
+                self.is_hollow = False
 
     def hollow(self) -> None:
         """Keeps only this worker's shard of the variable's value. Nobody may be fetching it."""
@@ -131,10 +146,13 @@ class _GuardedVariable(_tf.BaseResourceVariable):
     def assign(
         self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
     ) -> Any:
-        if tf.executing_eagerly():
+        slot = self.crossdev_slot
+        if not (slot.is_hollow and tf.executing_eagerly()):
+            return super().assign(value, use_locking, name, read_value)
+        with slot.state.at_rest():
             value = tf.convert_to_tensor(value, self.dtype)
-            self.crossdev_slot.is_hollow &= value.shape != self.shape
-        return super().assign(value, use_locking, name, read_value)
+            slot.is_hollow = value.shape != self.shape
+            return super().assign(value, use_locking, name, read_value)
 
 
 def guard(variable: Any, state: State) -> None:
@@ -144,7 +162,7 @@ def guard(variable: Any, state: State) -> None:
     if rows and shared_variables.is_large(variable):
         with _at_once():
             variable.crossdev_slot = Slot(variable, state, rows)
-        variable.__class__ = _guarded(type(variable))
+        variable.__class__ = _guarded(variable.__class__)
 
 
 @functools.cache

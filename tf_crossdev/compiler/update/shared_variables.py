@@ -22,13 +22,17 @@ def is_large(variable: Any) -> bool:
     return bool((variable.shape.num_elements() or 0) * variable.dtype.size >= LEAST_BYTES)
 
 
+def has_region(variable: Any, host: ShmCommunicator) -> bool:
+    region = vars(variable).get("crossdev_region")
+    return region is not None and region.group_id == host.group_id
+
+
 def region_of(variable: Any, host: ShmCommunicator) -> Region:
     """All of a host's workers call it for the same variables, in one order."""
-    region = vars(variable).get("crossdev_region")
-    if region is None or region.group_id != host.group_id:
+    if not has_region(variable, host):
         size = variable.shape.num_elements() * variable.dtype.size
-        region = variable.crossdev_region = host.new_region(size)
-    return region
+        variable.crossdev_region = host.new_region(size)
+    return variable.crossdev_region
 
 
 def views_of(variables: Sequence[Any], host: ShmCommunicator) -> list[tf.Tensor]:
