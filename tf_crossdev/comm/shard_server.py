@@ -9,9 +9,10 @@ import contextlib
 import multiprocessing.connection
 import os
 import socket
+import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -28,6 +29,7 @@ from tf_crossdev.errors import CrossDevError, WorkerLostError, WorkerTimeoutErro
 
 _LABEL = "reading the optimizer's state"
 _READER, _OWNER = range(2)  # Their ranks in a link.
+_REQUEST = struct.Struct("!I")  # A shard's index. One byte answers it, and then the shard.
 _PERIOD = 0.05  # Seconds.
 # A hold ends a minute after its host has vanished.
 _PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -49,10 +51,6 @@ class _Link:
     def close(self) -> None:
         self.comm.close()
         self.socket.close()
-
-
-def _is_readable(connected: socket.socket) -> bool:
-    return bool(multiprocessing.connection.wait([connected], 0))
 
 
 class ShardServer:
@@ -86,21 +84,31 @@ class ShardServer:
             return shard.value()
         with self._reading:
             try:
-                if rank in self._owners and _is_readable(self._owners[rank].socket):
-                    self._owners.pop(rank).close()  # The owner has hung up.
-                if rank not in self._owners:
-                    names = [self._names[self._rank], self._names[rank]]
-                    self._owners[rank] = _Link(self._call(rank, "read"), _READER, rank, names)
-                comm, room = self._owners[rank].comm, tf.zeros(shape, shard.dtype)
-                comm.count([index], _LABEL)
-                return comm.broadcast([room], root=_OWNER, label=_LABEL)[0]
+                comm = self._ask(rank, index).comm
+                return comm.broadcast([tf.zeros(shape, shard.dtype)], root=_OWNER, label=_LABEL)[0]
             except BaseException as error:
                 if rank in self._owners:
                     self._owners.pop(rank).close()
-                self._has_failed = isinstance(error, CrossDevError)
-                if not isinstance(error, CrossDevError) or error.ranks == (rank,):
+                if not isinstance(error, CrossDevError | OSError | EOFError):
+                    raise
+                self._has_failed = True
+                if getattr(error, "ranks", ()) == (rank,):
                     raise
                 raise self._lost(rank, error) from None
+
+    def _ask(self, rank: int, index: int) -> _Link:
+        """Returns when the owner is about to send. Ctrl-C can end this wait, unlike Gloo's."""
+        if rank not in self._owners:
+            names = [self._names[self._rank], self._names[rank]]
+            self._owners[rank] = _Link(self._call(rank, "read"), _READER, rank, names)
+        link = self._owners[rank]
+        link.socket.sendall(_REQUEST.pack(index))
+        for _ in self._attempts(rank):
+            if multiprocessing.connection.wait([link.socket], _PERIOD):
+                break
+        if not link.socket.recv(1):
+            raise EOFError("it has closed the connection")
+        return link
 
     def release(self) -> None:
         """Says that this worker is going to read no more. It does not wait."""
@@ -129,24 +137,35 @@ class ShardServer:
             ranks=[rank],
         )
 
-    def _late(self, rank: int) -> CrossDevError:
+    def _late(self, rank: int, seconds: float) -> CrossDevError:
         return WorkerTimeoutError(
-            f"{self._names[self._rank]} has waited {self._channel.timeout:g} s in {_LABEL} for "
+            f"{self._names[self._rank]} has waited {seconds:.1f} s in {_LABEL} for "
             f"{self._names[rank]}, which does not answer: it is stopped, or cut off from us.",
             ranks=[rank],
         )
 
+    def _attempts(self, rank: int) -> Iterator[None]:
+        """Yields for each attempt to reach a worker, with warnings, and raises at the timeout."""
+        start, timeout = time.monotonic(), self._channel.timeout
+        warn_at = min(WARN_EVERY_SECONDS, timeout / 2)
+        while (seconds := time.monotonic() - start) < timeout:
+            if seconds >= warn_at:
+                warn_at += WARN_EVERY_SECONDS
+                log.warning(str(self._late(rank, seconds)))
+            yield
+        raise self._late(rank, seconds)
+
     def _call(self, rank: int, purpose: str) -> socket.socket:
         address = Address(self._channel.ips[rank], self._ports[rank])
-        deadline = time.monotonic() + self._channel.timeout
-        while time.monotonic() < deadline:
+        attempts = self._attempts(rank)
+        while True:
+            next(attempts)
             try:
                 return connections.call(address, self._key, [purpose, self._rank])[0].socket
             except TimeoutError:
                 pass
             except connections.BROKEN as error:
                 raise self._lost(rank, error) from None
-        raise self._late(rank)
 
     def _admit(self, connection: connections.Connection, hello: Any) -> None:
         ranks = range(len(self._names))
@@ -184,18 +203,18 @@ class ShardServer:
 
     def _answer(self, link: _Link) -> bool:
         """Returns whether the reader is still there."""
-        with contextlib.suppress(OSError, CrossDevError, IndexError):
-            if link.socket.recv(1, socket.MSG_PEEK):
-                (index,) = link.comm.count([0], _LABEL)
-                link.comm.broadcast([self._shards[index].value()], root=_OWNER, label=_LABEL)
-                return True
+        with contextlib.suppress(OSError, CrossDevError, IndexError, struct.error):
+            value = self._shards[_REQUEST.unpack(link.socket.recv(_REQUEST.size))[0]].value()
+            link.socket.sendall(b"\1")
+            link.comm.broadcast([value], root=_OWNER, label=_LABEL)
+            return True
         return False
 
     def _watch(self) -> None:
         while not self._is_over.wait(_PERIOD):
             for link in [*list(self._readers.values()), *list(self._owners.values())]:
-                if link.seconds_stuck() > self._channel.timeout:
-                    link.comm.abort(self._late(link.peer))
+                if (seconds := link.seconds_stuck()) > self._channel.timeout:
+                    link.comm.abort(self._late(link.peer, seconds))
 
     def _end(self) -> None:
         self._acceptor.close()

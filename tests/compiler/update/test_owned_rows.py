@@ -174,7 +174,7 @@ def tasks_of(model, *arrays):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FusedUpdate, "run", lambda *x: (found.extend(x[3]), run(*x))[1])
         model.train_on_batch(*arrays)
-    return found
+    return [task for task in found if task.program.instructions]
 
 
 @pytest.mark.parametrize(("rows", "is_factored"), [(4, True), (400, False)])

@@ -17,7 +17,7 @@ from tf_crossdev.cluster import free_ports
 from tf_crossdev.launcher.unchanged import script, seeds
 
 SCRIPTS = Path(__file__).parent / "scripts"
-WARNING = re.compile("tf_crossdev: (?!every worker runs the whole input pipeline)")
+READ_WHOLE = ("contrastive", "text")  # Their input pipelines cannot be divided.
 RUN = ["-m", "tf_crossdev", "run"]
 NAMES = [
     "checkpoint",
@@ -31,6 +31,11 @@ NAMES = [
 def result_in(output):
     (line,) = re.findall("result: (.*)", output)
     return np.array(line.split(), float)
+
+
+def warnings_in(output, name):
+    found = re.findall("tf_crossdev: (.*)", output)
+    return [x for x in found if not (name in READ_WHOLE and "the whole input pipeline" in x)]
 
 
 def folders_in(tmp_path):
@@ -62,7 +67,7 @@ def test_a_script_equals_plain_python_and_is_divided(name, tmp_path):
         one.result(300)
         expected, (chief, other) = one.output(), (x.output() for x in several)
     np.testing.assert_allclose(result_in(chief), result_in(expected), 2e-4, 1e-6)
-    assert "result" not in other and not WARNING.search(chief)
+    assert "result" not in other and not warnings_in(chief, name)
     assert min(divided) >= 0.9 and files_in(shared) == files_in(alone)
 
 
@@ -70,7 +75,7 @@ def result_of(name, folder, *command):
     environment = {**os.environ, seeds.VARIABLE: ""}
     command = [*command, SCRIPTS / f"{name}.py"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and not WARNING.search(done.stderr), done.stderr
+    assert done.returncode == 0 and not warnings_in(done.stderr, name), done.stderr
     return result_in(done.stdout)
 
 
