@@ -14,11 +14,13 @@ import pytest
 import tf_crossdev
 from tests import workers
 from tests.keras import parity
+from tests.marks import exhaustive
 from tf_crossdev.launcher.unchanged import worker
 
 ROOT = Path(__file__).parents[1]
+STARTS_WORKERS = re.compile(r"launch\(|run_workers\(")  # Those import TensorFlow anew.
 SNIPPETS = [
-    pytest.param(code, id=f"{page.name}-{i}")
+    (exhaustive if STARTS_WORKERS.search(code) else pytest.param)(code, id=f"{page.name}-{i}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 ]
@@ -50,7 +52,7 @@ def running(code, folder):
 
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_a_snippet_runs_and_all_workers_end_with_one_model(code, tmp_path):
-    count = 1 if re.search(r"launch\(|run_workers\(", code) else 2  # Those start their own workers.
+    count = 1 if STARTS_WORKERS.search(code) else 2
     results = workers.run(running(code, tmp_path), count, 300)
     np.testing.assert_equal(results[-1], results[0])
 
