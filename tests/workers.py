@@ -169,7 +169,7 @@ class Pool:
 
     def results(self):
         try:
-            return results(self._busy)
+            return results(self._busy, 600)  # Keras traces some applications for minutes.
         except BaseException:
             with ended(self._processes):
                 self._processes = []
