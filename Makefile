@@ -75,6 +75,7 @@ bench: $(VENV)/installed
 
 soak: $(VENV)/installed
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.elastic soak
 	$(BIN)/python -m benchmarks.resuming
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.starting

@@ -25,10 +25,11 @@ memory.main()
 sharded.main()
 one_process.main()
 if os.geteuid() == 0:
-    from benchmarks import across_hosts, overlap, overlap_by_launcher
+    from benchmarks import across_hosts, elastic, overlap, overlap_by_launcher
 
     across_hosts.main()
     overlap.main()
     overlap_by_launcher.main()
+    elastic.main(["costs"])
 else:
     print("\nThe benchmark between hosts is left out: its network namespaces need root.")

@@ -49,6 +49,14 @@ class Hosts:
     def cut_off(self, host):
         _ip("-n", self.switch, "link", "set", f"port{host}", "nomaster")
 
+    def filter(self, host, verdict):
+        """Has nftables drop or reject all that reaches the host from the others."""
+        if not shutil.which("nft"):
+            pytest.skip("a partition needs nftables")
+        chain = f"type filter hook input priority 0; iifname eth0 meta l4proto tcp {verdict};"
+        rules = f"table inet partition {{ chain input {{ {chain} }}; }}"
+        subprocess.run(self.command_on(host, "nft", "-f", "-"), input=rules, text=True, check=True)
+
     def shape(self, bits_a_second):
         """Limits what each host can send. The bucket holds a large segment, and a timer's tick."""
         burst = max(1 << 17, int(bits_a_second / 8 / 1000))

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import numbers
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +13,7 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
+from tf_crossdev.cluster.spec import BALANCE_VARIABLE, MIN_WORKERS_VARIABLE, TIMELINE_VARIABLE
 from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.comm.process_group import GroupHandle
 from tf_crossdev.compiler.report import Explanation
@@ -51,6 +54,9 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
       sync_batch_norm: Whether `BatchNormalization` takes the statistics of the global batch, as in
         one process. With False it takes each replica's own, which saves two collectives a layer.
       timeout: Seconds to wait for a worker that is alive but does not come.
+      min_workers: With this, the others go on when a worker is lost, as long as so many are left,
+        and workers may join. By default it is what `tf-crossdev run` was given.
+      balance: Whether each worker's share of a batch follows its measured speed.
     """
 
     def __init__(
@@ -66,13 +72,17 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         divide_input: bool | str = "auto",
         sync_batch_norm: bool = True,
         timeout: float = 600.0,
+        min_workers: int | None = None,
+        balance: bool = False,
     ) -> None:
         if merge_rows not in ("auto", True, False):
             raise ValueError(f'merge_rows must be "auto", True or False, not {merge_rows!r}.')
         if not (isinstance(divide_input, bool) or divide_input == "auto"):
             raise ValueError(f'divide_input must be "auto", True or False, not {divide_input!r}.')
-        if not isinstance(sync_batch_norm, bool):
-            raise ValueError(f"sync_batch_norm must be True or False, not {sync_batch_norm!r}.")
+        for name, flag in (("sync_batch_norm", sync_batch_norm), ("balance", balance)):
+            if not isinstance(flag, bool):
+                raise ValueError(f"{name} must be True or False, not {flag!r}.")
+        balance, min_workers = balance or BALANCE_VARIABLE in os.environ, _checked(min_workers)
         if isinstance(cross_device_ops, GroupOps) or not isinstance(
             cross_device_ops, tf.distribute.CrossDeviceOps | None
         ):
@@ -83,11 +93,13 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         in_graph = isinstance(cross_device_ops, MultiWorkerAllReduce)
         cluster = Cluster() if in_graph else find_cluster(cluster_resolver)
         compressor = None if compression is None else Compressor(compression)
-        self._group, names = join(cluster, devices, engine, hierarchical, timeout)
+        min_workers = None if in_graph or cluster.is_evaluator else min_workers
+        self._group, names = join(cluster, devices, engine, hierarchical, timeout, min_workers)
         with self._group.closed_on_error():
             self._while_open = contextlib.ExitStack()
             weakref.finalize(self, self._while_open.close)
             label = f"a new strategy\t{len(names)} devices per worker\tdivide_input={divide_input}"
+            label += f"\tbalance={balance}\ta timeline: {bool(os.environ.get(TIMELINE_VARIABLE))}"
             self._while_open.enter_context(
                 completion_markers.coordinating_saves(
                     self._group.comm, label, timeout, compresses=bool(compressor)
@@ -96,18 +108,20 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             local_ops = cross_device_ops or choose_the_best(names)
             ops = GroupOps(self._group, local_ops, bool(merge_rows), compressor)
             lone_ops = GroupOps(GroupHandle(Cluster()), local_ops, bool(merge_rows))
-            settings = Settings(merge_rows, sync_batch_norm)
+            settings = Settings(merge_rows, sync_batch_norm, balance)
             extended = Extended(self, names, ops, lone_ops, _in_scope, settings, divide_input)
             extended._cluster_resolver = cluster_resolver or _resolver_of(cluster)
             super().__init__(extended)
             self._while_open.callback(extended.failed_steps.close)
             self._while_open.enter_context(outside_of_scope())
-            if cluster.size > 1:
+            if extended.timeline is not None:
+                self._while_open.callback(extended.timeline.close)
+            if not extended.comm.is_lone:
                 self._while_open.enter_context(adopters.opened(self))
 
     @property
     def rank(self) -> int:
-        """This worker's number; the chief's is 0."""
+        """This worker's number; the chief's is 0. With `min_workers` it may change."""
         return self._group.current.rank
 
     @property
@@ -152,7 +166,8 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
     @_tf.unconverted
     def barrier(self) -> None:
         """Waits until every worker has called it."""
-        self.extended.comm.barrier()
+        comm = self.extended.comm
+        comm.transact(comm.barrier)
 
     def alone(self) -> AbstractContextManager[None]:
         """Inside this context, this thread's loops and reductions leave out the other workers."""
@@ -196,18 +211,35 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         return explanation or Explanation(1, 0, 0)
 
     def stats(self) -> dict[str, Any]:
-        """Returns what the group of workers has done so far, as this worker saw it."""
-        seconds = self.extended.input_clock.seconds
-        return {**self._group.comm.stats(), "seconds_in_input": seconds}
+        """Returns what the group of workers has done so far, and where each one's time has gone."""
+        return dict(self.extended.stats())
 
     def close(self) -> None:
         """Leaves the group of workers, unless something else in this process still uses it."""
-        if self.extended.failed_steps.cause():  # Its variables must still not be saved.
+        elastic = self._group.current.elastic
+        if self.extended.failed_steps.cause() or (elastic and elastic.members.is_dismissed):
+            # Its variables must still not be saved.
             refusing = contextlib.ExitStack()
             refusing.enter_context(_saves_served())
             weakref.finalize(self, refusing.close)
         self._while_open.close()
         self._group.close()
+
+
+def _checked(min_workers: Any) -> int | None:
+    if min_workers is None and (text := os.environ.get(MIN_WORKERS_VARIABLE, "").strip()):
+        min_workers = int(text) if text.isascii() and text.isdecimal() and len(text) < 9 else text
+    if min_workers is None:
+        return None
+    if (
+        isinstance(min_workers, bool)
+        or not isinstance(min_workers, numbers.Integral)
+        or min_workers < 1
+    ):
+        raise ValueError(
+            f"min_workers must be a whole number from 1, or None, not {min_workers!r}."
+        )
+    return int(min_workers)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ namespace {
 
 constexpr Dtype kInt32{"int32", 4, Number::kI32};
 constexpr int kCollectives = 12;
-constexpr size_t kLongestSlot = 600;
+constexpr size_t kLongestSlot = 600, kScratch = 16384;
 
 struct Death {};
 
@@ -47,6 +47,18 @@ int32_t value(int rank, int collective, size_t tensor, size_t i) {
   return static_cast<int32_t>(1000003 * rank + 1009 * collective + 31 * tensor + i);
 }
 
+// Threads cannot have private copies at one address, so a survivor gives up where it would make them.
+struct ThreadMemory : UpdateMemory {
+  ThreadMemory(Group& own, float* shared) : group(own), memory(shared) {}
+  void on_agreed() override {}
+  char* scratch(uint64_t) override { return reinterpret_cast<char*>(align_up(reinterpret_cast<uintptr_t>(memory))); }
+  void make_copies() override { throw *group.transport().failure(); }
+  void use_copies() override {}
+
+  Group& group;
+  float* memory;
+};
+
 // slot += gradient; weight -= 2 * slot. The slots of all collectives are in memory that workers share.
 void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
   const size_t count = 1 + random() % 3;
@@ -68,7 +80,8 @@ void run_update(Group& group, int rank, std::mt19937& random, float* slots) {
     task.sums = true;
   }
   Collective collective{Operation::kUpdate, "stress", {}};
-  group.update(collective, 0, tasks, [] {});
+  ThreadMemory memory(group, slots + 3 * kLongestSlot);
+  group.update(collective, 0, tasks, memory);
   for (size_t t = 0; t < count; ++t) {
     for (size_t i = 0; i < weights[t].size(); ++i) {
       const float total = workers * static_cast<float>(i) + workers * (workers - 1) / 2;
@@ -138,7 +151,7 @@ int run_job(unsigned seed, int victim_lives_for) {
   for (int rank = 0; rank < workers; ++rank) std::memset(memory + ShmTransport::memory_bytes(rank), 0, 4096);
   std::vector<std::string> names;
   for (int rank = 0; rank < workers; ++rank) names.push_back("worker " + std::to_string(rank));
-  std::vector<std::vector<float>> slots(kCollectives, std::vector<float>(3 * kLongestSlot));
+  std::vector<std::vector<float>> slots(kCollectives, std::vector<float>(3 * kLongestSlot + kScratch));
   std::atomic<bool> dead{false};
   std::atomic<int> told{0};
 
@@ -167,6 +180,33 @@ int run_job(unsigned seed, int victim_lives_for) {
   return told;
 }
 
+// Stops a task's run at each point of its journal, with a block half written, and lets another finish it.
+void check_resuming() {
+  constexpr uint64_t kSize = 3 * kBlock + 5, kBegin = 16;
+  for (uint64_t stop = kBegin; stop <= kSize; stop += kBlock) {
+    for (const bool is_computed : {false, true}) {
+      std::vector<float> weight(kSize, 1), gradient(kSize, 2), copy(kSize);
+      Task task;
+      task.state = {weight.data()};
+      task.dense = {gradient.data()};
+      task.temporaries = 1;
+      task.program = {{Code::kAdd, 2, {0, 1, 0}}};
+      task.results = {2};
+      task.size = kSize;
+      std::atomic<uint64_t> position{0};
+      std::vector<Block> blocks(task.operands());
+      const Journal journal{&position, blocks.data(), 7};
+      task.run(kBegin, std::min(kSize, stop + is_computed * kBlock), journal, copy.data());
+      if (is_computed) {
+        position = journal.at(stop) + 1;
+        weight[stop + 1] = 1;
+      }
+      task.resume(kBegin, kSize, journal, copy.data());
+      for (uint64_t i = 0; i < kSize; ++i) CHECK(weight[i] == (i < kBegin ? 1 : 3) && copy[i] == (i < kBegin ? 0 : 3));
+    }
+  }
+}
+
 void check_offsets_beyond_32_bits() {
   constexpr uint64_t kLarge = (uint64_t{1} << 33) + 4;
   CHECK((Tensor{kInt32, {3, int64_t{1} << 31}}.bytes() == uint64_t{12} << 31));
@@ -185,6 +225,7 @@ void check_offsets_beyond_32_bits() {
 
 int main() {
   check_offsets_beyond_32_bits();
+  check_resuming();
   for (unsigned seed = 0; seed < 40; ++seed) CHECK(run_job(seed, -1) == 0);
   // Every collective has a step, so a victim that dies this early is missed by all the others.
   for (unsigned seed = 0; seed < 3 * kCollectives; ++seed) {

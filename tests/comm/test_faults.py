@@ -365,3 +365,17 @@ def test_mpi_names_a_disagreeing_a_late_and_an_exited_worker(hosts, tmp_path):
         "WorkerLostError",
     ]
     assert all("worker 1 (10.77.0.2)" in message for _, message in errors)
+
+
+@pytest.mark.parametrize("options", [{}, {"engine": "gloo", "hierarchical": False}], ids=str)
+def test_a_timeout_shows_the_python_stack_of_the_late_worker(options):
+    def stuck_in_here():
+        time.sleep(2.5)
+
+    def work(strategy):
+        strategy.extended.process_group.set_timeout(1.5)
+        return stuck_in_here() if strategy.rank else workers.error_of(strategy.barrier)
+
+    (kind, message), _ = workers.run_strategy(work, 2, **options)
+    assert kind == "WorkerTimeoutError" and "in stuck_in_here\n" in message
+    assert "Its Python stack" in message and "in work\n" in message

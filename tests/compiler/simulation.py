@@ -26,12 +26,13 @@ def compiled(trace, arrays, replicas, in_xla=False):
     """Returns a function of arrays and of each replica's count of rows, and its program."""
     group = Collectives(LocalCommunicator(), ["/cpu:0"] * replicas, "a test")
     examples = [(x.shape, True) for x in arrays]
-    program = Program(TracedStep(trace, in_xla, RandomState()), group, len(arrays[0]), examples)
+    program = Program(TracedStep(trace, in_xla, RandomState()), group)
+    program.plan(len(arrays[0]), examples, program.agree(group.comm))
 
     def step(arguments, bounds):
         bounds = tf.unstack(bounds)
         shares = [Share(a, b - a, bounds[-1]) for a, b in itertools.pairwise(bounds)]
-        return program.emit(arguments, shares)
+        return program.emit(group, arguments, shares)
 
     specs = [[tf.TensorSpec([None] * x.ndim, x.dtype)] * replicas for x in arrays]
     bounds = tf.TensorSpec([replicas + 1], tf.int64)

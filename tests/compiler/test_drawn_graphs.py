@@ -10,6 +10,7 @@ from tests.compiler import drawn_graphs, simulation
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.compiler import rules
 from tf_crossdev.data import feeds
+from tf_crossdev.data.row_shares import RowShares
 
 pytestmark = pytest.mark.usefixtures("without_grappler")
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:30").split(":")))
@@ -25,7 +26,8 @@ def check(seed):
     arrays = [rng.normal(size=shape).astype("float32") for shape in shapes]
     parts = zip(*(np.split(x, np.cumsum(counts)[:-1]) for x in arrays), strict=True)
     feed = feeds.Feed([list(map(tf.constant, own)) for own in parts], False, counts.sum(), None)
-    batch = feeds.global_batch(LocalCommunicator(), feed, replicas, [None] * 2)
+    comm = LocalCommunicator()
+    batch = feeds.global_batch(comm, feed, RowShares(comm, replicas), [None] * 2)
     np.testing.assert_equal([x.numpy() for x in batch.leaves], arrays)
     function = drawn_graphs.function_for(seed)
     function = simulation.with_gradients(function) if seed % 2 else function

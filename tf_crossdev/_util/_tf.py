@@ -104,6 +104,11 @@ def eager_caller(trace: Any, executor: str) -> Callable[[list[tf.Tensor]], list[
     return call
 
 
+def dims_of(tensor: tf.Tensor) -> tuple[int, ...]:
+    """Returns an eager tensor's shape, several times faster than its `shape` does."""
+    return tuple(tensor._shape_tuple())
+
+
 def global_seed() -> Any:
     return context()._seed
 

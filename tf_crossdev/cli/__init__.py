@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from tf_crossdev.cli import bench, doctor, run
+from tf_crossdev.cli import bench, doctor, resize, run
 from tf_crossdev.cli.verify import command as verify
 from tf_crossdev.errors import CrossDevError
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="tf-crossdev", description="Multi-worker training for TensorFlow."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, verify, doctor, bench):
+    for command in (run, resize, verify, doctor, bench):
         command.add_command(commands)
     arguments = parser.parse_args(argv)
     try:

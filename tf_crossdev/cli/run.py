@@ -5,17 +5,29 @@ import functools
 import os
 import shutil
 import sys
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from tf_crossdev.cli.arguments import script_and_arguments, whole_number
 from tf_crossdev.cluster import ENGINE_VARIABLE, Address
 from tf_crossdev.cluster.discovery import DEFAULT_PORT, has_launcher
-from tf_crossdev.cluster.spec import ENGINES, MAX_WORKERS, MAX_WORKERS_PER_HOST
+from tf_crossdev.cluster.spec import (
+    BALANCE_VARIABLE,
+    ENGINES,
+    MAX_ELASTIC_WORKERS,
+    MAX_WORKERS,
+    MAX_WORKERS_PER_HOST,
+    MIN_WORKERS_VARIABLE,
+    TIMELINE_VARIABLE,
+)
 from tf_crossdev.launcher import mpiexec
 from tf_crossdev.launcher.supervisor import supervise_with_restarts
 from tf_crossdev.launcher.unchanged import script as unchanged
 from tf_crossdev.launcher.unchanged import seeds
-from tf_crossdev.launcher.workers import local_workers, workers_of_host
+from tf_crossdev.launcher.workers import WorkerSpec, joining_workers, local_workers, workers_of_host
+
+_SECONDS_TO_REGROUP = 3.0  # By then the other hosts know whether they go on without this one.
 
 
 def add_command(commands: Any) -> None:
@@ -54,8 +66,17 @@ def add_command(commands: Any) -> None:
         type=whole_number(0, 1_000_000),
         default=0,
         metavar="K",
-        help="how often to start all workers again after a failure (default: 0)",
+        help="how often to start all workers again after a failure, or with --min-workers to "
+        "replace a lost one (default: 0)",
     )
+    option(
+        "--min-workers",
+        type=whole_number(1, MAX_ELASTIC_WORKERS),
+        metavar="K",
+        help="go on when workers are lost, as long as K are left on all hosts; and let others join",
+    )
+    option("--balance", action="store_true", help="give faster workers more rows of each batch")
+    option("--timeline", metavar="FILE", help="write a Chrome trace of all workers")
     option(
         "--plain",
         action="store_true",
@@ -75,6 +96,20 @@ def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
     is_plain = arguments.plain or (arguments.module and script[0] == "tf_crossdev")
     if arguments.engine:
         os.environ[ENGINE_VARIABLE] = arguments.engine
+    if arguments.min_workers:
+        os.environ[MIN_WORKERS_VARIABLE] = str(arguments.min_workers)
+    if arguments.balance:
+        os.environ[BALANCE_VARIABLE] = "1"
+    if arguments.timeline is not None:
+        path = os.environ[TIMELINE_VARIABLE] = os.path.abspath(
+            os.path.expanduser(arguments.timeline)
+        )
+        if not arguments.node_rank and (
+            os.path.isdir(path) or not os.path.isdir(os.path.dirname(path))
+        ):
+            parser.error(
+                f"--timeline needs a file in a folder that exists, not {arguments.timeline!r}"
+            )
     if arguments.workers is None:
         if arguments.nnodes > 1 or arguments.max_restarts:
             parser.error("--nnodes and --max-restarts need -n; without it, another launcher counts")
@@ -83,23 +118,41 @@ def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
         return 0
     if arguments.nnodes > 1 and (arguments.node_rank is None or not arguments.master_addr):
         parser.error("--nnodes needs --node-rank and --master-addr")
-    if (arguments.node_rank or 0) >= arguments.nnodes:
+    is_open = bool(arguments.min_workers and arguments.master_addr)  # To further hosts.
+    if (arguments.node_rank or 0) >= arguments.nnodes and not is_open:
         parser.error(f"--node-rank must be below --nnodes, which is {arguments.nnodes}")
+    if arguments.nnodes == 1 and not is_open and (arguments.min_workers or 0) > arguments.workers:
+        parser.error(f"--min-workers must be at most -n, which is {arguments.workers}")
     os.environ[seeds.VARIABLE] = str(seeds.for_new_job())  # A restart has the same.
     runner = [] if is_plain else ["-m", unchanged.__name__]
     command = [sys.executable, *runner, "-m" if arguments.module else "--", *script]
     if arguments.engine == "mpi":
-        workers = functools.partial(mpiexec.process_for, arguments.workers, command)
-        command = _mpiexec_command(parser, arguments)
-    elif arguments.nnodes == 1:
-        workers = functools.partial(local_workers, arguments.workers)
-    else:
-        master = Address(arguments.master_addr.strip().strip("[]"), arguments.master_port)
-        master = Address.parse(str(master), "--master-addr with its port")
-        workers = functools.partial(
-            workers_of_host, arguments.workers, master, arguments.node_rank, arguments.nnodes
+        mpiexec_command = _mpiexec_command(parser, arguments)
+        return supervise_with_restarts(
+            mpiexec_command,
+            lambda _: mpiexec.process_for(arguments.workers, command),
+            arguments.max_restarts,
         )
-    return supervise_with_restarts(command, workers, arguments.max_restarts)
+    workers = functools.partial(_workers, arguments, is_open)
+    port = arguments.master_port if is_open else None
+    return supervise_with_restarts(command, workers, arguments.max_restarts, port)
+
+
+def _workers(
+    arguments: argparse.Namespace, is_open: bool, hosts: Sequence[str]
+) -> list[WorkerSpec]:
+    """Returns the workers of a new job, or newcomers to one that runs. It was last on `hosts`."""
+    count, rank = arguments.workers, arguments.node_rank or 0
+    if arguments.nnodes == 1 and not is_open:
+        return local_workers(count)
+    master = Address(arguments.master_addr.strip().strip("[]"), arguments.master_port)
+    master = Address.parse(str(master), "--master-addr with its port")
+    if is_open:
+        time.sleep(_SECONDS_TO_REGROUP if len(hosts) > 1 else 0)
+        must_join = rank >= arguments.nnodes
+        if found := joining_workers(count, [master.host, *hosts], master.port, must_join=must_join):
+            return found
+    return workers_of_host(count, master, rank, arguments.nnodes)
 
 
 def _mpiexec_command(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:

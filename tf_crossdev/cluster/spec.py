@@ -11,9 +11,13 @@ from tf_crossdev.errors import ClusterConfigError
 
 JOB_VARIABLE = "TF_CROSSDEV_JOB"
 ENGINE_VARIABLE = "TF_CROSSDEV_ENGINE"
+MIN_WORKERS_VARIABLE = "TF_CROSSDEV_MIN_WORKERS"
+BALANCE_VARIABLE = "TF_CROSSDEV_BALANCE"
+TIMELINE_VARIABLE = "TF_CROSSDEV_TIMELINE"
 ENGINES = ("auto", "shm", "gloo", "collective", "mpi")
 MAX_WORKERS = 4096
 MAX_WORKERS_PER_HOST = 64
+MAX_ELASTIC_WORKERS = 256  # Each keeps two connections to every other.
 
 _ADDRESS = re.compile(
     r"(?:grpc://)?(?:\[(?P<ipv6>[0-9a-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]{1,253}))"
@@ -53,6 +57,7 @@ class Cluster:
     one_host: bool = False  # Whether the launcher says that all workers are on one host.
     spare_ports: int = 0  # Further ports that worker 0 tries if its own is taken.
     is_evaluator: bool = False  # A lone worker beside a job that has its own chief.
+    is_regrouped: bool = False  # Its workers have chosen it themselves, after a loss or a join.
     launcher: str = dataclasses.field(default="", compare=False)  # The source of this description.
     secret: str = dataclasses.field(default="", repr=False)  # If empty, the key file is used.
 

@@ -14,7 +14,7 @@ from tf_crossdev.comm.communicator import Communicator
 
 def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
     """Returns each tensor's rows from all workers, in rank order, with one collective."""
-    if comm.size == 1 or not tensors:
+    if comm.is_lone or not tensors:
         return list(tensors)
     pieces = [[x] if encoding.is_plain(x) else encoding.encode(x) for x in tensors]
     gathered, rows = comm.all_gather([piece for own in pieces for piece in own], label=label)
@@ -33,21 +33,22 @@ def gather(comm: Communicator, tensors: Sequence[Any], label: str) -> list[Any]:
 
 def share(comm: Communicator, value: Any, label: str) -> list[Any]:
     """Returns every worker's value, by rank. It travels as JSON."""
-    (texts,) = gather(comm, [tf.constant([json.dumps(value)])], label)
+    own = tf.constant([json.dumps(value)])
+    (texts,) = comm.transact(lambda: gather(comm, [own], label))
     return [json.loads(text) for text in texts.numpy()]
 
 
 def from_worker(comm: Communicator, tensors: Sequence[Any], label: str, root: int = 0) -> list[Any]:
     """Returns worker `root`'s tensors, whatever their shapes elsewhere, with one collective."""
-    return _from_one(comm, tensors, label, comm.rank == root)
+    return from_one(comm, tensors, label, comm.rank == root)
 
 
 def batch_from_one(comm: Communicator, batch: Any, label: str, gives: Any) -> Any:
-    """Returns the batch of the one worker on which `gives`, a bool or a tensor, is true."""
-    return replace_tensors(batch, _from_one(comm, tensors_of(batch), label, gives))
+    return replace_tensors(batch, from_one(comm, tensors_of(batch), label, gives))
 
 
-def _from_one(comm: Communicator, tensors: Sequence[Any], label: str, gives: Any) -> list[Any]:
+def from_one(comm: Communicator, tensors: Sequence[Any], label: str, gives: Any) -> list[Any]:
+    """Returns the tensors of the one worker on which `gives`, a bool or a tensor, is true."""
     pieces = [encoding.encode(tensor) for tensor in tensors]
     vectors = [vector for own in pieces for vector in own]
     if tf.is_tensor(gives):
@@ -79,7 +80,7 @@ def _decoded(vectors: Sequence[tf.Tensor], like: Any) -> Any:
 
 def broadcast(comm: Communicator, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:
     """Returns worker 0's dense tensors, of numbers or strings. Shapes must agree."""
-    if comm.size == 1 or not tensors:
+    if comm.is_lone or not tensors:
         return list(tensors)
     numbers = [x if encoding.is_plain(x) else tf.strings.length(x) for x in tensors]
     results = comm.broadcast(numbers, label=label)

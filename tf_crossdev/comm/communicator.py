@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,7 @@ from tf_crossdev.errors import CrossDevError, Fault
 MAX_TENSORS = 65536
 
 Tensors = Sequence[tf.Tensor]
+Result = TypeVar("Result")
 
 
 class Gathered(NamedTuple):
@@ -51,6 +52,34 @@ class Communicator(abc.ABC):
     size: int
     crosses_hosts: bool = False
     host: Any = None  # The ShmCommunicator of this host's workers, if they share memory.
+    # Only for the Communicator of `elastic.py` do these change, and the fields above with them.
+    is_elastic, is_in_transaction, generation = False, False, 0
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether it has one worker for good, so that collectives can be left out."""
+        return self.size == 1
+
+    @property
+    def is_one_host(self) -> bool:
+        """Whether all its workers share memory."""
+        return self.host is self
+
+    def transact(self, work: Callable[[], Result], catch_up: Any = None) -> Result:
+        """Calls `work`, which makes collectives. Workers that outlive a loss call it again."""
+        return work()
+
+    def rule_out(self, what: str) -> None:  # noqa: B027
+        """Notes the use of something that cannot outlive the loss of a worker."""
+
+    @property
+    def moment(self) -> int:
+        """A number that grows with the collectives, and is the same at one place in the program."""
+        return self.progress().collectives
+
+    def portable(self) -> "Communicator | None":
+        """Returns one for a graph that later generations can run too, if there can be any."""
+        return None
 
     def all_reduce(
         self,
@@ -112,8 +141,14 @@ class Communicator(abc.ABC):
             return self._gathered(*self._all_to_all(_listed(tensors), counts, label), tensors)
 
     def _gathered(self, results: Tensors, rows: tf.Tensor, tensors: Tensors) -> Gathered:
+        return self._with_shapes(results, rows, tensors, self.size)
+
+    @staticmethod
+    def _with_shapes(
+        results: Tensors, rows: tf.Tensor, tensors: Tensors, workers: int | None
+    ) -> Gathered:
         if not tf.executing_eagerly():
-            rows.set_shape([len(tensors), self.size])
+            rows.set_shape([len(tensors), workers])
             for result, tensor in zip(results, tensors, strict=True):
                 result.set_shape(with_unknown_rows(tensor.shape))
         return Gathered(list(results), rows)
@@ -205,9 +240,14 @@ class Communicator(abc.ABC):
         """Returns counts of the work so far. Any thread may call it."""
         return Progress(waited=[0.0] * self.size)
 
+    def take_spans(self) -> list[tuple[float, float, str]]:
+        """Returns the start, end and label of each collective since the previous call."""
+        return []
+
     def stats(self) -> dict[str, Any]:
         progress = self.progress()
         return {
+            "seconds_communicating": max(0.0, progress.blocked - sum(progress.waited)),
             "rounds": progress.collectives,
             "bytes_sent": progress.bytes_sent,
             "seconds_waiting": sum(progress.waited),

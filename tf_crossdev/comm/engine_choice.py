@@ -58,7 +58,9 @@ def _choose(
     needs_shm = request.engine == "shm"
     by_nccl = has_own_gpus and request.engine == "collective"
     uses_shm = request.hierarchical or (request.engine == "auto" and len(hosts) == 1)
-    uses_shm = (needs_shm or (uses_shm and not by_nccl)) and len(hosts) < len(names)
+    uses_shm = (needs_shm or (uses_shm and not by_nccl)) and (
+        len(hosts) < len(names) or len(names) == 1
+    )
     why_not_shm = lacking("shm") if uses_shm else None
     uses_shm &= not why_not_shm
     if uses_shm and len(hosts) == 1:
@@ -101,7 +103,9 @@ def connect(
         comm: Communicator | None = network
         if uses_shm:
             comm = on_error.enter_context(contextlib.closing(ShmCommunicator(rendezvous)))
-            if comm.size == 1:  # It was needed only to take part in the rendezvous.
+            if (
+                comm.size == 1 and engine is not None
+            ):  # It was needed only to take part in the rendezvous.
                 comm.close()
                 comm = LocalCommunicator()
             if engine is not None:

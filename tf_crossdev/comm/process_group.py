@@ -2,32 +2,39 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import itertools
 import multiprocessing.util
 import os
+import secrets
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev._util import _tf
+from tf_crossdev._util import _tf, log
 from tf_crossdev.cluster import ENGINE_VARIABLE, Cluster, blame, cores
 from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.control.watchdog import Watchdog
-from tf_crossdev.cluster.spec import ENGINES
+from tf_crossdev.cluster.elastic import tickets
+from tf_crossdev.cluster.spec import ENGINES, MAX_ELASTIC_WORKERS
 from tf_crossdev.comm import engine_choice, gpus, thread_counts
 from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.comm.elastic import ElasticCommunicator, cannot_go_on
 from tf_crossdev.comm.engine_choice import EngineRequest
 from tf_crossdev.comm.engines.collective import SessionCommunicator
 from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.comm.shard_server import ShardServer
-from tf_crossdev.errors import CrossDevError
+from tf_crossdev.errors import ClusterConfigError, CrossDevError
 
 _NO_GPUS = gpus.UsableGpus()
+_FIXED_ENGINES = ("collective", "mpi")  # They cannot connect again with other workers.
 _lock = threading.Lock()
 _shared: dict[Cluster, "ProcessGroup"] = {}
+_regrouped: dict[Cluster, Cluster] = {}  # The workers that a cluster has come to have.
 _servers = weakref.WeakKeyDictionary[ShardServer, "ProcessGroup"]()
 
 
@@ -38,9 +45,19 @@ class ProcessGroup:
     """
 
     def __init__(
-        self, cluster: Cluster, request: EngineRequest, offer: gpus.UsableGpus, timeout: float
+        self,
+        cluster: Cluster,
+        request: EngineRequest,
+        offer: gpus.UsableGpus,
+        timeout: float,
+        *,
+        may_grow: bool = False,
     ) -> None:
+        """A lone worker that `may_grow` has shared memory too, so that its steps stay valid."""
+        self.origin = cluster  # The cluster as the script knows it.
         self.cluster, self.request, self.timeout = cluster, request, timeout
+        self.elastic: Any = None  # The `ElasticCommunicator` that stands for `comm`, if any.
+        self.ip: str | None = None  # By which other hosts reach this worker.
         self.rank, self.size = cluster.rank, cluster.size
         self.is_chief = cluster.rank == 0 and not cluster.is_evaluator
         self.users: set[GroupHandle] = set()  # The last one to close leaves the group.
@@ -53,22 +70,28 @@ class ProcessGroup:
         self._watchdog: Watchdog | None = None
         self._server_numbers = itertools.count()
         self.comm: Communicator = LocalCommunicator()
-        if _needs_rendezvous(cluster, request):
-            self._connect(offer)
+        self._on_close = contextlib.ExitStack()
+        if may_grow and cluster.size == 1:
+            lone = Cluster(job=secrets.token_hex(16), one_host=True, secret=cluster.secret)
+            self._connect(lone, EngineRequest("shm", True), offer)
+        elif _needs_rendezvous(cluster, request):
+            self._connect(cluster, request, offer)
         elif cluster.size > 1:
             self.comm = SessionCommunicator(cluster, timeout)
 
-    def _connect(self, offer: gpus.UsableGpus) -> None:
-        local = engine_choice.can_meet_locally(self.cluster, self.request)
-        self._channel = channel = Rendezvous(self.cluster, self.timeout, local=local)
+    def _connect(self, cluster: Cluster, request: EngineRequest, offer: gpus.UsableGpus) -> None:
+        local = engine_choice.can_meet_locally(cluster, request)
+        self._channel = channel = Rendezvous(cluster, self.timeout, local=local)
+        self.ip = None if local else channel.ips[self.rank]
         self.generation, self.own_host = channel.generation, channel.own_host
         with channel.closed_on_error():
             self.cpus = thread_counts.divide(channel)
             self.gpus, self.has_own_gpus = gpus.take_share(channel, offer)
-            self.comm, network = engine_choice.connect(channel, self.request, self.has_own_gpus)
+            self.comm, network = engine_choice.connect(channel, request, self.has_own_gpus)
         if self.comm.engine == "shm":  # The shared memory itself tells who is late or dead.
             channel.close(linger=self.timeout)
             self.comm.set_timeout(self.timeout)
+            self._on_close.callback(self.comm.host.stack_reporter().close)
         else:
             self._watchdog = Watchdog(channel, self.comm, network)
 
@@ -91,15 +114,38 @@ class ProcessGroup:
         _leave_also_without_atexit(os.getpid())
         return server
 
+    def successor(self, cluster: Cluster) -> "ProcessGroup":
+        """Meets the next generation, and hands this one's users over to it."""
+        self._disconnect(waits=False)
+        offer = gpus.UsableGpus(self.gpus, is_chosen=True)
+        group = ProcessGroup(cluster, self.request, offer, self.timeout, may_grow=True)
+        group.origin, group.elastic, group.users = self.origin, self.elastic, self.users
+        for user in self.users:
+            user.current = group
+        _shared[self.origin], _regrouped[self.origin] = group, cluster
+        return group
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.elastic.has_left if self.elastic else self.comm.failure())
+
     def close(self) -> None:
         """Leaves the group, whoever still uses it."""
         blame.record(failure := self.comm.failure())
         self.has_lost_workers |= bool(failure and failure.ranks)
         self.users.clear()
-        if _shared.get(self.cluster) is self:
-            del _shared[self.cluster]
+        if _shared.get(self.origin) is self:
+            del _shared[self.origin]
+        is_needed = not (self.elastic and (self.elastic.members.is_dismissed or failure))
+        if self.elastic is not None:
+            self.elastic.leave()
+        self._disconnect(waits=is_needed)
+
+    def _disconnect(self, *, waits: bool) -> None:
+        self._on_close.close()
         if self._watchdog is not None:
-            self._watchdog.leave()
+            self._watchdog.leave(waits=waits)
+        self._watchdog = None
         self.comm.close()
 
 
@@ -114,6 +160,7 @@ class GroupHandle:
         *,
         hierarchical: bool = True,
         offer: gpus.UsableGpus = _NO_GPUS,
+        min_workers: int | None = None,
     ) -> None:
         if engine == "auto":
             engine = os.environ.get(ENGINE_VARIABLE, "").strip().lower() or "auto"
@@ -124,15 +171,18 @@ class GroupHandle:
         if not isinstance(hierarchical, bool):
             raise ValueError(f"hierarchical must be True or False, not {hierarchical!r}.")
         request, self._is_closed = EngineRequest(engine, hierarchical), False
-        is_shared = _needs_rendezvous(cluster, request)
+        is_shared = _needs_rendezvous(cluster, request) or min_workers is not None
         with _lock if is_shared else contextlib.nullcontext():
-            make = _shared_group if is_shared else ProcessGroup
-            self.current: ProcessGroup = make(cluster, request, offer, float(timeout))
+            if is_shared:
+                self.current = _shared_group(cluster, request, offer, float(timeout), min_workers)
+            else:
+                self.current = ProcessGroup(cluster, request, offer, float(timeout))
             self.current.users.add(self)
 
     @property
     def comm(self) -> Communicator:
-        return self.current.comm
+        """With `min_workers`, this one object stands for that of every generation."""
+        return self.current.elastic or self.current.comm
 
     def require_open(self) -> None:
         if self._is_closed:
@@ -165,13 +215,19 @@ def _needs_rendezvous(cluster: Cluster, request: EngineRequest) -> bool:
 
 
 def _shared_group(
-    cluster: Cluster, request: EngineRequest, offer: gpus.UsableGpus, timeout: float
+    cluster: Cluster,
+    request: EngineRequest,
+    offer: gpus.UsableGpus,
+    timeout: float,
+    min_workers: int | None,
 ) -> ProcessGroup:
     """Returns this process's group for the cluster, or a new one if that has failed."""
-    if cluster in _shared and _shared[cluster].comm.failure():
+    if cluster in _shared and _shared[cluster].has_ended:
         _shared[cluster].close()
     if cluster not in _shared:
-        _shared[cluster] = ProcessGroup(cluster, request, offer, timeout)
+        _shared[cluster] = _new_group(cluster, request, offer, timeout, min_workers)
+    elif min_workers is not None and _shared[cluster].elastic is None:
+        log.job_warning(cannot_go_on("a group that was made without it"), cluster.rank)
     group = _shared[cluster]
     if request.engine not in ("auto", group.request.engine, *group.comm.engine.split("+")):
         raise CrossDevError(
@@ -179,6 +235,43 @@ def _shared_group(
             f"cannot use engine={request.engine!r} as well. Close what it made earlier."
         )
     group.set_timeout(timeout)
+    return group
+
+
+def _new_group(
+    origin: Cluster,
+    request: EngineRequest,
+    offer: gpus.UsableGpus,
+    timeout: float,
+    min_workers: int | None,
+) -> ProcessGroup:
+    cluster = _regrouped.get(origin, origin)
+    if ticket := tickets.ticket():
+        if min_workers is None:
+            raise ClusterConfigError("Only a strategy with min_workers can join a running job.")
+        cluster = dataclasses.replace(origin, addresses=(), rank=0, size=1)
+    elif min_workers is not None and not min_workers <= cluster.size <= MAX_ELASTIC_WORKERS:
+        raise ClusterConfigError(
+            f"With min_workers={min_workers}, a job must start with {min_workers} to "
+            f"{MAX_ELASTIC_WORKERS} workers, not {cluster.size}."
+        )
+    is_fixed = request.engine in _FIXED_ENGINES
+    group = ProcessGroup(cluster, request, offer, timeout, may_grow=bool(min_workers) > is_fixed)
+    group.origin = origin
+    if ticket:  # Until it has joined, the script sees the job as it saw it on the first workers.
+        group.rank, group.size, group.own_host = origin.rank, origin.size, [origin.rank]
+        group.is_chief = False
+    engine = request.engine if is_fixed else group.comm.engine.rpartition("+")[2]
+    if min_workers is not None and engine in _FIXED_ENGINES:
+        log.job_warning(cannot_go_on(f"the {engine} engine"), group.rank)
+    elif min_workers is not None:
+        _leave_also_without_atexit(
+            os.getpid()
+        )  # Or an error of this worker would look like a death.
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(group.close)
+            group.elastic = ElasticCommunicator(group, min_workers, ticket)
+            on_error.pop_all()
     return group
 
 

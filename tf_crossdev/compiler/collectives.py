@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_crossdev._util.tensors.packing import Count, even_bound
+from tf_crossdev._util.tensors.rows import Share
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator, CrossHostAllReduce
 from tf_crossdev.comm.compression import Compressor
@@ -46,20 +48,46 @@ class Collectives:
     # Hands a primitive the terms that wait for an all-reduce, and takes their sums, in case it
     # can add them in a collective of its own.
     carry: Callable[[Callable[[list[tf.Tensor]], list[tf.Tensor]]], None] | None = None
+    # In a graph for any generation: this worker's rank and the number of workers, as tensors.
+    place: tuple[tf.Tensor, tf.Tensor] | None = None
+    planned: int = 0  # The most replicas that the plan must suit. By default, those there are.
 
     @property
-    def replicas(self) -> int:
-        return self.comm.size * len(self.devices)
+    def rank(self) -> Count:
+        return self.comm.rank if self.place is None else self.place[0]
 
-    def position(self, local_id: int) -> int:
+    @property
+    def replicas(self) -> Count:
+        return (self.comm.size if self.place is None else self.place[1]) * len(self.devices)
+
+    @property
+    def planned_replicas(self) -> int:
+        return int(self.planned or self.replicas)
+
+    @property
+    def is_single(self) -> bool:
+        """Whether there is one replica for good."""
+        return self.comm.is_lone and len(self.devices) == 1
+
+    @property
+    def is_one_host(self) -> bool:
+        """Whether the update's own collective can sum the gradients."""
+        return self.comm.is_one_host and self.compressor is None
+
+    def position(self, local_id: int) -> Count:
         """Returns the number of one of this worker's replicas among all."""
-        return self.comm.rank * len(self.devices) + local_id
+        return self.rank * len(self.devices) + local_id
+
+    def even_share(self, rows: Count, local_id: int = 0) -> Share:
+        position = self.position(local_id)
+        begin, end = (even_bound(rows, self.replicas, position + i) for i in (0, 1))
+        return Share(begin, end - begin, rows)
 
     def all_reduce(self, terms: Sequence[Term]) -> list[tf.Tensor]:
         """Sums terms that come in the order in which they are computed."""
         parts = [term.parts for term in terms]
         own = self.add_here(parts) if len(self.devices) > 1 else [x for (x,) in parts]
-        if self.comm.size == 1:
+        if self.comm.is_lone:
             return own
         sizes = {i: term.bytes for i, term in enumerate(terms)}
         early = buckets.cut(dict(enumerate(own)), sizes) if self.comm.crosses_hosts else []
@@ -95,4 +123,4 @@ class Collectives:
 
     def broadcast(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns worker 0's tensors, whatever the shapes of the others'."""
-        return any_tensor.from_worker(self.comm, tensors, self.label)
+        return any_tensor.from_one(self.comm, tensors, self.label, self.rank == 0)

@@ -48,6 +48,13 @@ def own_slice(whole: tf.Tensor, split: Split, share: Share) -> tf.Tensor:
     return _without_block_axis(blocks[(slice(None),) * axis + (span,)], split)
 
 
+def term_of(whole: tf.Tensor, position: Any) -> tf.Tensor:
+    """Returns a replica's term of a partial sum: the first replica's is all of it."""
+    if isinstance(position, tf.Tensor):
+        return tf.where(position == 0, whole, tf.zeros_like(whole))
+    return tf.zeros_like(whole) if position else whole
+
+
 def before_gather(part: tf.Tensor, layout: Layout) -> tf.Tensor:
     """Arranges a replica's part so that the parts are joined along the first axis."""
     if not isinstance(layout, Split):

@@ -16,11 +16,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors.packing import even_bound, even_bounds
+from tf_crossdev._util.tensors.packing import even_bounds
 from tf_crossdev._util.tensors.rows import Share
 from tf_crossdev.compiler import conversions, dims, owned_rows, report, scheduler
 from tf_crossdev.compiler.collectives import Collectives, Parts, Term
-from tf_crossdev.compiler.graph import SHAPE_OPS, Graph, Node, Value
+from tf_crossdev.compiler.graph import OUTSIDE, SHAPE_OPS, Graph, Node, Value
 from tf_crossdev.compiler.layouts import IDENTICAL, REPLICATED, Layout, Replicated, Split
 from tf_crossdev.compiler.primitives import Call
 from tf_crossdev.compiler.rules.signature import Site
@@ -39,6 +39,9 @@ class Emitter:
         self._in_xla = False
         self._repeats = 1.0  # An estimate of how often the current graph runs in a step.
         self.collectives = self.bytes = 0.0
+        self.last_collective: list[tf.Operation] = []  # Its ops. A write waits for them.
+        self._written: set[Any] = set()  # The resources that the ops so far may change.
+        self.written_early: set[Any] = set()  # Those after whose change a collective may fail.
 
     def run(self, graph: Graph, given: Sequence[tuple[Value, Parts]] = ()) -> list[Parts]:
         """Adds the graph's ops to the default graph, and returns its results."""
@@ -47,6 +50,8 @@ class Emitter:
             schedule = Schedule(graph, lambda transfer: transfer in self._held)
             while True:
                 self._segment(schedule.take_segment())
+                if schedule.release_writes():
+                    continue
                 kind = next((kind for kind in Kind if schedule.transfers[kind]), None)
                 if schedule.primitives and kind in (None, Kind.ALL_REDUCE):
                     self._primitives(schedule.take_primitives(), schedule)
@@ -79,7 +84,7 @@ class Emitter:
                 if isinstance(layout, Split):
                     parts.append(conversions.own_slice(whole, layout, self._share(layout, i)))
                 else:
-                    parts.append(tf.zeros_like(whole) if self._group.position(i) else whole)
+                    parts.append(conversions.term_of(whole, self._group.position(i)))
         return list(parts)
 
     def _inputs(self, node: Node) -> list[Parts]:
@@ -97,9 +102,10 @@ class Emitter:
     def _share(self, split: Split, replica: int) -> Share:
         if split.rows == self._rows and not split.is_even:
             return self._shares[replica]
-        position = self._group.position(replica)
-        begin, end = (even_bound(split.rows, self._group.replicas, position + i) for i in (0, 1))
-        return Share(*(tf.constant(x, tf.int64) for x in (begin, end - begin, split.rows)))
+        if (key := (split.rows, replica)) not in self._held:
+            share = self._group.even_share(split.rows, replica)
+            self._held[key] = Share(*(tf.convert_to_tensor(x, tf.int64) for x in share))
+        return Share(*self._held[key])
 
     def _local_sizes(self, node: Node, i: int, sizes: tf.Tensor, replica: int) -> tf.Tensor:
         """Many ops have the same shapes, so each is computed once."""
@@ -144,7 +150,8 @@ class Emitter:
 
         self._in_xla = True
         try:
-            made = _under_xla(segment)
+            with tf.control_dependencies(self._before_writes(nodes)):
+                made = _under_xla(segment)
         finally:
             self._in_xla = False
         self._held.update({(x, x.layout): parts for x, parts in zip(results, made, strict=True)})
@@ -152,6 +159,7 @@ class Emitter:
     def _node(self, node: Node) -> None:
         graph = tf.compat.v1.get_default_graph()
         controls = [op for x in node.controls for op in self._ops.get(x, ()) if op.graph is graph]
+        controls += self._before_writes([node])
         inputs = self._inputs(node)
         with tf.control_dependencies(controls) if controls else contextlib.nullcontext():
             if node.type == "While":
@@ -167,6 +175,14 @@ class Emitter:
             else:
                 outputs = self._on_replicas(node, inputs)
         self._store(node, outputs)
+        if node.bodies and scheduler.makes_collectives(node):
+            self.last_collective = self._ops[node]
+        self._written.update(node.writes)
+
+    def _before_writes(self, nodes: Sequence[Node]) -> list[tf.Operation]:
+        if all(x is OUTSIDE for node in nodes for x in node.writes):
+            return []
+        return [op for op in self.last_collective if op.graph is tf.compat.v1.get_default_graph()]
 
     def _on_replicas(self, node: Node, inputs: list[Parts]) -> list[Parts]:
         emit, choice = node.signature and node.signature.emit, node.choice
@@ -180,7 +196,7 @@ class Emitter:
                     own[i] = self._local_sizes(node, i, own[i], replica)
                 copy = functools.partial(self._copy, node)
                 share = self._share(choice.split, replica) if emit and choice.split else None
-                site = Site(node, own, share, copy, self._group.replicas)
+                site = Site(node, own, share, copy, self._group.planned_replicas)
                 results.append(emit(site) if emit else copy(own))
         columns = zip(node.outputs, zip(*results, strict=True), strict=True)
         return [
@@ -216,10 +232,10 @@ class Emitter:
     def _branches(self, node: Node, selector: tf.Tensor) -> list[Parts]:
         graph = tf.compat.v1.get_default_graph()
         before = self.collectives, self.bytes
-        most = [before]
+        most, written, last = [before], self._written, self.last_collective
 
         def branch(body: Graph) -> Any:
-            self.collectives, self.bytes = before
+            (self.collectives, self.bytes), self._written = before, set(written)
             results = self._results(body)
             most.append((self.collectives, self.bytes))
             return [tf.constant(0), *results]  # TensorFlow needs some result.
@@ -229,7 +245,7 @@ class Emitter:
             first, *results = _tf.cond(selector, *branches)
         else:
             first, *results = tf.switch_case(selector, branches)
-        self.collectives, self.bytes = max(most)
+        (self.collectives, self.bytes), self.last_collective = max(most), last
         self._ops[node] = [first.op] if first.graph is graph else []
         return results
 
@@ -244,6 +260,7 @@ class Emitter:
         def run(body: Graph, held: list[Parts]) -> list[Parts]:
             return self._results(body, list(zip(node.variables, held, strict=True)))
 
+        self._written.update(node.writes)  # By an earlier iteration.
         outer, self._repeats = self._repeats, self._repeats * report.iterations(node)
         count, results = tf.while_loop(
             lambda _, held: run(node.bodies[0], held)[0][0],
@@ -261,9 +278,14 @@ class Emitter:
     # Collectives
 
     def _count(self, collectives: int, size: int) -> None:
-        if self._group.comm.size > 1:
+        if not self._group.comm.is_lone:
             self.collectives += self._repeats * collectives
             self.bytes += self._repeats * size
+
+    def _note_collective(self, ops: Sequence[tf.Operation]) -> None:
+        if not self._group.comm.is_lone:
+            self.written_early |= self._written
+            self.last_collective = list(dict.fromkeys(ops))
 
     def _transfer(
         self, kind: Kind, transfers: list[Transfer], schedule: Schedule, add: Any = None
@@ -275,7 +297,7 @@ class Emitter:
         if add is not None:
             whole = add([parts[0] for parts in held])
         elif kind is Kind.ALL_REDUCE:
-            if len(self._group.devices) == 1:
+            if len(self._group.devices) == 1 and not self._group.planned:
                 scattered = {x: split for x in values if (split := _only_split_wanted(x))}
             bounds = {x: even_bounds(x.shape[0], self._group.replicas) for x in scattered}
             pairs = zip(values, held, strict=True)
@@ -288,11 +310,13 @@ class Emitter:
             arranged = [[conversions.before_gather(x, y) for x in parts] for parts, y in given]
             whole = list(map(conversions.after_gather, self._group.all_gather(arranged), layouts))
         self._count(add is None, sum(x.bytes for x in values))
+        if add is None:
+            self._note_collective([x.op for x in _tf.tensors_in(whole) if tf.is_symbolic_tensor(x)])
         for transfer, tensor in zip(transfers, whole, strict=True):
             value, tensor = transfer.value, conversions.shaped(tensor, transfer.value, IDENTICAL)
             if split := scattered.get(value):
-                begin, end = bounds[value][self._group.position(0) :][:2]
-                self._held[value, split] = [tensor[begin:end]]
+                begin, length, _ = self._group.even_share(value.shape[0])
+                self._held[value, split] = [tensor[begin : begin + length]]
                 self._held[transfer] = None  # It is made, but its other rows are undefined.
             else:
                 self._held[transfer] = [tensor]
@@ -304,7 +328,11 @@ class Emitter:
 
         calls = [Call(x, self._shaped(x.inputs, x.choice.inputs, self._inputs(x))) for x in nodes]
         group = dataclasses.replace(self._group, carry=carry)
+        graph = tf.compat.v1.get_default_graph()
+        start = len(graph.get_operations())
         outputs = nodes[0].primitive.emit(calls, group)
+        self._note_collective([x for x in graph.get_operations()[start:] if "CrossDev" in x.type])
+        self._written.update(x for node in nodes for x in node.writes)
         for node, own in zip(nodes, outputs, strict=True):
             pairs = zip(
                 [*node.inputs, *node.outputs],

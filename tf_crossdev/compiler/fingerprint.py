@@ -1,5 +1,6 @@
 """Checks that all workers have traced the same step, with the same constants."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,31 +22,34 @@ _ADVICE = (
     "load a vocabulary on every worker, and keep the rank out of the step."
 )
 
+# A description, and a checksum or, for what may change, a function that gives the current one.
+Entry = tuple[str, int | Callable[[], int]]
 
-def compare(
-    comm: Communicator, graph: Graph, is_checked: Callable[[Any], bool], label: str
-) -> bool:
-    """Raises `MismatchError` if the workers would compute different things.
 
-    Returns whether even their ops that only report, such as summaries, are the same.
-    `is_checked` says if a variable's handle belongs to one that is compared by other means.
-    """
-    if comm.size == 1:
-        return True
-    live = graphs.needed(graph, lambda node: node.must_run and not _only_reports(node))
-    nodes = list(graph.walk())
-    entries = list(_entries([x for x in nodes if x in live], is_checked))
-    outline = [(x.type, len(x.inputs), len(x.outputs)) for x in nodes]
-    own = [_checksum([number for _, number in entries]), _checksum(outline)]
-    everyones = any_tensor.share(comm, own, label)
-    if all(theirs[0] == own[0] for theirs in everyones):
-        return all(theirs == own for theirs in everyones)
-    chiefs, *others = any_tensor.share(comm, entries, label)
-    for rank, theirs in enumerate(others, 1):
-        for (what, number), (_, expected) in zip(theirs, chiefs, strict=False):
-            if number != expected:
-                raise different_models(what, rank)
-    raise MismatchError(f"The workers' steps have different numbers of ops. {_ADVICE}")
+class Fingerprint:
+    def __init__(self, graph: Graph, is_checked: Callable[[Any], bool]) -> None:
+        """`is_checked` says if a handle belongs to a variable that is compared by other means."""
+        live = graphs.needed(graph, lambda node: node.must_run and not only_reports(node))
+        nodes = list(graph.walk())
+        self._entries = list(_entries([x for x in nodes if x in live], is_checked))
+        self._outline = _checksum([(x.type, len(x.inputs), len(x.outputs)) for x in nodes])
+
+    def compare(self, comm: Communicator, label: str) -> bool:
+        """Raises `MismatchError` if the workers would compute different things.
+
+        Returns whether even their ops that only report, such as summaries, are the same.
+        """
+        entries = [(what, x if isinstance(x, int) else x()) for what, x in self._entries]
+        own = [_checksum([number for _, number in entries]), self._outline]
+        everyones = any_tensor.share(comm, own, label)
+        if all(theirs[0] == own[0] for theirs in everyones):
+            return all(theirs == own for theirs in everyones)
+        chiefs, *others = any_tensor.share(comm, entries, label)
+        for rank, theirs in enumerate(others, 1):
+            for (what, number), (_, expected) in zip(theirs, chiefs, strict=False):
+                if number != expected:
+                    raise different_models(what, rank)
+        raise MismatchError(f"The workers' steps have different numbers of ops. {_ADVICE}")
 
 
 def different_models(what: str, rank: int) -> MismatchError:
@@ -55,7 +59,7 @@ def different_models(what: str, rank: int) -> MismatchError:
     )
 
 
-def _only_reports(node: Node) -> bool:
+def only_reports(node: Node) -> bool:
     return node.type in ("Assert", "PrintV2") or "Summary" in node.type
 
 
@@ -63,8 +67,8 @@ def _checksum(value: Any) -> int:
     return checksums.of_bytes(json.dumps(value).encode())
 
 
-def _entries(nodes: list[Node], is_checked: Callable[[Any], bool]) -> Iterator[tuple[str, int]]:
-    """Yields a description and a checksum of each op, and of all that it captures."""
+def _entries(nodes: list[Node], is_checked: Callable[[Any], bool]) -> Iterator[Entry]:
+    """Yields an entry for each op, and for all that it captures."""
     numbers: dict[Value, int] = {}
     for node in nodes:
         user = next((x for value in node.outputs for x in value.users if x.origin), node)
@@ -87,7 +91,7 @@ def _entries(nodes: list[Node], is_checked: Callable[[Any], bool]) -> Iterator[t
         yield what, checksums.of_bytes(f"{node.type}{sources}".encode() + attrs)
 
 
-def _captured(value: Value, user: Node, is_checked: Any) -> Iterator[tuple[str, int]]:
+def _captured(value: Value, user: Node, is_checked: Any) -> Iterator[Entry]:
     tensor, name = value.captured, user.origin.name if user.origin else "the step's result"
     users = {x.type: x for x in value.users}
     reader = next((users[kind] for kind in _VARIABLE_READERS if kind in users), None)
@@ -95,8 +99,14 @@ def _captured(value: Value, user: Node, is_checked: Any) -> Iterator[tuple[str, 
         yield f"the constant of shape {tensor.shape} in {name!r}", checksums.of_tensor(tensor)
     elif lookup := users.get("LookupTableFindV2"):
         types = {"Tkeys": lookup.attr("Tin"), "Tvalues": lookup.attr("Tout")}
-        entries = tf.raw_ops.LookupTableExportV2(table_handle=tensor, **types)
-        yield f"the lookup table {name!r}", checksums.of_table(*entries)
+        export = functools.partial(tf.raw_ops.LookupTableExportV2, table_handle=tensor, **types)
+        yield f"the lookup table {name!r}", lambda: checksums.of_table(*export())
     elif reader is not None and not is_checked(tensor):
-        state = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=reader.outputs[0].dtype)
-        yield f"the variable in {name!r}, which is not distributed,", checksums.of_tensor(state)
+        dtype, what = (
+            reader.outputs[0].dtype,
+            f"the variable in {name!r}, which is not distributed,",
+        )
+        yield (
+            what,
+            lambda: checksums.of_tensor(tf.raw_ops.ReadVariableOp(resource=tensor, dtype=dtype)),
+        )

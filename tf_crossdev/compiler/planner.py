@@ -55,16 +55,24 @@ def needs_collective(held: Layout, wanted: Layout) -> bool:
 
 
 class Planner:
-    def __init__(self, rows: dims.Dim | None, replicas: int, workers: int) -> None:
-        """`rows` is the size of the global batch, or None if nothing is to be split."""
-        self._rows, self._replicas, self._workers = rows, replicas, workers
+    def __init__(
+        self, rows: dims.Dim | None, replicas: int, *, is_lone: bool, owns_rows: bool
+    ) -> None:
+        """`rows` is the size of the global batch, or None if nothing is to be split.
+
+        Unless a worker `owns_rows`, the markers of `owned_rows` count for nothing.
+        """
+        self._rows, self._replicas = rows, replicas
+        self._is_lone, self._owns_rows = is_lone, owns_rows
         self.provenance: dict[Value | Node, Provenance] = {}
         self._latest: dict[dims.Dim, Split] = {}  # How an axis of each length was split last.
 
     def plan(self, graph: Graph, parameters: Sequence[Value]) -> None:
         """The parameters come with their layouts. The results will be replicated."""
         self._families = Families(graph)
-        self.factored = owned_rows.factored_choices(graph, self._replicas)
+        self.factored = (
+            owned_rows.factored_choices(graph, self._replicas) if self._owns_rows else {}
+        )
         for value in parameters:
             is_whole = value.layout is REPLICATED and value.shape != ()
             self.provenance[value] = Provenance(
@@ -96,7 +104,7 @@ class Planner:
         elif any(x.dtype == tf.variant for x in (*node.inputs, *node.outputs)):
             choice = self._families.choose(node)
         elif node.type == owned_rows.MARKER and self._rows is not None:
-            choice = owned_rows.marker_choice(node, self._replicas)
+            choice = owned_rows.marker_choice(node, self._replicas) if self._owns_rows else None
         elif node.signature is not None and self._rows is not None:
             choice = self._following_inputs(node) or self._splitting_again(node)
             choice = choice or self._staying_partial(node)
@@ -110,7 +118,7 @@ class Planner:
         return choice
 
     def _is_unrepeatable(self, node: Node, output: Value) -> bool:
-        if self._workers == 1 or output.dtype in (tf.resource, tf.variant):
+        if self._is_lone or output.dtype in (tf.resource, tf.variant):
             return False
         is_repeatable = node.type in _REPEATABLE_OPS or random_state.is_seeded(node)
         draws = "deterministic" in node.attrs and not node.attr("deterministic")  # A pooling.
@@ -119,7 +127,7 @@ class Planner:
     def _identical(self, value: Value, wanted: Layout) -> Layout:
         """For what reaches a variable or decides a branch."""
         is_plain = value.layout is REPLICATED and value.dtype not in (tf.resource, tf.variant)
-        may_differ = self._workers > 1 and self.provenance.get(value, _NONE).may_differ
+        may_differ = not self._is_lone and self.provenance.get(value, _NONE).may_differ
         return IDENTICAL if wanted is REPLICATED and is_plain and may_differ else wanted
 
     def _following_inputs(self, node: Node) -> Choice | None:

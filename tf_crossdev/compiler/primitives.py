@@ -45,6 +45,9 @@ class Primitive(abc.ABC):
     collectives = 0  # How many it makes. The same on all workers, since it decides their order.
     work = 0.0  # An estimate of its arithmetic, where that counts as part of the passes.
     merges = False  # Whether the calls of its class that are ready together are emitted together.
+    carries = False  # Whether it calls `Collectives.carry`.
+    # Whether it writes only to variables, and makes all of its writes or none.
+    is_atomic = False
 
     @abc.abstractmethod
     def choose(self, node: Node) -> Choice:

@@ -1,12 +1,13 @@
 """The compiler's entry point: runs its passes on a step that was traced as one process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors.rows import Share
+from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.compiler import (
     broadcasts,
     conversions,
@@ -14,6 +15,7 @@ from tf_crossdev.compiler import (
     dims,
     effects,
     fingerprint,
+    random_state,
     report,
     row_loops,
     shapes,
@@ -21,7 +23,7 @@ from tf_crossdev.compiler import (
 from tf_crossdev.compiler import graph as graphs
 from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.emitter import Emitter
-from tf_crossdev.compiler.graph import Graph, Value
+from tf_crossdev.compiler.graph import OUTSIDE, Graph
 from tf_crossdev.compiler.importer import Importer
 from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Split
 from tf_crossdev.compiler.planner import Planner
@@ -52,16 +54,13 @@ class Program:
         self,
         traced: TracedStep,
         group: Collectives,
-        rows: int | None,
-        examples: Sequence[tuple[Sequence[int], bool]],
         prologue: Callable[[], None] = lambda: None,
         is_checked: Callable[[Any], bool] = lambda _: False,
     ) -> None:
-        """All workers make it together, outside of any graph.
+        """Imports the trace. `agree`, `plan` and `emit` follow.
 
-        `rows` is the size of one global batch, or None if nothing is to be divided. `examples` give
-        each parameter's shape in that batch, and whether its first axis holds the rows. The ops
-        that `prologue` makes come before the step's own. For `is_checked`, see `fingerprint`.
+        The ops that `prologue` makes come before the step's own. For `is_checked`, see
+        `fingerprint`.
         """
         self._group, state = group, traced.random_state
         if traced.trace.graph.deferred_internal_captures:
@@ -73,16 +72,41 @@ class Program:
         importer.code(prologue)
         self._parameters, self._graph = importer.trace(traced.trace, traced.in_xla)
         graphs.finish(self._graph)
-        counters = set(map(id, state.handles()))
-        is_same = fingerprint.compare(
-            group.comm, self._graph, lambda x: id(x) in counters or is_checked(x), group.label
-        )
-        state.take_chiefs_seeds(group.comm, self._graph)
-        self.updated = update.shard_state(self._graph, group.comm if is_same else None)
+        self._random_state, counters = state, {id(x.handle) for x in state.variables()}
+        self._fingerprint = None
+        if not group.comm.is_lone:
+            self._fingerprint = fingerprint.Fingerprint(
+                self._graph, lambda x: id(x) in counters or is_checked(x)
+            )
+
+    def agree(self, comm: Communicator) -> bool:
+        """Compares it with the other workers', and takes the chief's seeds. All call it together.
+
+        Returns whether the steps are the same even in their ops that only report.
+        """
+        is_same = self._fingerprint is None or self._fingerprint.compare(comm, self._group.label)
+        self._random_state.take_chiefs_seeds(comm, self._graph)
+        return is_same
+
+    def plan(
+        self, rows: int | None, examples: Sequence[tuple[Sequence[int], bool]], is_same: bool
+    ) -> None:
+        """`rows` is the size of one global batch, or None if nothing is to be divided.
+
+        `examples` give each parameter's shape in that batch, and whether its first axis holds the
+        rows. `is_same` is the result of `agree`.
+        """
+        group, comm = self._group, self._group.comm
+        self.updated = update.prepare(self._graph, comm if is_same else None, group.is_one_host)
         self.reason = "" if is_same else _REPORTS_DIFFER
         self._rows = self._infer_shapes(rows if is_same else None, examples)
         self.is_split = [value.layout is not REPLICATED for value in self._parameters]
-        self._planner = Planner(self._rows, group.replicas, group.comm.size)
+        self._planner = Planner(
+            self._rows,
+            group.planned_replicas,
+            is_lone=comm.is_lone,
+            owns_rows=group.is_one_host or not comm.is_elastic,  # Such a trace has them anyway.
+        )
         self._planner.plan(self._graph, self._parameters)
         _move_tags_to_sums(self._graph)
 
@@ -107,23 +131,41 @@ class Program:
 
     @property
     def written(self) -> list[tf.Tensor]:
-        """The handles of the resources that the step may change."""
-        resources = dict.fromkeys(x for node in self._graph.nodes for x in node.writes)
-        return [x.captured for x in resources if isinstance(x, Value) and x.captured is not None]
+        """The handles of the resources that the step may change, other than by a report."""
+        nodes = (x for x in self._graph.walk() if not (x.bodies or fingerprint.only_reports(x)))
+        return _handles(dict.fromkeys(x for node in nodes for x in node.writes))
 
-    def emit(self, arguments: Sequence[Parts], shares: Sequence[Share]) -> list[tf.Tensor]:
+    @property
+    def is_atomic(self) -> bool:
+        """Whether none of its primitives can fail with some of its writes made."""
+        return all(x.primitive.is_atomic for x in self._graph.walk() if x.primitive and x.writes)
+
+    @property
+    def stateful_kernel(self) -> str:
+        """The type of an op that keeps a state where nobody can read or set it, if there is one."""
+        return next((x.type for x in self._graph.walk() if random_state.is_seeded(x)), "")
+
+    def emit(
+        self, group: Collectives, arguments: Sequence[Parts], shares: Sequence[Share]
+    ) -> list[tf.Tensor]:
         """Adds this worker's ops to the function that is being traced, and returns the results."""
-        emitter = Emitter(self._group, self._rows, shares)
+        emitter = Emitter(group, self._rows, shares)
         given = [
             (value, [conversions.shaped(x, value, value.layout) for x in parts])
             for value, parts in zip(self._parameters, arguments, strict=True)
         ]
-        with tf.device(self._group.devices[0]), _tf.stop_recording():
+        with tf.device(group.devices[0]), _tf.stop_recording():
             results = emitter.run(self._graph, given)
         self.explanation = report.explain(
             self._graph, self._planner, emitter.collectives, emitter.bytes
         )
+        self.written_early = _handles(emitter.written_early)  # A collective may fail afterwards.
+        self.last_collective = emitter.last_collective
         return [tensor for (tensor,) in results]
+
+
+def _handles(resources: Iterable[Any]) -> list[tf.Tensor]:
+    return [x.captured for x in resources if x is not OUTSIDE and x.captured is not None]
 
 
 def _move_tags_to_sums(graph: Graph) -> None:

@@ -37,7 +37,7 @@ class RandomState:
 
     def __init__(self) -> None:
         self._variables: dict[Any, Any] = {}  # The key, the counter's low word, its high word.
-        self._seeds: list[list[int]] | None = None  # Of the ops that have no twin.
+        self._seeds: Any = None  # Of the ops that have no twin.
         self._uses: dict[tf.Operation, int] = {}
         self._restored: list[Any] = []  # Counters that wait for their variables.
 
@@ -57,19 +57,18 @@ class RandomState:
 
     def take_chiefs_seeds(self, comm: Communicator, graph: Graph) -> None:
         nodes = [node for node in graph.walk() if is_seeded(node)]
-        if self._seeds is None:
-            own = [self.counters(), [_seeds_of(node.op) for node in nodes]]
-            shares = comm.size > 1 and any(own)
-            chiefs = any_tensor.share(comm, own, "the seeds of random ops")[0] if shares else own
-            for variable, counter in zip(self._variables.values(), chiefs[0], strict=True):
-                variable.assign(counter)
-            self._seeds = chiefs[1]
+        own = [self.counters(), self._seeds or [_seeds_of(node.op) for node in nodes]]
+        counters, self._seeds = (
+            any_tensor.share(comm, own, "the seeds of random ops")[0] if any(own) else own
+        )
+        for variable, counter in zip(self._variables.values(), counters, strict=True):
+            variable.assign(counter)
         for node, seeds in zip(nodes, self._seeds, strict=True):
             for name, seed in zip(("seed", "seed2"), seeds, strict=True):
                 node.attrs[name] = tf.compat.v1.AttrValue(i=seed)
 
-    def handles(self) -> list[tf.Tensor]:
-        return [variable.handle for variable in self._variables.values()]
+    def variables(self) -> list[Any]:
+        return list(self._variables.values())
 
     def counters(self) -> list[list[int]]:
         if self._seeds is None and len(self._variables) in (0, len(self._restored)):
@@ -77,8 +76,11 @@ class RandomState:
         return [variable.numpy().tolist() for variable in self._variables.values()]
 
     def restore(self, counters: Sequence[Sequence[int]]) -> None:
-        """Must come before the trace is compiled. Counters of another step are ignored."""
+        """Counters of another step are ignored."""
         self._restored = list(counters)
+        if self._seeds is not None and len(counters) == len(self._variables):
+            for variable, counter in zip(self._variables.values(), counters, strict=True):
+                variable.assign(counter)
 
 
 def _seeds_of(op: tf.Operation) -> list[int]:

@@ -31,7 +31,7 @@ class _MapOverRows(Primitive):
         given += [x.shape for x in node.inputs[len(self._rows) :]]
         mark = dims.checkpoint()
         shapes.infer(self._body, [*self._rows, *self._others], given)
-        Planner(None, 1, 1).plan(self._body, [])
+        Planner(None, 1, is_lone=True, owns_rows=True).plan(self._body, [])
         self.work = dims.estimate(node.inputs[0].shape[:1]) * report.total_work(self._body)
         items = [shapes.older(x.facts, mark).shape for x in self._body.exit.inputs]
         return [Facts(None if x is None else (node.inputs[0].shape[0], *x)) for x in items]

@@ -2,6 +2,9 @@
 
 Everything that can run does so. Only then comes a collective, for all that waits for its kind.
 The order follows from the graph alone, so it is the same on all workers.
+
+A write that no collective depends on is held back until the end. So a step in which a collective
+fails has usually changed nothing.
 """
 
 import enum
@@ -9,7 +12,7 @@ import heapq
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tf_crossdev.compiler.graph import Graph, Node, Value
+from tf_crossdev.compiler.graph import OUTSIDE, Graph, Node, Value
 from tf_crossdev.compiler.layouts import (
     IDENTICAL,
     PARTIAL_SUM,
@@ -77,6 +80,7 @@ class Schedule:
         self._ready: list[int] = []  # A heap of positions.
         self.primitives: list[Node] = []  # Those that are ready, and make collectives.
         self.transfers: dict[Kind, list[Transfer]] = {kind: [] for kind in Kind}  # The ready ones.
+        self._held: list[Node] = []  # Ready, but held back.
         for node in graph.nodes:
             needed: dict[Any, None] = dict.fromkeys(node.after)
             for value, wanted in demands(node):
@@ -89,8 +93,24 @@ class Schedule:
             self._missing[node] = len(needed)
             for one in needed:
                 self._waiting.setdefault(one, []).append(node)
-            if not needed:
+        self._urgent = self._before_collectives()
+        for node in graph.nodes:
+            if not self._missing[node]:
                 self._make_ready(node)
+
+    def _before_collectives(self) -> set[Node | Transfer]:
+        """Returns the nodes and transfers that some collective depends on."""
+        found: set[Node | Transfer] = set()
+        communicating = {node for node in self._nodes if makes_collectives(node)}
+
+        def is_needed(one: Node | Transfer) -> bool:
+            followers = self._waiting.get(one, ())
+            return any(x in found or x in communicating or type(x) is Transfer for x in followers)
+
+        for node in reversed(self._nodes):
+            if is_needed(node):
+                found.add(node)
+        return found | {x for x in self._waiting if type(x) is Transfer and is_needed(x)}
 
     def _note(self, transfer: Transfer) -> None:
         if transfer not in self._waiting:
@@ -101,10 +121,34 @@ class Schedule:
                 self.transfers[transfer.kind].append(transfer)
 
     def _make_ready(self, node: Node) -> None:
+        if node.writes and node.writes != [OUTSIDE] and node not in self._urgent:
+            self._held.append(node)
+        else:
+            self._release(node)
+
+    def _release(self, node: Node) -> None:
         if node.primitive is not None and node.primitive.collectives:
             self.primitives.append(node)
         else:
             heapq.heappush(self._ready, self._positions[node])
+
+    def release_writes(self) -> bool:
+        """Lets held writes go, if no other collective is left. Returns whether it has.
+
+        Those that make collectives go first. An update can carry the last all-reduce.
+        """
+        communicating = [node for node in self._held if makes_collectives(node)]
+        left = [x for transfers in self.transfers.values() for x in transfers]
+        can_carry = any(node.primitive and node.primitive.carries for node in communicating)
+        if self.primitives or (left and not can_carry):
+            return False
+        if any(x.kind is not Kind.ALL_REDUCE or x in self._urgent for x in left):
+            return False
+        released = communicating or self._held
+        self._held = [node for node in self._held if node not in released] if communicating else []
+        for node in released:
+            self._release(node)
+        return bool(released)
 
     def mark_done(self, done: Node | Transfer) -> None:
         for follower in self._waiting.pop(done, ()):

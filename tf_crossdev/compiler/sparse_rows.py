@@ -46,7 +46,7 @@ class _MergeRows(Primitive):
             for _, inputs in calls
         ]
         own = {i: x for i, x in enumerate(results) if calls[i].node.choice.is_per_replica}
-        if group.comm.size > 1 and own:
+        if own and not group.comm.is_lone:
             if group.comm.crosses_hosts:
                 totals = group.add_rows(list(own.values()))
             else:  # On one host, a gather beats the three collectives of a sum.

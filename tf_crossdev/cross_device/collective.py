@@ -183,6 +183,7 @@ class CollectiveAllReduce(GroupOps):
         cluster = find_cluster(cluster_resolver)
         group, names = join(cluster, devices, engine, hierarchical, timeout)
         with group.closed_on_error():
+            group.comm.rule_out("a CollectiveAllReduce")
             super().__init__(group, choose_the_best(names), merge_rows, compressor)
 
     def _reduce_batch(
@@ -210,14 +211,21 @@ class CollectiveAllReduce(GroupOps):
 
 
 def join(
-    cluster: Cluster, devices: Sequence[Any] | None, engine: str, hierarchical: bool, timeout: float
+    cluster: Cluster,
+    devices: Sequence[Any] | None,
+    engine: str,
+    hierarchical: bool,
+    timeout: float,
+    min_workers: int | None = None,
 ) -> tuple[GroupHandle, tuple[str, ...]]:
     """Joins the cluster's workers. Returns the group, and this worker's devices."""
     if devices is None:
         offer = gpus.UsableGpus(list(gpus.visible()))
     else:
         offer = gpus.UsableGpus(gpus_under(full_names(devices, "devices")), is_chosen=True)
-    group = GroupHandle(cluster, engine, timeout, hierarchical=hierarchical, offer=offer)
+    group = GroupHandle(
+        cluster, engine, timeout, hierarchical=hierarchical, offer=offer, min_workers=min_workers
+    )
     with group.closed_on_error():
         current = group.current  # Joining may have renamed the devices.
         if devices is None:  # A group that was there before may not have divided the GPUs.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
-from tf_crossdev._util.tensors.packing import Count, even_bound
+from tf_crossdev._util.tensors.packing import Count
 from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.data.row_shares import RowShares
 from tf_crossdev.errors import CrossDevError
 
 
@@ -46,6 +47,7 @@ class InputClock:
         self.eager_seconds = 0.0
         self._traced_seconds: Any = None
         self.was_reported = False  # Whether the user has been told that the input is slow.
+        self.note_span: Callable[[str, float], None] | None = None  # For the timeline.
 
     @property
     def seconds(self) -> float:
@@ -59,6 +61,8 @@ class InputClock:
                 return read(*args)
             finally:
                 self.eager_seconds += time.perf_counter() - start
+                if self.note_span is not None:
+                    self.note_span("input", start)
         if not _tf.executing_eagerly_outside_functions():
             return read(*args)
         if self._traced_seconds is None:
@@ -80,6 +84,7 @@ def _now() -> tf.Tensor:
 class InputConfig(NamedTuple):
     comm: Communicator
     devices: Sequence[str]
+    shares: RowShares
     clock: InputClock
     latest: LatestBatchSize
     divide: bool | str  # The strategy's `divide_input`.
@@ -99,15 +104,13 @@ class InputConfig(NamedTuple):
     def replicas(self) -> int:
         return self.comm.size * len(self.devices)
 
+    @property
+    def has_one_replica(self) -> bool:
+        return self.comm.is_lone and len(self.devices) == 1
+
     def require_usable(self) -> None:
-        if self.comm.size < self.workers_now():
+        if self.comm.is_lone and self.workers_now() > 1:
             raise CrossDevError(
                 "This dataset was distributed inside strategy.alone(), so every worker would get "
                 "all rows. Distribute it again outside."
             )
-
-    def own_rows(self, total: Count) -> tuple[Count, Count]:
-        """Returns where the rows of this worker's replicas begin and end in a global batch."""
-        first = self.comm.rank * len(self.devices)
-        last = first + len(self.devices)
-        return even_bound(total, self.replicas, first), even_bound(total, self.replicas, last)

@@ -54,6 +54,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     @_tf.unconverted
     def __iter__(self) -> "DistributedIterator":
+        self._source.setting.shares.keep_even()
         if tf.executing_eagerly():
             return _CheckpointableIterator(self)
         return DistributedIterator(iter(self._elements(0)), self._source)
@@ -61,6 +62,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     def feeds(self, group: int, period: int | None, skip: int) -> FeedIterator:
         """Returns one pass over the data, without its first `skip` steps."""
         self._source.setting.require_usable()
+        self._source.setting.shares.publish()
         elements = iter(self._elements(skip))
         if self._reads_ahead:
             elements = ReadAhead(elements, period, skip)
@@ -78,6 +80,10 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     def _tuned(self, dataset: Dataset) -> Dataset:
         cpus = self._source.setting.cpus
         return dataset if self._reads_ahead else autotuning.for_worker(dataset, cpus)
+
+    @property
+    def source(self) -> Source:
+        return self._source
 
     def order(self) -> Any:
         """Returns what decides the order of the examples, for a backup or a checkpoint."""
@@ -185,25 +191,23 @@ class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor
             )
         candidate = source.take(self._iterator)
         if tf.executing_eagerly():
-            sums = BatchSummary(*source.comm.count(candidate.summary, source.label))
+            sums = source.comm.transact(lambda: source.summed(candidate))
         else:
-            own = tf.stack([tf.cast(number, tf.int64) for number in candidate.summary])
+            own = tf.stack([tf.cast(number, tf.int64) for number in source.summary_of(candidate)])
             sums = BatchSummary(*tf.unstack(source.comm.all_reduce([own], label=source.label)[0]))
-        exists = sums.continues > 0
         if self._counter is not None:
-            tf.raw_ops.AssignAddVariableOp(resource=self._counter, value=tf.cast(exists, tf.int64))
-        return exists, source.resolve(candidate, sums)
+            step = tf.cast(sums.continues > 0, tf.int64)
+            tf.raw_ops.AssignAddVariableOp(resource=self._counter, value=step)
+        return source.resolve(candidate, sums)
 
     def _per_replica(self, feed: Feed) -> Any:
         """Returns each local replica's rows, after reporting what would break the user's code."""
         setting, batches, checks = self._source.setting, feed.batches, []
-        if setting.replicas > 1:
+        if not setting.has_one_replica:
             setting.latest.note(feed.total)
-        if setting.replicas > 1 and feed.is_global:
-            (batch,), count = batches, len(setting.devices)
-            checks.append(_require_equal_rows(batch))
-            own = setting.own_rows(feed.total)
-            local = branch(feed.is_sliced, lambda: batch, lambda: rows.slice_rows(batch, *own))
+        if not setting.has_one_replica and feed.is_global:
+            checks.append(_require_equal_rows(batches[0]))
+            local, count = self._own_rows(feed), len(setting.devices)
             batches = [rows.share_of(local, i, count) for i in range(count)]
         if not tf.executing_eagerly():  # `strategy.run` sees that by itself in eager batches.
             warn = functools.partial(self._source.warn_once, EMPTY_SHARE.format(setting.comm.rank))
@@ -212,10 +216,17 @@ class DistributedIterator(tf.distribute.DistributedIterator, _tf.CompositeTensor
         value = batches[0]
         if len(batches) > 1:
             value = tf.nest.map_structure(lambda *parts: _tf.PerReplica(parts), *batches)
-        if setting.replicas > 1 and tf.executing_eagerly():
+        if not setting.has_one_replica and tf.executing_eagerly():
             total = int(feed.total) if feed.is_global else None
-            shares.mark(value, total, setting.replicas, self._source.padding)
+            again = functools.partial(self._own_rows, feed) if setting.comm.is_elastic else None
+            origin = shares.Origin(total, setting.replicas, setting.comm.generation, again)
+            shares.mark(value, origin, self._source.padding)
         return value
+
+    def _own_rows(self, feed: Feed) -> Any:
+        feed, (*own, _) = feed.refitted(), self._source.setting.shares.own_rows(feed.total)
+        (batch,) = feed.batches
+        return branch(feed.is_sliced, lambda: batch, lambda: rows.slice_rows(batch, *own))
 
     @property
     def _type_spec(self) -> "_IteratorSpec":

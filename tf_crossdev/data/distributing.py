@@ -24,6 +24,7 @@ from tf_crossdev.data.tf_data.stages import Dataset, Stage, is_symbolic
 from tf_crossdev.errors import MismatchError
 
 _MAX_DEPTH = 200  # Splitting a pipeline is recursive, and Python's stack is not much deeper.
+NO_TURNS = "its batches can only be made whole, and with min_workers the workers take no turns."
 _CHIEF_ALONE = (
     "only one process may write a cache file or a snapshot, so worker 0 runs the input pipeline "
     "alone and sends its batches to all. A loop that finds a cache file complete divides the rest."
@@ -40,7 +41,7 @@ def from_global(dataset: Any, setting: InputConfig) -> DistributedDataset:
             "replicas. Batch it, by the global batch size."
         )
     known = *rows.SPECS, _tf.NoneTensorSpec, tf.OptionalSpec
-    if setting.replicas > 1 and (unknown := [x for x in specs if not isinstance(x, known)]):
+    if not setting.has_one_replica and (unknown := [x for x in specs if not isinstance(x, known)]):
         raise TypeError(
             f"The dataset yields {unknown[0]}, which cannot be divided among replicas. Map it to "
             "dense, ragged or sparse tensors."
@@ -61,7 +62,7 @@ def from_global(dataset: Any, setting: InputConfig) -> DistributedDataset:
 
 def from_python(dataset: Dataset, setting: InputConfig) -> DistributedDataset:
     """Distributes the dataset that Keras makes of a generator or a `PyDataset`."""
-    if setting.comm.size == 1:
+    if setting.comm.is_lone:
         return from_global(dataset, setting)
     top = Stage(dataset)
     if prefetches := top.kind == "prefetch":
@@ -97,18 +98,23 @@ def _prepare(
     dataset: Dataset, setting: InputConfig, saved: Any, probes: bool = True
 ) -> PreparedInput:
     """Aligns the workers' pipelines, or restores a `saved` order, and divides them if it can."""
+    return setting.comm.transact(lambda: _prepared(dataset, setting, saved, probes))
+
+
+def _prepared(dataset: Dataset, setting: InputConfig, saved: Any, probes: bool) -> PreparedInput:
     comm = setting.comm
     aligned = AlignedPipeline(dataset, comm, saved)
     policy = mismatches.policy_for(aligned.top, setting, probes)
     undivided = rebuild(aligned.top)
     head = without_optionals(undivided[aligned.top])
     source = GlobalSource(head.element_spec, setting, policy)
-    if comm.size == 1:
+    if comm.is_lone:
         return PreparedInput(source, head, aligned)
     files = InputFiles(aligned.top, comm)
     if not setting.accepts_chiefs_batches or _is_unsharded(dataset):
         files.require_same_sample()
     if has_shared_writer(aligned.top, comm):
+        comm.rule_out("a cache file or a snapshot that only worker 0 writes")
         policy.leave_reading_to_chief()
         source.sending_warning = _CHIEF_ALONE
         head = head if comm.rank == 0 else head.take(0)
@@ -126,7 +132,7 @@ def _is_unsharded(dataset: Dataset) -> bool:
 
 
 def _may_divide(setting: InputConfig) -> bool:
-    return bool(setting.divide) and setting.is_users_pipeline and setting.comm.size > 1
+    return bool(setting.divide) and setting.is_users_pipeline and not setting.comm.is_lone
 
 
 def _split(
@@ -151,6 +157,9 @@ def _split(
         why = (
             f"{split.needs_all_rows} needs the whole batch. Map the examples before batching them."
         )
+    elif not why and split.needs_all_rows and setting.comm.is_elastic:
+        setting.warn_once(f"every worker runs the whole input pipeline, because {NO_TURNS}")
+        return None
     elif not why and not all(map(_has_checksum, tf.nest.flatten(split.head.element_spec))):
         why = f"{split.deferred[0]} takes something other than tensors, such as a window."
     if why:

@@ -30,10 +30,10 @@ class FeedIterator(Iterator[Feed]):
     def __next__(self) -> Feed:
         """A batch's error is raised only here, because the loop may end before it needs that."""
         if not self._ready:
-            self.accept(self.source.comm.count(self._read(), self.source.label))
-        candidate, sums = self._ready[0]
-        feed = self.source.resolve(candidate, sums)
-        if not sums.continues:
+            comm = self.source.comm
+            self.accept(comm.transact(lambda: comm.count(self._read(), self.source.label)))
+        exists, feed = self.source.resolve(*self._ready[0])
+        if not exists:
             raise StopIteration
         self._ready.popleft()
         self._served += 1
@@ -50,14 +50,22 @@ class FeedIterator(Iterator[Feed]):
             self._ready.append((candidate, summary))
         self._offered = []
 
+    def offer_again(self) -> None:
+        """Forgets the sums of the batches that it has read ahead, since a newcomer has none."""
+        self._offered = [candidate for candidate, _ in self._ready]
+        self._ready.clear()
+
     def finish_reading(self) -> None:
         """Waits for Python code that reads ahead, which may draw the script's random numbers."""
         if isinstance(self._elements, ReadAhead):
             self._elements.wait()
 
     def _read(self) -> list[int]:
-        self._offered = [self.source.take(self._elements) for _ in range(self._group)]
-        return [number for candidate in self._offered for number in candidate.summary]
+        """Returns the summaries. Batches that were offered in vain are not read again."""
+        source = self.source
+        while len(self._offered) < self._group:
+            self._offered.append(source.take(self._elements))
+        return [number for candidate in self._offered for number in source.summary_of(candidate)]
 
 
 class ReadAhead(Iterator[Any]):

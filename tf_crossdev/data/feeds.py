@@ -1,15 +1,18 @@
 """The input of one step, and how its rows are shared out among the replicas."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import checksums, rows
 from tf_crossdev._util.tensors.packing import Count, even_bounds
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator
+from tf_crossdev.data.row_shares import RowShares
 from tf_crossdev.errors import MismatchError
 
 _LABEL = "joining the workers' input batches"
@@ -23,6 +26,14 @@ class Feed(NamedTuple):
     all_have_rows: Any  # Whether no replica of any worker is left without rows.
     is_sliced: Any = False  # Whether it holds only this worker's rows of the global batch.
     iterator: Any = None  # A weak reference to the `FeedIterator` that has yielded it.
+    # Returns the batch and `is_sliced` for the current shares, if those may have changed.
+    refit: Callable[[], tuple[Any, bool]] | None = None
+
+    def refitted(self) -> "Feed":
+        if self.refit is None:
+            return self
+        batch, is_sliced = self.refit()
+        return self._replace(batches=[batch], is_sliced=is_sliced)
 
 
 class GlobalBatch(NamedTuple):
@@ -43,7 +54,7 @@ class GlobalBatch(NamedTuple):
         return GlobalBatch(leaves, self.has_rows, False, tuple(bounds))
 
 
-def global_batch(comm: Communicator, feed: Feed, devices: int, padding: Any) -> GlobalBatch:
+def global_batch(comm: Communicator, feed: Feed, shares: RowShares, padding: Any) -> GlobalBatch:
     """Returns the feed's global batch. It is sliced only if every replica has rows.
 
     Per-worker batches are joined in rank order. `padding` has a value for each leaf, or None, with
@@ -52,16 +63,16 @@ def global_batch(comm: Communicator, feed: Feed, devices: int, padding: Any) -> 
     if not feed.is_global:
         batch = _joined(comm, [tf.nest.flatten(x) for x in feed.batches], padding)
         return batch if batch.is_divisible else batch.whole(comm)
+    feed = feed.refitted()
     leaves, total = tf.nest.flatten(feed.batches[0]), int(feed.total)
-    has_rows = tuple(_has_axes(x) and bool(feed.is_sliced or len(x) == total) for x in leaves)
-    if feed.is_sliced:
+    has_rows = tuple([_has_axes(x) and bool(feed.is_sliced or len(x) == total) for x in leaves])
+    if feed.is_sliced and not all(has_rows):
         leaves = _gathered(comm, leaves, list(map(_is_composite, leaves)))
-    bounds = tuple(even_bounds(total, comm.size * devices))
-    return GlobalBatch(leaves, has_rows, bool(feed.is_sliced), bounds)
+    return GlobalBatch(leaves, has_rows, bool(feed.is_sliced), shares.bounds(total))
 
 
 def _has_axes(leaf: Any) -> bool:
-    return isinstance(leaf, tf.Tensor) and leaf.shape.rank > 0
+    return isinstance(leaf, tf.Tensor) and bool(_tf.dims_of(leaf))
 
 
 def _is_composite(leaf: Any) -> bool:

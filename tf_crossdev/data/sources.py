@@ -6,6 +6,7 @@ written once for Python's integers, in eager loops, and for int64 tensors, in a 
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class BatchSummary(NamedTuple):
     read_failed: Count = 0
     rows: Count = 0
     replicas_with_rows: Count = 0
+    workers: Count = 1
 
 
 class Candidate(NamedTuple):
@@ -68,14 +70,28 @@ class Source(abc.ABC):
         except tf.errors.OpError as error:
             return Candidate(None, BatchSummary(read_failed=1), error)
 
-    def resolve(self, candidate: Candidate, sums: BatchSummary) -> Feed:
-        """Returns the step's input, which is meaningless if `sums.continues` is 0."""
+    def summary_of(self, candidate: Candidate) -> BatchSummary:
+        """Returns what this worker says of it now. The chief may have changed since it was read."""
+        return candidate.summary
+
+    def summed(self, candidate: Candidate) -> BatchSummary:
+        """Is the eager all-reduce for one candidate."""
+        return BatchSummary(*self.comm.count(self.summary_of(candidate), self.label))
+
+    def resolve(self, candidate: Candidate, sums: BatchSummary) -> tuple[Any, Feed]:
+        """Returns whether there is a step, and its input, which is otherwise meaningless."""
+        comm, own = self.comm, candidate.summary
+        if comm.is_elastic and tf.executing_eagerly() and _needs_collectives(own, sums):
+            return comm.transact(lambda: self._checked(candidate, self.summed(candidate)))
+        return self._checked(candidate, sums)
+
+    def _checked(self, candidate: Candidate, sums: BatchSummary) -> tuple[Any, Feed]:
         if isinstance(sums.read_failed, int) and sums.read_failed:  # A graph cannot catch errors.
             if self.comm.size == 1 and candidate.error:
                 raise candidate.error
             own = errors.describe(self.comm.rank, candidate.error) if candidate.error else ""
             errors.raise_if_any(errors.first_of(self.comm, own))
-        return self._resolve(candidate.element, candidate.summary, sums)
+        return sums.continues > 0, self._resolve(candidate.element, candidate.summary, sums)
 
     def warn_once(self, message: str) -> Any:
         """Gives a warning of this worker's own, at once or when the graph runs. Returns True."""
@@ -114,6 +130,7 @@ class PerWorkerSource(Source):
 
     def __init__(self, spec: Any, setting: InputConfig, padding: list[Any] | None) -> None:
         super().__init__(spec, setting)
+        self.comm.rule_out("per-worker data")
         self.elements_per_step, self.padding = len(setting.devices), padding
 
     def _batches(self, elements: Any) -> list[tuple[Count, Any]]:
@@ -162,11 +179,19 @@ class GlobalSource(Source):
     ) -> None:
         super().__init__(spec, setting)
         self._policy = policy or MismatchPolicy(self.comm, setting.accepts_chiefs_batches)
-        self._is_chief = self.comm.rank == 0
+
+    @property
+    def _is_chief(self) -> bool:
+        return self.comm.rank == 0
+
+    def summary_of(self, candidate: Candidate) -> BatchSummary:
+        """Worker 0's data decides when the loop ends."""
+        own = candidate.summary
+        return BatchSummary(own.exists if self._is_chief else 0, *own[1:])
 
     def _take(self, elements: Any) -> Candidate:
         exists, batch = self._next(elements)
-        checksum = checksums.of_contents(batch) if self.comm.size > 1 else 0
+        checksum = 0 if self.comm.is_lone else checksums.of_contents(batch)
         return Candidate(batch, self._summary(exists, checksum))
 
     def _resolve(self, element: Any, own: BatchSummary, sums: BatchSummary) -> Feed:
@@ -180,15 +205,14 @@ class GlobalSource(Source):
         return Feed([batch], True, total, total >= self.setting.replicas)
 
     def _summary(self, exists: Count, checksum: Count, part_failed: Count = 0) -> BatchSummary:
-        """Worker 0's data decides when the loop ends."""
-        return BatchSummary(exists if self._is_chief else 0, exists, exists * checksum, part_failed)
+        return BatchSummary(0, exists, exists * checksum, part_failed)
 
     def _must_use_chiefs_batch(self, own: BatchSummary, sums: BatchSummary) -> Any:
         """Raises `MismatchError` for a difference that the policy does not allow."""
-        if self.comm.size == 1:
+        if self.comm.is_lone:
             return False
-        lengths_differ = sums.exists % self.comm.size != 0
-        differ = lengths_differ | (sums.checksum != self.comm.size * own.checksum)
+        lengths_differ = sums.exists % sums.workers != 0
+        differ = lengths_differ | (sums.checksum != sums.workers * own.checksum)
 
         def require_harmless() -> Any:
             return branch(
@@ -214,6 +238,9 @@ class Part(NamedTuple):
     is_sliced: Count = 0  # It holds this worker's rows. Then every replica has some.
     is_whole: Count = 0
     has_failed: Count = 0
+    can_slice: Count = 0  # It is sliced, or would be with fewer replicas.
+    begin: Count = 0  # Of the rows that a sliced part holds.
+    end: Count = 0
 
 
 class DividedSource(GlobalSource):
@@ -237,7 +264,19 @@ class DividedSource(GlobalSource):
         batch = branch(is_sent, lambda: self._broadcast(loaded, part.is_whole), lambda: loaded)
         is_sliced = part.is_sliced > 0
         total = branch(is_sliced, lambda: part.total, lambda: rows.count_rows(batch))
-        return Feed([batch], True, total, total >= self.setting.replicas, is_sliced)
+        feed = Feed([batch], True, total, total >= self.setting.replicas, is_sliced)
+        if self.setting.shares.can_change and tf.executing_eagerly() and part.can_slice:
+            return feed._replace(refit=functools.partial(self._refitted, part))
+        return feed
+
+    def _refitted(self, part: Part) -> tuple[Any, bool]:
+        """Loads other rows of the batch, if the shares have changed since it was loaded."""
+        *wanted, is_sliced = self.setting.shares.own_rows(part.total)
+        begin, end = wanted if is_sliced else (0, part.total)
+        if (begin, end) == ((part.begin, part.end) if part.is_sliced else (0, part.total)):
+            return part.batch, is_sliced
+        self.setting.shares.publish()
+        return self.setting.clock.timed(self._load_rows, part.raw, begin, end), is_sliced
 
     def _left_to_chief(self, part: Part) -> Part:
         """Returns the whole batch on worker 0, and on the others a part that counts for nothing."""
@@ -245,10 +284,13 @@ class DividedSource(GlobalSource):
             self.warn_once(self.sending_warning)
             return self._load_whole(part.raw)
         zero = 0 * part.total  # In a graph it must be a tensor of that type.
-        return part._replace(is_sliced=zero, is_whole=zero, has_failed=zero)
+        return part._replace(is_sliced=zero, is_whole=zero, has_failed=zero, can_slice=zero)
 
     def _load_whole(self, raw: Any) -> Part:
         raise NotImplementedError  # Parts that have no checksum cannot differ, and never need it.
+
+    def _load_rows(self, raw: Any, begin: int, end: int) -> Any:
+        raise NotImplementedError  # Only for parts that can be sliced.
 
     def _checked_batch(self, part: Part) -> Any:
         """Returns its batch. A source whose parts can have failed raises any worker's error."""
@@ -256,6 +298,12 @@ class DividedSource(GlobalSource):
 
     def _empty(self) -> Any:
         return Part(super()._empty())
+
+
+def _needs_collectives(own: BatchSummary, sums: BatchSummary) -> bool:
+    """Whether a worker has failed to read the batch, or has read another."""
+    differ = sums.exists % sums.workers or sums.checksum != sums.workers * own.checksum
+    return bool(differ or sums.read_failed or sums.part_failed)
 
 
 def _as_count(condition: Any) -> Count:

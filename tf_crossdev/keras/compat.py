@@ -141,6 +141,7 @@ CALLBACK_STATE = {
     "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
     "SwapEMAWeights": ("_ema_weights_in_model",),
 }
+SET_AT_FIRST_USE = ("min_delta", "monitor_op")  # A callback that monitors flips the first's sign.
 
 
 def _probe(question: Callable[[], bool]) -> Callable[[], bool]:

@@ -85,6 +85,7 @@ class KVStore(tf.__internal__.tracking.Trackable):
         weakref.finalize(self, self._while_open.close)
         with self._membership.closed_on_error():
             comm = self._membership.comm
+            comm.rule_out("a KVStore")
             self._while_open.enter_context(
                 completion_markers.coordinating_saves(comm, "a new KVStore", timeout)
             )

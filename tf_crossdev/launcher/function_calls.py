@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tf_crossdev.cluster import blame
+from tf_crossdev.cluster.spec import MIN_WORKERS_VARIABLE
 from tf_crossdev.errors import CrossDevError, WorkerLostError
 from tf_crossdev.launcher import serialization
 from tf_crossdev.launcher.serialization import Pickled
@@ -25,6 +26,7 @@ class Reply(NamedTuple):
     traceback: str = ""  # After an exception.
     death: str = ""  # How the process has ended, if it did not reply.
     is_secondary: bool = False  # It blames another worker.
+    report: Mapping[str, Any] = {}  # Its last, if the job is elastic.
 
     @property
     def has_failed(self) -> bool:
@@ -38,11 +40,13 @@ class FunctionCall:
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None = None,
         max_restarts: int = 0,
+        min_workers: int | None = None,
         *,
         is_plain: bool = False,
     ) -> None:
         """With `is_plain`, the workers get no settings of Keras's, no seed and no strategy."""
         self._max_restarts = checked_integer("max_restarts", max_restarts, 0, 1_000_000)
+        self._min_workers = min_workers
         if _is_unpickling:
             raise CrossDevError(
                 "A worker has imported the function's module, and that starts workers again. Put "
@@ -68,6 +72,14 @@ class FunctionCall:
                 "global variables that it uses are sent with it. Create what belongs to one "
                 "process, such as a tf.data.Dataset, a strategy or an open file, inside it."
             ) from error
+
+    def environment(self, count: int) -> dict[str, str]:
+        """Returns the variables that it needs on each of so many workers."""
+        if self._min_workers is None:
+            return {}
+        return {
+            MIN_WORKERS_VARIABLE: str(checked_integer("min_workers", self._min_workers, 1, count))
+        }
 
     def run(self, attempt: Callable[[], Mapping[int, Reply]]) -> list[Any]:
         """Returns the results by rank, or raises the error of the worker at fault.

@@ -30,6 +30,7 @@ def launch(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     max_restarts: int = 0,
+    min_workers: int | None = None,
 ) -> list[Any]:
     """Calls `fn(*args, **kwargs)` on new workers of this host, and returns the results by rank.
 
@@ -44,12 +45,13 @@ def launch(
       args: The positional arguments of `fn`.
       kwargs: The keyword arguments of `fn`.
       max_restarts: How often to start all workers again after one has failed.
+      min_workers: As for `MultiWorkerStrategy`. Only the workers that are left have results.
 
     Raises:
       Exception: The error of the worker at fault, with that worker's traceback as its cause.
       WorkerLostError: A worker has died.
     """
-    return run(FunctionCall(fn, args, kwargs, max_restarts), num_workers)
+    return run(FunctionCall(fn, args, kwargs, max_restarts, min_workers), num_workers)
 
 
 def run(
@@ -57,13 +59,14 @@ def run(
 ) -> list[Any]:
     """Runs the call on new workers, and returns the results by rank."""
     count = checked_integer("num_workers", num_workers, 1, MAX_WORKERS_PER_HOST)
+    environment = call.environment(count) | {"PYTHONIOENCODING": "utf-8"}
 
     def attempt() -> dict[int, Reply]:
         with tempfile.TemporaryDirectory(dir=folder) as replies:
             output = JobOutput(prefix_stdout=prefix_stdout, as_text=True)
             processes, workers = WorkerProcesses(output), local_workers(count)
             for worker in workers:
-                worker.environment.update(PYTHONIOENCODING="utf-8")
+                worker.environment.update(environment)
             command = [sys.executable, "-c", _PROGRAM, folder, replies, *map(str, sys.path)]
             late: list[Any] = processes.run(command, workers, timeout)
             if output.is_broken:
@@ -81,7 +84,9 @@ def run(
 def _read_replies(folder: Path, count: int, processes: WorkerProcesses) -> dict[int, Reply]:
     """Returns the replies by rank. A worker that the launcher has stopped may have none."""
     replies: dict[Any, Reply] = {}
-    for rank in dict.fromkeys([*processes.failed, *range(count)]):
+    for rank in dict.fromkeys(
+        [*processes.failed, *(x for x in range(count) if x not in processes.lost)]
+    ):
         path, status, reply = folder / str(rank), processes.failed.get(rank, 0), Reply()
         if path.exists():
             reply = Reply(*_read(path, lambda file: bytearray(_mapped(file))))

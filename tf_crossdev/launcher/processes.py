@@ -10,11 +10,14 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tf_crossdev.cluster import blame
+from tf_crossdev.cluster.elastic import tickets
 from tf_crossdev.launcher.output import JobOutput, LineBuffer
+from tf_crossdev.launcher.reports import Reports
+from tf_crossdev.launcher.resizing import Resizer, Restarts
 from tf_crossdev.launcher.unchanged import held_output
 from tf_crossdev.launcher.workers import WorkerSpec
 
@@ -23,8 +26,16 @@ _STOP_SIGNALS = ((2.0, signal.SIGTERM), (10.0, signal.SIGKILL))
 
 
 class WorkerProcesses:
-    def __init__(self, output: JobOutput, *, forward_stdin: bool = False) -> None:
-        """With `forward_stdin`, worker 0 reads this process's standard input."""
+    def __init__(
+        self, output: JobOutput, *, forward_stdin: bool = False, restarts: Restarts | None = None
+    ) -> None:
+        """With `forward_stdin`, worker 0 reads this process's standard input.
+
+        With `restarts`, the workers of an elastic job are replaced, and `resize` can find it.
+        """
+        self.reports = Reports(str(os.getpid()) if restarts else secrets.token_hex(8) + "x")
+        self._restarts, self.is_stopping = restarts or Restarts(), False
+        self.lost: dict[int | None, int] = {}  # Like `failed`, for those that the job has outlived.
         # Exit statuses by rank, in the order seen. A negative one is the number of a signal.
         self.failed: dict[int | None, int] = {}
         self.secondary: set[int | None] = set()  # The ranks that blame another worker.
@@ -37,14 +48,19 @@ class WorkerProcesses:
     ) -> list[int | None]:
         """Returns the ranks that ran out of time. However it ends, no worker is left."""
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.reports.close)
             cleanup.callback(self._output.end_lines)
             cleanup.enter_context(self._pipes)
+            self._resizer = resizer = Resizer(self.reports, workers, self._restarts)
             for worker in workers:
                 self._start(worker, command, cleanup)
-            self._wait(time.monotonic() + timeout)
+            self._wait(time.monotonic() + timeout, lambda x: self._start(x, command, cleanup))
+            self.failed = resizer.failures(bool(self.failed)) | self.failed
+            self.lost = {x: status for x, status in resizer.lost.items() if x not in self.failed}
             return list(self._running)
 
     def signal(self, number: int) -> None:
+        self.is_stopping = True
         for process in [x for x in self._running.values() if x.returncode is None]:
             _signal_group(process, number)
 
@@ -59,6 +75,7 @@ class WorkerProcesses:
         # Only a worker that fails creates this file, so a launcher that is killed leaves none.
         path = Path(tempfile.gettempdir(), f"tf-crossdev-blame-{secrets.token_hex(16)}")
         worker.environment[blame.FILE_VARIABLE] = str(path)
+        worker.environment[tickets.LAUNCHER_VARIABLE] = f"{self.reports.name} {worker.rank}"
         cleanup.callback(self._read_blame, worker.rank, path)
         stdin = None if self._forward_stdin and not worker.rank else subprocess.DEVNULL
         process = worker.start(
@@ -81,17 +98,21 @@ class WorkerProcesses:
                 self.secondary.add(rank)
         path.unlink(missing_ok=True)
 
-    def _wait(self, deadline: float) -> None:
+    def _wait(self, deadline: float, start: Callable[[WorkerSpec], None]) -> None:
         failed_at, unsent, is_stopping = math.inf, list(_STOP_SIGNALS), False
         while self._running and time.monotonic() < deadline:
             self._copy_output(0.05)
             for rank, process in list(self._running.items()):
                 if status := process.poll():
                     _signal_group(process, signal.SIGKILL)  # Its data loaders may still run.
-                    if not (is_stopping and -status in (signal.SIGTERM, signal.SIGKILL)):
-                        self.failed[rank] = status
-                if status is not None:
-                    del self._running[rank]
+                if status is None:
+                    continue
+                del self._running[rank]
+                is_ours = is_stopping and -status in (signal.SIGTERM, signal.SIGKILL)
+                if not (is_ours or self._resizer.outlives(rank, status)) and status:
+                    self.failed[rank] = status
+            if not (self.failed or self.is_stopping):
+                self._resizer.tend({rank: x.pid for rank, x in self._running.items()}, start)
             if self.failed or self._output.is_broken:
                 failed_at = min(failed_at, time.monotonic())
             if unsent and time.monotonic() >= failed_at + unsent[0][0]:

@@ -1,14 +1,18 @@
 """Runs a command as workers: forwards signals, restarts them, and names the worker at fault."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tf_crossdev.launcher.door import Door
 from tf_crossdev.launcher.output import JobOutput
 from tf_crossdev.launcher.processes import WorkerProcesses
+from tf_crossdev.launcher.resizing import Restarts
+from tf_crossdev.launcher.unchanged import seeds
 from tf_crossdev.launcher.workers import WorkerSpec
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -18,19 +22,27 @@ _SHOWN_LINES = 12
 class JobResult(NamedTuple):
     status: int  # The exit status of the worker at fault, or 0.
     was_stopped: bool  # The launcher got a signal, or its output was closed.
+    hosts: tuple[str, ...] = ()  # Those of an elastic job's latest generation.
 
 
 def supervise_with_restarts(
-    command: Sequence[str], new_workers: Callable[[], Sequence[WorkerSpec]], max_restarts: int
+    command: Sequence[str],
+    new_workers: Callable[[Sequence[str]], Sequence[WorkerSpec]],
+    max_restarts: int,
+    master_port: int | None = None,
 ) -> int:
-    """Starts all workers again after each failure, and returns the last exit status."""
-    for restart in range(max_restarts + 1):
-        if restart:
-            print(f"tf-crossdev: restart {restart} of {max_restarts}.", file=sys.stderr)
-        result = supervise(command, new_workers(), forward_stdin=True)
-        if result.status == 0 or result.was_stopped:
-            break
-    return result.status
+    """Starts all workers again after each failure, and returns the last exit status.
+
+    `new_workers` gets the hosts on which the job was last seen. With a `master_port`, further hosts
+    can join.
+    """
+    restarts, hosts = Restarts(max_restarts), list[str]()
+    while True:
+        options: Any = {"forward_stdin": True, "restarts": restarts, "master_port": master_port}
+        result = supervise(command, new_workers(hosts), **options)
+        if result.status == 0 or result.was_stopped or not restarts.take():
+            return result.status
+        hosts = list(result.hosts)
 
 
 def supervise(
@@ -39,11 +51,16 @@ def supervise(
     *,
     prefix_stdout: bool = True,
     forward_stdin: bool = False,
+    restarts: Restarts | None = None,
+    master_port: int | None = None,
 ) -> JobResult:
     """Runs the workers once. If they fail, it prints why."""
     output = JobOutput(prefix_stdout=prefix_stdout)
-    processes = WorkerProcesses(output, forward_stdin=forward_stdin)
-    with _forwarding_signals(processes) as received:
+    processes = WorkerProcesses(output, forward_stdin=forward_stdin, restarts=restarts)
+    with _forwarding_signals(processes) as received, contextlib.ExitStack() as ending:
+        if master_port is not None:
+            welcome = functools.partial(_welcome, processes, workers[-1])
+            ending.callback(Door(workers[-1].host, master_port, welcome).close)
         processes.run(command, workers)
     if output.is_broken:  # As under `| head`. Python would complain when it flushes at its exit.
         for stream in (sys.stdout, sys.stderr):
@@ -62,7 +79,24 @@ def supervise(
     else:
         lines = [f"{who} exited with status {status}."]
     print("tf-crossdev: " + "\n  ".join(lines), file=sys.stderr)
-    return JobResult(status if status > 0 else 128 - status, bool(received))
+    hosts = dict.fromkeys(
+        host for _, host, *_ in processes.reports.latest.get("roster", ()) if host
+    )
+    return JobResult(status if status > 0 else 128 - status, bool(received), tuple(hosts))
+
+
+def _welcome(processes: WorkerProcesses, like: WorkerSpec) -> dict[str, Any] | None:
+    """Returns None unless the job has formed, and goes on."""
+    reports = processes.reports
+    if (
+        processes.failed
+        or processes.is_stopping
+        or not reports.latest
+        or reports.latest["obstacle"]
+    ):
+        return None
+    config, seed = like.environment["TF_CONFIG"], int(like.environment[seeds.VARIABLE])
+    return {"nonce": like.nonce, "seed": seed, "config": config, "ticket": reports.ticket()}
 
 
 @contextlib.contextmanager

@@ -1,22 +1,28 @@
 """Gives each worker its rank, environment and CPUs, for a job on one host or on several."""
 
 import ctypes
+import json
 import os
 import re
 import secrets
 import signal
+import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tf_crossdev.cluster import cores, mpi_world
 from tf_crossdev.cluster.control import schemas
 from tf_crossdev.cluster.control.channel import Channel
+from tf_crossdev.cluster.control.listening import INTERFACE_VARIABLE
+from tf_crossdev.cluster.elastic import tickets
 from tf_crossdev.cluster.ports import ReservedPort
 from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS_PER_HOST, Address, Cluster
 from tf_crossdev.cluster.tf_config import format_tf_config
-from tf_crossdev.errors import CrossDevError
+from tf_crossdev.errors import CrossDevError, WorkerTimeoutError
+from tf_crossdev.launcher import door
 from tf_crossdev.launcher.unchanged import seeds
 
 _RENDEZVOUS_SECONDS = 600.0
@@ -28,6 +34,8 @@ class WorkerSpec(NamedTuple):
     environment: dict[str, str]
     cpus: list[int]
     port: ReservedPort | None = None  # Kept from other programs until the worker needs it.
+    host: str = ""  # With `nonce`, where and how a further host can join it.
+    nonce: str = ""
 
     def start(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
         """Starts the worker in a new session, so that only the launcher's signals reach it."""
@@ -73,8 +81,50 @@ def workers_of_host(count: int, master: Address, host: int, hosts: int) -> list[
     # Only worker 0 opens its port. The other ports only tell the workers apart.
     addresses = [Address(x, (master.port + rank - 1) % 65535 + 1) for rank, x in enumerate(by_rank)]
     first = sum(counts[:host])
-    workers = _workers(range(first, first + count), addresses, channel.key_for("workers"))
-    return [x._replace(environment=x.environment | {seeds.VARIABLE: str(seed)}) for x in workers]
+    workers = _workers(range(first, first + count), addresses, door.workers_secret(channel.token))
+    more = {seeds.VARIABLE: str(seed)}
+    if hosts == 1 and INTERFACE_VARIABLE not in os.environ:  # Or they would open no port.
+        more[INTERFACE_VARIABLE] = str(socket.getaddrinfo(master.host, None)[0][4][0])
+    place = names[host], channel.token
+    return [WorkerSpec(x.rank, x.environment | more, x.cpus, None, *place) for x in workers]
+
+
+def joining_workers(
+    count: int, hosts: Sequence[str], master_port: int, *, must_join: bool
+) -> list[WorkerSpec] | None:
+    """Returns this host's newcomers to the job that runs on one of the `hosts`, if there is one."""
+    deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+    while True:
+        answer = next(filter(None, (door.knock(host, master_port) for host in hosts)), None)
+        if answer is None and not must_join:
+            return None
+        if answer is not None and answer[0]["ticket"]:
+            break
+        if time.monotonic() > deadline:
+            raise WorkerTimeoutError(
+                f"In {_RENDEZVOUS_SECONDS:g} s, no job on {hosts[0]} has offered a fit to join. It "
+                "needs --min-workers, the same --master-port and the same key, and the port after "
+                "that one must be open."
+            )
+        time.sleep(0.5)
+    welcome, own_ip = answer
+    environment = {
+        "TF_CONFIG": welcome["config"],
+        JOB_VARIABLE: door.workers_secret(welcome["nonce"]),
+        seeds.VARIABLE: str(welcome["seed"]),
+    }
+    like = WorkerSpec(0, environment, [], None, own_ip, welcome["nonce"])
+    first = len(welcome["ticket"]["roster"])
+    return [newcomer(first + i, like, welcome["ticket"], own_ip, count) for i in range(count)]
+
+
+def newcomer(number: int, like: WorkerSpec, ticket: Any, ip: str | None, count: int) -> WorkerSpec:
+    """Returns a worker that joins the job of `like`, as one of `count` on this host."""
+    kept = ("TF_CONFIG", JOB_VARIABLE, seeds.VARIABLE)
+    environment = ({INTERFACE_VARIABLE: ip} if ip else {}) | inherited_environment(count)
+    environment |= {name: x for name, x in like.environment.items() if name in kept}
+    environment[tickets.TICKET_VARIABLE] = json.dumps(ticket)
+    return WorkerSpec(number, environment, cores.usable_cpus(), None, like.host, like.nonce)
 
 
 def _workers(ranks: range, addresses: Sequence[Address], secret: str) -> list[WorkerSpec]:
@@ -92,7 +142,7 @@ def cluster_environment(addresses: Sequence[Address], rank: int, secret: str) ->
 
 def inherited_environment(count: int) -> dict[str, str]:
     """Returns the environment of `count` workers, without an outer launcher's rank variables."""
-    ranks = {"RANK", *(names.rank for names in mpi_world.VARIABLES)}
+    ranks = {"RANK", tickets.TICKET_VARIABLE, *(names.rank for names in mpi_world.VARIABLES)}
     inherited = {name: value for name, value in os.environ.items() if name not in ranks}
     return default_environment(cores.threads_for(count)) | inherited
 

@@ -1,16 +1,18 @@
 """Runs a step that was written for one process on all replicas, through the compiler."""
 
 import dataclasses
+import functools
 import itertools
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev._util.tensors import rows
-from tf_crossdev._util.tensors.rows import Share
 from tf_crossdev.comm import any_tensor
+from tf_crossdev.comm.engines.local import LocalCommunicator
 from tf_crossdev.compiler.collectives import Collectives
 from tf_crossdev.compiler.program import Program, TracedStep
 from tf_crossdev.compiler.report import Explanation
@@ -18,26 +20,26 @@ from tf_crossdev.data import feeds
 from tf_crossdev.data.feeds import Feed, GlobalBatch
 from tf_crossdev.strategy import consistency, step_variables
 from tf_crossdev.strategy.multi_step import MultiStep
-from tf_crossdev.strategy.sharded_state import StaleProgramError, StepState
-from tf_crossdev.strategy.step_calls import StepCall
+from tf_crossdev.strategy.sharded_state import StaleProgramError
+from tf_crossdev.strategy.step_program import StepProgram, place_in
 from tf_crossdev.strategy.step_traces import StepTraces, as_one_process
+from tf_crossdev.strategy.step_writes import assign_all, copy_of
+from tf_crossdev.strategy.variables import copies_of
 
 LABELS = {"train": "a training step", "test": "an evaluation step", "predict": "a prediction step"}
 _FEW_ROWS = "the batch has fewer rows than there are replicas"
 _NO_ROWS = "none of its arguments is a batch"
 _EAGER = "running it eagerly leaves no graph to divide"
-
-
-class _Compiled(NamedTuple):
-    function: StepCall  # Takes the flat tensors of a `GlobalBatch`, and then its bounds.
-    explanation: Explanation
-    state: StepState
+_LEAST_PLANNED_WORKERS = 8  # A portable program suits any number up to a power of this.
 
 
 class CompiledStep:
-    """For one function of a batch and one group of workers."""
+    """For one function of a batch and one group of workers, through all its generations."""
 
     _latest: tuple[Any, Any, tf.Tensor] | None  # What the last batch was like, and what it needed.
+    _compiled: dict[Any, StepProgram]
+    _explanations: dict[StepProgram, Explanation]
+    _undividable: set[tf.Graph]
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class CompiledStep:
             lambda slices: ops.add_rows(extended.worker_devices[0], slices, label),
             ops.compressor,
         )
+        self._shares, self._era = extended.shares, None
         self.explanation: Explanation | None = None  # Of the latest step.
         self.variables: dict[int, Any] = {}  # The distributed ones that its traces use, by id.
         self._has_warned = False
@@ -84,7 +87,7 @@ class CompiledStep:
 
     def batch_of(self, feed: Feed) -> GlobalBatch:
         padding = None if feed.is_global else self.padding_for(feed)
-        return feeds.global_batch(self._group.comm, feed, len(self._group.devices), padding)
+        return feeds.global_batch(self._group.comm, feed, self._shares, padding)
 
     def before_compiling(self, traced: TracedStep) -> None:
         """All workers call it together, before they compare their traces."""
@@ -93,52 +96,80 @@ class CompiledStep:
 
     def run(self, steps: Sequence[Feed], *, in_one_call: bool = False) -> Any:
         """Returns the results of the last step."""
-        if not in_one_call:
-            return [self._run_one(feed) for feed in steps][-1]
+        start, comm = time.perf_counter(), self._group.comm
+        if comm.is_elastic:
+            for feed in steps:
+                results = comm.transact(functools.partial(self._run_one, feed), self._catch_up)
+        elif in_one_call:
+            results = self._run_together(steps)
+        else:
+            for feed in steps:
+                results = self._run_one(feed)
+        if self._extended.timeline is not None:
+            self._extended.timeline.note(self._group.label, start)
+        return results
+
+    def _run_together(self, steps: Sequence[Feed]) -> Any:
         calls = ((feed, *self._call_for(feed)) for feed in steps)
-        for (function, _, state), equal in itertools.groupby(calls, lambda x: x[1]):
+        for compiled, equal in itertools.groupby(calls, lambda x: x[1]):
             some, _, arguments = zip(*equal, strict=True)
-            if function not in self._loops:
-                self._loops[function] = MultiStep(function.trace)
+            if compiled.writes.early:  # Each step needs its own copy of those.
+                results = [self._run_one(feed) for feed in some][-1]
+                continue
+            if compiled not in self._loops:
+                self._loops[compiled] = MultiStep(compiled.function.trace)
             try:
-                results = state.call(self._loops[function], arguments)
+                results = compiled.call(self._loops[compiled], arguments)
             except StaleProgramError:
                 self._forget_programs()
-                results = self.run(some, in_one_call=True)
+                results = self._run_together(some)
         return results
 
     def _run_one(self, feed: Feed) -> Any:
         compiled, tensors = self._call_for(feed)
+        if self._group.comm.is_elastic:  # Whoever may have to catch up must have come this far.
+            self._running = compiled
+            self._group.comm.count([0], self._group.label)
         try:
-            return compiled.state.call(compiled.function, tensors)
+            return compiled.call(compiled.function, tensors)
         except StaleProgramError:
             self._forget_programs()
         return self._run_one(feed)
+
+    def _catch_up(self, root: int, results: Any) -> Any:
+        return self._running.catch_up(root, results)
 
     def run_eagerly(self, feed: Feed, variables: Callable[[], Sequence[Any]]) -> Any:
         """Every worker computes the whole batch, and then takes worker 0's results and variables.
 
         Those may differ, for unseeded random numbers.
         """
-        group, batch = self._group, self.batch_of(feed).whole(self._group.comm)
+        group, comm = self._group, self._group.comm
+        batch = comm.transact(lambda: self.batch_of(feed).whole(comm))
         with (
+            self._extended.failed_steps.running(trains=True),
             as_one_process(self._strategy),
             tf.device(group.devices[0]),
             step_variables.counted_once(self._strategy),
         ):
             results = self._function(tf.nest.pack_sequence_as(feed.batches[0], batch.leaves))
         self._note(Explanation(0, 0, 0, reason=_EAGER))
-        if group.replicas == 1:
+        if group.is_single:
             return results
-        consistency.broadcast_from_chief(group.comm, variables(), group.label)
         leaves = tf.nest.flatten(results)
         own = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
-        received = any_tensor.from_worker(group.comm, [*own.values()], group.label) if own else []
-        chiefs = dict(zip(own, received, strict=True))
+
+        def from_chief() -> list[Any]:
+            consistency.broadcast_from_chief(comm, variables(), group.label)
+            return any_tensor.from_worker(comm, [*own.values()], group.label) if own else []
+
+        chiefs = dict(zip(own, comm.transact(from_chief), strict=True))
         return tf.nest.pack_sequence_as(results, [chiefs.get(i, x) for i, x in enumerate(leaves)])
 
-    def _call_for(self, feed: Feed) -> tuple[_Compiled, list[tf.Tensor]]:
+    def _call_for(self, feed: Feed) -> tuple[StepProgram, list[tf.Tensor]]:
         """Returns a compiled function and its arguments. Most batches are like the one before."""
+        if (era := (self._group.comm.generation, self._extended.keeps_totals)) != self._era:
+            self._enter(era)
         batch = self.batch_of(feed)
         structure = feed.iterator or rows.paths_of(feed.batches[0])
         likeness: Any = structure, batch[1:], rows.signature(batch.leaves)
@@ -148,13 +179,26 @@ class CompiledStep:
                 batch = batch.whole(self._group.comm)
                 compiled, likeness = self._cached_for(feed, batch), None
             assert compiled is not None
-            self._latest = likeness, compiled, tf.constant(batch.bounds, tf.int64)
-            self.explanation = compiled.explanation
+            self._latest = likeness, compiled, place_in(batch, self._group)
+            self.explanation = self._explanations[compiled]
         is_dense = all(batch.has_rows)
         tensors = batch.leaves if is_dense else _tf.tensors_in(batch.leaves)
         return self._latest[1], [*tensors, self._latest[2]]
 
-    def _cached_for(self, feed: Feed, batch: GlobalBatch) -> _Compiled | None:
+    def _enter(self, era: Any) -> None:
+        """Keeps the traces, and the portable programs, on which the workers must agree again."""
+        kept = {key: x for key, x in self._compiled.items() if x.is_portable}
+        explanations = {x: self._explanations[x] for x in kept.values()}
+        self._forget_programs()
+        self._era, self._compiled, self._explanations = era, kept, explanations
+        self._undividable, planned = set(), 0
+        if self._group.is_one_host and self._group.comm.portable() is not None:
+            planned = _LEAST_PLANNED_WORKERS
+            while planned < self._group.comm.size:
+                planned *= _LEAST_PLANNED_WORKERS
+        self._group.planned = planned * len(self._group.devices)
+
+    def _cached_for(self, feed: Feed, batch: GlobalBatch) -> StepProgram | None:
         """Finding a trace for a batch's shapes would cost as much as a small step."""
         shapes = rows.paths_of(feed.batches[0]), rows.signature(batch.leaves), batch.bounds[-1]
         spec = tuple(tf.nest.flatten(self.specs_for(feed, None)))
@@ -180,92 +224,114 @@ class CompiledStep:
         specs = [own and (x if x.is_compatible_with(own) else own) for x, own in pairs]
         return self._traces.for_specs(feed.batches[0], specs)
 
-    def _compiled_for(self, feed: Feed, batch: GlobalBatch) -> _Compiled | None:
+    def _compiled_for(self, feed: Feed, batch: GlobalBatch) -> StepProgram | None:
         traced, group = self._traced_for(feed, batch), self._group
-        divides = batch.is_divisible and group.replicas > 1
+        divides = batch.is_divisible and not group.is_single
         if traced.trace.graph in self._undividable and batch.is_sliced:
             return None
         # Without a dense input, a program knows the size of the batch only as a constant.
         total = None if any(batch.has_rows) else batch.bounds[-1]
-        key = traced.trace.graph, batch.has_rows, batch.is_sliced, divides, total
-        if key not in self._compiled:
-            self.before_compiling(traced)
-            distributed = step_variables.used_by(traced.trace)
+        key = traced.trace.graph, batch.has_rows, batch.is_sliced, divides, total, group.planned
+        if key in self._agreed:
+            return self._compiled[key]
+        self._extended.pace.discard_window()
+        self.before_compiling(traced)
+        kept = self._compiled.pop(key, None)
+        program = self._imported(traced) if kept is None else kept.program
+        is_same = program.agree(group.comm)
+        if (
+            group.comm.is_elastic
+        ):  # Inside a transaction, new variables get no value of the chief's.
+            used = step_variables.used_by(traced.trace)
+            consistency.copy_from_chief(
+                group.comm, used if self._extended.keeps_totals else [], group.label
+            )
+        if kept is not None and is_same == (not program.reason):
+            kept.move()
+            self._compiled[key] = kept
+        else:
+            if kept is not None:
+                (program := self._imported(traced)).agree(LocalCommunicator())
             pairs = zip(batch.leaves, batch.has_rows, strict=True)
             examples = [(x.shape, flag) for leaf, flag in pairs for x in _tf.tensors_in(leaf)]
-            program = Program(
-                traced,
-                group,
-                batch.bounds[-1] if divides else None,
-                examples,
-                prologue=lambda: step_variables.sum_copies(distributed, group),
-                is_checked=lambda handle: _tf.owner_of(handle) is not None,
-            )
+            program.plan(batch.bounds[-1] if divides else None, examples, is_same)
             if program.reason and batch.is_sliced:
                 self._undividable.add(traced.trace.graph)
                 return None
-            function = self._emit(traced, program, batch, distributed)
-            written = [x for x in map(_tf.owner_of, program.written) if x is not None]
-            self.variables.update((id(x), x) for x in [*written, *distributed])
-            state = StepState(group.comm, program, distributed)
-            reason = program.reason or (
-                "" if divides else _FEW_ROWS if batch.bounds[-1] else _NO_ROWS
-            )
-            explanation = dataclasses.replace(program.explanation, reason=reason)
-            if reason:
-                explanation = dataclasses.replace(explanation, divided=0, gathers=())
-            self._compiled[key] = _Compiled(function, self._note(explanation), state)
+            reason = "" if divides else _FEW_ROWS if batch.bounds[-1] else _NO_ROWS
+            self._compiled[key] = self._emitted(traced, program, batch, program.reason or reason)
+        self._agreed.add(key)
         return self._compiled[key]
 
+    def _imported(self, traced: TracedStep) -> Program:
+        distributed = step_variables.used_by(traced.trace)
+        return Program(
+            traced,
+            self._group,
+            prologue=lambda: step_variables.sum_copies(distributed, self._group),
+            is_checked=lambda handle: _tf.owner_of(handle) is not None,
+        )
+
+    def _emitted(
+        self, traced: TracedStep, program: Program, batch: GlobalBatch, reason: str
+    ) -> StepProgram:
+        structured = functools.partial(self._traces.results_of, traced)
+        compiled = StepProgram(
+            self._strategy, self._group, traced, program, batch.is_sliced, structured
+        )
+        self.variables.update((id(x), x) for x in compiled.variables)
+        explanation = dataclasses.replace(program.explanation, reason=reason)
+        if reason:
+            explanation = dataclasses.replace(explanation, divided=0, gathers=())
+        self._explanations[compiled] = self._note(explanation)
+        return compiled
+
     def _note(self, explanation: Explanation) -> Explanation:
-        self.explanation = explanation if self._group.replicas > 1 else Explanation(1, 0, 0)
+        self.explanation = Explanation(1, 0, 0) if self._group.is_single else explanation
         notice = None if explanation.reason == _FEW_ROWS else self.explanation.notice()
         if notice and not self._has_warned:
             self._has_warned = True
             self._extended.warn_once(notice)
         return self.explanation
 
-    def _emit(
-        self, traced: TracedStep, program: Program, batch: GlobalBatch, distributed: Any
-    ) -> StepCall:
-        group, first = self._group, self._group.position(0)
+    # Backups and newcomers
 
-        def step(*tensors: tf.Tensor) -> Any:
-            bounds = tf.unstack(tensors[-1])
-            own = list(itertools.pairwise(bounds[first : first + len(group.devices) + 1]))
-            start = own[0][0] if batch.is_sliced else 0
-
-            def parts_of(tensor: tf.Tensor, is_split: bool) -> list[tf.Tensor]:
-                if not is_split or (batch.is_sliced and len(own) == 1):
-                    return [tensor]
-                return [tensor[begin - start : end - start] for begin, end in own]
-
-            with as_one_process(self._strategy):
-                arguments = list(map(parts_of, tensors, program.is_split))
-                results = program.emit(arguments, [Share(a, b - a, bounds[-1]) for a, b in own])
-            step_variables.spread(distributed, program.written, group)
-            return self._traces.results_of(traced, results)
-
-        specs = [
-            tf.TensorSpec(rows.with_unknown_rows(x.shape) if is_split else x.shape, x.dtype)
-            for x, is_split in zip(traced.trace.inputs, program.is_split, strict=False)
-        ]
-        specs.append(tf.TensorSpec([group.replicas + 1], tf.int64))
-        return StepCall(tf.function(step, autograph=False).get_concrete_function(*specs), group)
-
-    # Backups
-
-    def random_state(self) -> list[Any]:
-        return self._traces.random_state()
+    def random_state(self, *, is_always: bool = False) -> list[Any]:
+        return self._traces.random_state(is_always=is_always)
 
     def restore_random_state(self, state: list[Any]) -> None:
         """Forgets all traces. The next step makes those of `state` again."""
         self._traces = StepTraces(self._strategy, self._function, self._options, state)
-        self._undividable: set[tf.Graph] = set()
+        self._undividable = set()
         self._forget_programs()
 
+    def follow(self, state: list[Any]) -> None:
+        """Takes another worker's `random_state()`, and keeps the traces that it has too."""
+        self._traces.follow(state)
+
+    def warm_up(self, feed: Feed) -> None:
+        """Traces and compiles for a batch of that shape, and makes a step that it then undoes."""
+        compiled, tensors = self._call_for(feed)
+        variables = compiled.writes.variables
+        values = [copy_of(copies_of(x)[0]) for x in variables]
+        try:
+            compiled.call(compiled.function, tensors)
+        except tf.errors.InvalidArgumentError:  # The batch is made up.
+            pass
+        finally:
+            assign_all(variables, values)
+
+    def first_variables(self) -> list[Any]:
+        """Returns the variables that its first trace uses, also those that no strategy has made."""
+        if self.explanation is None or self.explanation.reason == _EAGER:
+            return []
+        trace = self._traces.first()
+        return [*step_variables.used_by(trace), *step_variables.plain_ones(trace)]
+
     def _forget_programs(self) -> None:
-        self._compiled: dict[Any, _Compiled] = {}
-        self._by_shapes: dict[Any, _Compiled | None] = {}
-        self._loops: dict[Any, MultiStep] = {}
+        self._compiled = {}
+        self._agreed: set[Any] = set()  # The keys of those that this generation has compared.
+        self._explanations = {}
+        self._by_shapes: dict[Any, StepProgram | None] = {}
+        self._loops: dict[StepProgram, MultiStep] = {}
         self._latest = None

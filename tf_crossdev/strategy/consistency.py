@@ -27,11 +27,15 @@ class NamedVariable(NamedTuple):
     variable: Any  # Mirrored, or plain.
 
 
+def named(variable: Any) -> NamedVariable:
+    return NamedVariable(variable.name.removesuffix(":0"), variable)
+
+
 def _checksums(comm: Communicator, variables: Iterable[Any]) -> list[list[int]]:
     """Returns checksums by variable and device. What the workers hold only once gets 0."""
 
     def of_copy(copy: Any) -> int:
-        is_shared = comm.host is comm and shared_variables.equals_its_region(copy)
+        is_shared = comm.is_one_host and shared_variables.equals_its_region(copy, comm.host)
         is_hollow = (slot := sharded_slots.slot_of(copy)) and slot.is_hollow
         return 0 if is_shared or is_hollow else checksums.of_tensor(copy.value())
 
@@ -83,18 +87,24 @@ def steps_per_check(variables: Iterable[Any]) -> int:
 class PeriodicCheck:
     """Compares variables after the first step, and then as often as their size allows."""
 
-    def __init__(self, comm: Communicator, named: Callable[[], Sequence[NamedVariable]]) -> None:
-        self._comm, self._named, self.steps, self._due = comm, named, 0, 1
+    def __init__(
+        self, comm: Communicator, variables: Callable[[], Sequence[NamedVariable]]
+    ) -> None:
+        self._comm, self._variables, self.steps, self._due = comm, variables, 0, 1
 
     def after_step(self) -> None:
         self.steps += 1
         if self.steps >= self._due:
-            named = self._named()
-            self._due = self.steps + steps_per_check(x for _, x in named)
-            check = VariableCheck(self._comm, named)
-            when = "After the first step" if self.steps == 1 else f"After step {self.steps}"
-            sums = self._comm.count(check.numbers, "the check of the variables")
-            check.raise_if_different(sums, when)
+            variables = self._variables()
+            self._due = self.steps + steps_per_check(x for _, x in variables)
+            self._comm.transact(lambda: self._compare(variables))
+
+    def _compare(self, variables: Sequence[NamedVariable]) -> None:
+        check = VariableCheck(self._comm, variables)
+        when = "After the first step" if self.steps == 1 else f"After step {self.steps}"
+        check.raise_if_different(
+            self._comm.count(check.numbers, "the check of the variables"), when
+        )
 
 
 def require_same_values(

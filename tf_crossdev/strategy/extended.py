@@ -19,17 +19,21 @@ from tf_crossdev.cross_device.collective import GroupOps
 from tf_crossdev.data import distributing
 from tf_crossdev.data.config import InputClock, InputConfig, LatestBatchSize
 from tf_crossdev.data.datasets import DistributedDataset
+from tf_crossdev.data.row_shares import RowShares
 from tf_crossdev.strategy import position_ids, variables
+from tf_crossdev.strategy.pace import Pace
 from tf_crossdev.strategy.replica import Replica, RunNotes, current_replica
 from tf_crossdev.strategy.run_checks import RunChecks
 from tf_crossdev.strategy.saving.failed_steps import FailedSteps
+from tf_crossdev.strategy.timeline import Timeline
 
 
 class Settings(NamedTuple):
-    """The strategy's arguments that concern Keras."""
+    """The strategy's arguments that concern its steps."""
 
     merge_rows: bool | str
     sync_batch_norm: bool
+    balance: bool = False
 
 
 class Extended(_tf.MirroredExtended):
@@ -68,7 +72,17 @@ class Extended(_tf.MirroredExtended):
         self.shares_memory = self.comm.host is not None  # With other workers; also in `alone()`.
         # The group over which large optimizer state is sharded, if any; also in `alone()`.
         is_native = self.comm.engine.endswith(("gloo", "mpi")) and not ops.compresses
-        self.sharding_group = ops.group if self.comm.crosses_hosts and is_native else None
+        shards = self.comm.crosses_hosts and is_native and not self.comm.is_elastic
+        self.sharding_group = ops.group if shards else None
+        # Whether every worker holds the totals of metrics, so that none is lost with a worker.
+        self.keeps_totals = self.comm.is_elastic
+        self.fits = 0  # Those that all workers have begun together.
+        self._shares = RowShares(ops.comm, len(devices), balances=settings.balance)
+        self._lone_shares = RowShares(lone_ops.comm, len(devices))
+        self.timeline = Timeline.if_asked_for(ops.comm)
+        self.input_clock.note_span = self.timeline.note if self.timeline else None
+        self._pace = Pace(ops.comm, self.input_clock, self._shares, self.timeline)
+        self._lone_pace = Pace(lone_ops.comm, self.input_clock, self._lone_shares, None)
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @property
@@ -84,6 +98,17 @@ class Extended(_tf.MirroredExtended):
     def process_group(self) -> ProcessGroup:
         """The current group. Unlike `comm`, it can still be asked after `close()`."""
         return self.ops.group.current
+
+    @property
+    def shares(self) -> RowShares:
+        return self._lone_shares if self.is_alone else self._shares
+
+    @property
+    def pace(self) -> Pace:
+        return self._lone_pace if self.is_alone else self._pace
+
+    def stats(self) -> dict[str, Any]:
+        return self._pace.stats()
 
     def alone(self) -> Any:
         """Returns a context, or a decorator, in which this thread works without the others."""
@@ -126,18 +151,35 @@ class Extended(_tf.MirroredExtended):
 
     # Running
 
-    def running_step(self, *, trains: bool | None = None) -> AbstractContextManager[None]:
-        """Encloses a step of a loop that knows if it `trains`, or any call of `strategy.run`."""
+    def running_whole_step(self) -> AbstractContextManager[None]:
+        """Encloses a step that is written for one process."""
         if self.is_alone:
             return contextlib.nullcontext()
         self.has_stepped = True
-        if trains is None:
-            return self.failed_steps.running_replicas(not tf.executing_eagerly())
-        return self.failed_steps.running(trains=trains)
+        return self.failed_steps.running(trains=False)  # It says itself if it is not atomic.
+
+    def _running_replicas(self) -> AbstractContextManager[None]:
+        if self.is_alone:
+            return contextlib.nullcontext()
+        self.has_stepped = True
+        if not self.failed_steps.is_in_step:
+            self._shares.keep_even()
+            self._divide_totals()
+        return self.failed_steps.running_replicas(not tf.executing_eagerly())
+
+    def _divide_totals(self) -> None:
+        """Lets each replica count for itself, which the loss of a worker would spoil."""
+        if not self.keeps_totals:
+            return
+        self.comm.rule_out("strategy.run; strategy.function has no such limit")
+        self.keeps_totals = False
+        with _tf.outside_of_replicas(self._container_strategy()):
+            for variable in list(self.sync_on_read_variables.values()):
+                variable.assign(variable.values[0].read_value())
 
     def _call_for_each_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         comm = self.process_group.comm
-        with self.running_step(), comm.own_errors():
+        with self._running_replicas(), comm.own_errors():
             self._run_checks.before(comm, (args, kwargs))
             results = self._run_replicas(fn, args, kwargs, notes := RunNotes())
             self._run_checks.after(comm, fn, (args, kwargs), notes)
@@ -234,7 +276,8 @@ class Extended(_tf.MirroredExtended):
         return super().batch_reduce_to(name, value_destination_pairs, options)
 
     def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> list[Any]:
-        return self.ops.batch_reduce(reduce_op, [(self._by_replica(v), to) for v, to in pairs])
+        given = [(self._by_replica(value), to) for value, to in pairs]
+        return list(self.comm.transact(lambda: self.ops.batch_reduce(reduce_op, given)))
 
     def _reduce(self, reduce_op: Any, value: Any) -> Any:
         return self.reduce_to(reduce_op, value, _tf.current_device() or "/device:CPU:0")
@@ -242,9 +285,10 @@ class Extended(_tf.MirroredExtended):
     def _gather_to_implementation(
         self, value: Any, destinations: Any, axis: int, options: Any
     ) -> Any:
-        return tf.nest.map_structure(
-            lambda leaf: self.ops.gather(self._by_replica(leaf), destinations, axis), value
-        )
+        def gather(leaf: Any) -> Any:
+            return self.ops.gather(self._by_replica(leaf), destinations, axis)
+
+        return self.comm.transact(lambda: tf.nest.map_structure(gather, value))
 
     def _broadcast_to(self, tensor: Any, destinations: Any) -> Any:
         if isinstance(tensor, int | float):  # Left to take the dtype of whatever it is used with.
@@ -258,6 +302,7 @@ class Extended(_tf.MirroredExtended):
         return InputConfig(
             self.comm,
             self._devices,
+            self.shares,
             self.input_clock,
             self.input_latest,
             self._divide_input,

@@ -92,7 +92,8 @@ class StrategyFunction:
         extended = self._strategy.extended
         comm, given = extended.comm, Arguments(bound, self._options.input_signature)
         with comm.own_errors():
-            shares.require_same(comm, given.tensors, given.text, self._name)
+            pace, facts = extended.pace, (comm, given.tensors, given.text, self._name)
+            pace.accept(comm.transact(lambda: shares.require_same(*facts, pace.offer())))
             if (key := (comm, given.key)) not in self._steps:
                 self._prepare(self._name)
                 function = functools.partial(self._traced, given.skeleton)
@@ -132,7 +133,7 @@ class _Step(CompiledStep):
 
     def __call__(self, tensors: list[Any]) -> Any:
         feed = Feed([tensors], True, 0, False)
-        with self._extended.running_step(trains=True):
+        with self._extended.running_whole_step():
             if tf.config.functions_run_eagerly():
                 with _tf.VariableWatcher() as watcher:
                     return self.run_eagerly(feed, lambda: step_variables.in_order(watcher))
@@ -143,20 +144,22 @@ class _Step(CompiledStep):
     def named(self) -> list[consistency.NamedVariable]:
         mirrored = [x for x in self.variables.values() if isinstance(x, _tf.MirroredVariable)]
         plain = [x for x in self._plain.values() if _tf.owner_of(x.handle) is None]
-        return [consistency.NamedVariable(x.name.removesuffix(":0"), x) for x in mirrored + plain]
+        return list(map(consistency.named, mirrored + plain))
 
     def specs_for(self, feed: Feed, traced: TracedStep | None) -> Any:
         specs = tf.nest.flatten(self._signature)
         return specs if self._signature and len(specs) == len(feed.batches[0]) else None
 
     def batch_of(self, feed: Feed) -> GlobalBatch:
-        return shares.global_batch(self._group.comm, feed.batches[0], len(self._group.devices))
+        return shares.global_batch(self._group.comm, feed.batches[0], self._shares)
 
     def before_compiling(self, traced: TracedStep) -> None:
         """Variables start from the chief's values, wherever they were made."""
         kinds = (kind for op in traced.trace.graph.get_operations() for kind in effects.kinds(op))
         if any(kind.startswith(("IteratorGetNext", "ReduceDataset")) for kind in kinds):
             raise CrossDevError(TAKES_BATCHES)  # Only the chief's data would count.
-        new = [x for x in step_variables.plain_ones(traced.trace) if id(x) not in self._plain]
-        consistency.copy_from_chief(self._group.comm, new, f"the variables of {self._group.label}")
+        comm, found = self._group.comm, step_variables.plain_ones(traced.trace)
+        # After a loss, only some workers may have got this far.
+        new = [x for x in found if comm.is_elastic or id(x) not in self._plain]
+        consistency.copy_from_chief(comm, new, f"the variables of {self._group.label}")
         self._plain.update((id(x), x) for x in new)

@@ -6,9 +6,9 @@ from typing import Any
 
 from tf_crossdev._util import _tf
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.compiler.program import Program
 from tf_crossdev.compiler.update import sharded_slots
-from tf_crossdev.strategy.consistency import NamedVariable, VariableCheck
+from tf_crossdev.compiler.update.primitive import UpdatedState
+from tf_crossdev.strategy.consistency import VariableCheck, named
 
 _LABEL, _WHEN = "the optimizer's sharded state", "Before this step"
 
@@ -18,19 +18,17 @@ class StaleProgramError(Exception):
 
 
 class StepState:
-    def __init__(self, comm: Communicator, program: Program, captured: Sequence[Any]) -> None:
-        """`captured` are the trace's distributed variables. Its updates use further ones."""
-        self._comm, updated = comm, program.updated
-        variables = [*captured, *updated.variables]
-        slots = {slot: _named(x) for x in variables if (slot := sharded_slots.slot_of(x))}
+    def __init__(self, comm: Communicator, updated: UpdatedState, used: Sequence[Any]) -> None:
+        """`used` are the distributed variables that the step reads or writes."""
+        self._comm, variables = comm, [*used, *updated.variables]
+        slots = {slot: named(x) for x in variables if (slot := sharded_slots.slot_of(x))}
         self._sharded = {slot: slots.pop(slot) for slot in updated.sharded_slots}
         self._whole = list(slots)
         self._states = list(dict.fromkeys(slot.state for slot in self._sharded))
         # The gather of new rows would blend weights, or learning rates, that differ by worker.
-        used = {id(x): x for x in [*captured, *map(_tf.owner_of, program.written)]}.values()
         mirrored = (x for x in used if isinstance(x, _tf.MirroredVariable))
         scalars = [x for x in mirrored if x.shape.num_elements() == 1]
-        self._compared = list(map(_named, [*updated.sharded_weights, *scalars]))
+        self._compared = list(map(named, [*updated.sharded_weights, *scalars]))
 
     def call(self, function: Callable[[Any], Any], arguments: Any) -> Any:
         """Calls the step. May raise `StaleProgramError`."""
@@ -69,7 +67,3 @@ class StepState:
             check = VariableCheck(self._comm, [self._sharded[slot]])
             check.raise_if_different(self._comm.count(check.numbers, _LABEL), _WHEN)
             slot.hollow()
-
-
-def _named(variable: Any) -> NamedVariable:
-    return NamedVariable(variable.name.removesuffix(":0"), variable)

@@ -19,7 +19,7 @@ def _executor_for(trace: Any, group: Collectives) -> str:
     Between hosts they are needed for overlap.
     """
     is_one_cpu = len(group.devices) == intra_op_threads() == 1 and not is_gpu(group.devices[0])
-    is_one_host = group.comm.host is group.comm or group.comm.size == 1
+    is_one_host = group.comm.is_one_host or group.comm.size == 1
     suits = (
         is_one_cpu and is_one_host and not any(map(_needs_threads, trace.graph.get_operations()))
     )
@@ -39,7 +39,9 @@ class StepCall:
         self._keys = sorted(results) if is_flat else None
 
     def __call__(self, tensors: list[tf.Tensor]) -> Any:
-        results = self._execute(tensors)
+        return self.structured(self._execute(tensors))
+
+    def structured(self, results: list[tf.Tensor]) -> Any:
         if self._keys is None:
             return _tf.with_tensors(self._structure, results)
         return self._structure | dict(zip(self._keys, results, strict=True))

@@ -85,8 +85,15 @@ class StepTraces:
         keys = self._result_keys.get(traced.trace.graph)
         return results if keys is None else dict(zip(keys, results, strict=True))
 
-    def random_state(self) -> list[Any]:
-        """Returns each trace's shapes and the counters of its random ops, if there are any."""
+    def random_state(self, *, is_always: bool = False) -> list[Any]:
+        """Returns each trace's shapes and its random ops' counters; by default, if it has any."""
         counters = [traced.random_state.counters() for traced in self._traces.values()]
         pairs = list(zip(self._shapes, counters, strict=True))
-        return self._earlier or (pairs if any(counters) else [])
+        return self._earlier or (pairs if is_always or any(counters) else [])
+
+    def follow(self, state: list[Any]) -> None:
+        """Has the next call first make the traces of a `random_state()` that are missing."""
+        self._earlier = state
+
+    def first(self) -> Any:
+        return next(iter(self._traces.values())).trace

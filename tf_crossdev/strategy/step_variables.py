@@ -1,7 +1,8 @@
 """Makes distributed variables look like one process's during a step that is written for one.
 
 Such a step reads and writes only each worker's first copy. A sync-on-read variable, such as a
-metric's total, is summed into that before the step; afterwards only the first replica keeps it.
+metric's total, is summed into that before the step; afterwards only the first replica keeps it,
+unless the strategy `keeps_totals` everywhere.
 """
 
 import contextlib
@@ -60,7 +61,7 @@ class _ReadCopies(Primitive):
 
 def _has_copies_to_sum(variable: Any, group: Collectives) -> bool:
     is_number = variable.dtype.is_floating or variable.dtype.is_integer
-    return isinstance(variable, SyncOnReadVariable) and is_number and group.replicas > 1
+    return _is_divided(variable) and is_number and not group.is_single
 
 
 def sum_copies(variables: Sequence[Any], group: Collectives) -> None:
@@ -82,8 +83,12 @@ def spread(variables: Sequence[Any], written: Sequence[tf.Tensor], group: Collec
                     copy.assign(value, read_value=False)
 
 
+def _is_divided(variable: Any) -> bool:
+    return isinstance(variable, SyncOnReadVariable) and not variable.is_whole
+
+
 def _is_sum(variable: Any) -> bool:
-    return isinstance(variable, SyncOnReadVariable) and variable.aggregation == Aggregation.SUM
+    return _is_divided(variable) and variable.aggregation == Aggregation.SUM
 
 
 @contextlib.contextmanager

@@ -54,11 +54,18 @@ class MirroredVariable(VariableMethods, _tf.MirroredVariable):
 class SyncOnReadVariable(VariableMethods, _tf.SyncOnReadVariable):
     """Reading it outside of `strategy.run` is a collective, which all workers must take part in."""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every copy holds its value, so that reading it needs no collective."""
+        return bool(self.distribute_strategy.extended.keeps_totals)
+
     def _is_used_across_replicas(self) -> bool:
         inside = current_replica() is not None or _tf.get_update_replica_id() is not None
         return not inside and not _tf.is_saving_non_distributed()
 
     def _get_cross_replica(self) -> tf.Tensor:
+        if self.is_whole:
+            return self._primary.read_value()
         if self.aggregation != Aggregation.ONLY_FIRST_REPLICA:
             return super()._get_cross_replica()
         comm = self.distribute_strategy.extended.comm
@@ -77,7 +84,7 @@ class SyncOnReadVariable(VariableMethods, _tf.SyncOnReadVariable):
         is_chief = self.distribute_strategy.extended.comm.rank == 0
         updates = []
         for i, part in enumerate(self.values):
-            holds_it = self.aggregation != Aggregation.SUM or (is_chief and i == 0)
+            holds_it = self.is_whole or self.aggregation != Aggregation.SUM or (is_chief and i == 0)
             with tf.device(part.device):
                 own = value if holds_it else tf.zeros_like(value)
                 updates.append(part.assign(own, read_value=False))
@@ -123,8 +130,11 @@ def create(
         if isinstance(value, _tf.CheckpointInitialValue):
             value = value.wrapped_value
         tensor = tf.convert_to_tensor(value, arguments.get("dtype"))
+        if comm.is_in_transaction:  # A failure would leave its layer half built.
+            return tensor
         # No name in the label: workers that have built other things count names differently.
-        return any_tensor.broadcast(comm, [tensor], "a new variable's initial value")[0]
+        label = "a new variable's initial value"
+        return comm.transact(lambda: any_tensor.broadcast(comm, [tensor], label))[0]
 
     def create_parts(**options: Any) -> list[tf.Variable]:
         with tf.device(devices[0]):

@@ -19,8 +19,8 @@ class Table(_tf.Trackable):
 
         `comm()` returns the current communicator, which must keep the same workers.
         """
-        self.name, self.height, self._comm = name, height, comm
-        self.shard, self.workers = Shard(blank), comm().size
+        self.name, self.height, self.shard = name, height, Shard(blank)
+        self.move_to(comm)
         self._texts: Any = None
 
     @property
@@ -36,6 +36,7 @@ class Table(_tf.Trackable):
     def move_to(self, comm: Callable[[], Communicator]) -> None:
         """Gives it other workers. Its rows must then be loaded again."""
         self._comm, self.workers = comm, comm().size
+        comm().rule_out("a sharded table")
 
     def barrier(self, action: str) -> None:
         """Waits for all workers, so that one that is here alone gets an error that names `action`.

@@ -10,7 +10,7 @@ from tests import workers
 from tests.compiler.update.test_rules import CLIPPING, COMMON, NAMES, OWN
 from tests.keras.parity import assert_equals_one_process, data, trained
 from tests.marks import IS_OLD_KERAS, exhaustive
-from tf_crossdev.compiler.update.fused import FusedUpdate
+from tf_crossdev.compiler.update import fused
 
 WIDTH = 131  # Its square of floats is large, and its rows do not divide evenly.
 
@@ -170,9 +170,9 @@ def test_each_policy_equals_one_process(dtype, tolerance):
 
 def tasks_of(model, *arrays):
     """Trains on one batch, and returns how each weight was updated."""
-    found, run = [], FusedUpdate.run
+    found, run = [], fused.run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FusedUpdate, "run", lambda *x: (found.extend(x[3]), run(*x))[1])
+        patch.setattr(fused, "run", lambda *x: (found.extend(x[1]), run(*x))[1])
         model.train_on_batch(*arrays)
     return [task for task in found if task.program.instructions]
 
@@ -184,7 +184,7 @@ def test_a_gradient_travels_only_if_it_is_smaller_than_its_factors(rows, is_fact
         model.compile("adam", "mse")
         (task,) = tasks_of(model, *data(rows, 256, 256))
         report = strategy.explain(model)
-        return task.own_words is not None, task.sums, report.bytes // 1024, report.gathers
+        return bool(task.even_rows), task.sums, report.bytes // 1024, report.gathers
 
     kibibytes = 2 * rows if is_factored else 256
     assert workers.run_strategy(work, 2) == [(is_factored, not is_factored, kibibytes, ())] * 2

@@ -50,10 +50,7 @@ def survivor(train, save):
         return processes[0].result()
 
 
-@pytest.mark.parametrize(
-    "train", [by_fit("on_train_batch_begin"), by_own_loop], ids=["fit", "own loop"]
-)
-def test_after_a_death_within_a_step_every_save_is_refused(train, tmp_path):
+def test_after_a_death_within_a_step_of_strategy_run_every_save_is_refused(tmp_path):
     (tmp_path / "a.keras").write_text("old")
 
     def save(model):
@@ -65,14 +62,15 @@ def test_after_a_death_within_a_step_every_save_is_refused(train, tmp_path):
             workers.error_of(pickle.dumps, model),
         ]
 
-    for kind, message in survivor(train, save):
+    for kind, message in survivor(by_own_loop, save):
         assert kind == "CrossDevError" and "half updated" in message and "worker 1" in message
     assert {x.name: x.read_text() for x in tmp_path.iterdir()} == {"a.keras": "old"}
 
 
-def test_after_a_death_between_steps_the_last_step_is_saved(tmp_path):
-    survivor(by_fit("on_train_batch_end"), lambda model: model.save(tmp_path / "a.keras"))
+@pytest.mark.parametrize(("hook", "rows"), [("on_train_batch_begin", 4), ("on_train_batch_end", 8)])
+def test_after_a_death_in_fit_the_last_whole_step_is_saved(hook, rows, tmp_path):
+    survivor(by_fit(hook), lambda model: model.save(tmp_path / "a.keras"))
     expected = compiled(contextlib.nullcontext)
-    trained(expected, *(x[:8] for x in data(16)), batch_size=4, epochs=1)
+    trained(expected, *(x[:rows] for x in data(16)), batch_size=4, epochs=1)
     (loaded := network()).load_weights(tmp_path / "a.keras")
     assert_close(loaded.get_weights(), expected.get_weights())

@@ -80,8 +80,32 @@ CROSSDEV_EXPORT void crossdev_set_waiting(int64_t id, double timeout, bool inter
   if_open(id, [&](Group& group) { group.transport().set_waiting(timeout, interruptible); });
 }
 
-// `counts` takes the collectives, bytes sent, steps and whether a collective is running; `waited` the
-// seconds spent waiting for each worker. Returns a description of the current or last collective.
+// Makes `alias` a further id of the group, in place of any other. For 0 it takes a new id. Returns it.
+CROSSDEV_EXPORT int64_t crossdev_alias(int64_t id, int64_t alias) {
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  if (!alias) alias = ++registry.last_id;
+  registry.groups[alias] = registry.groups[id];
+  return alias;
+}
+
+CROSSDEV_EXPORT bool crossdev_is_awaited(int64_t id) {
+  bool result = false;
+  if_open(id, [&](Group& group) { result = group.transport().is_awaited(); });
+  return result;
+}
+
+CROSSDEV_EXPORT void crossdev_leave_note(int64_t id, const char* text) {
+  if_open(id, [&](Group& group) { group.transport().leave_note(text); });
+}
+
+CROSSDEV_EXPORT const char* crossdev_take_spans(int64_t id) {
+  std::string spans;
+  if_open(id, [&](Group& group) { spans = group.take_spans(); });
+  return keep(std::move(spans));
+}
+
+// `counts` takes the collectives, bytes sent, steps, whether a collective is running, and the nanoseconds for which
+// collectives have blocked; `waited` the seconds spent waiting for each worker. Describes the current or last collective.
 CROSSDEV_EXPORT const char* crossdev_progress(int64_t id, uint64_t* counts, double* waited) {
   std::string place;
   if_open(id, [&](Group& group) {
@@ -89,6 +113,7 @@ CROSSDEV_EXPORT const char* crossdev_progress(int64_t id, uint64_t* counts, doub
     counts[1] = group.bytes_sent();
     counts[2] = group.steps();
     counts[3] = group.busy();
+    counts[4] = group.blocked_ns();
     for (int rank = 0; rank < group.size(); ++rank) waited[rank] = group.transport().seconds_waited_for(rank);
     place = group.transport().place();
   });
@@ -133,7 +158,9 @@ CROSSDEV_EXPORT void crossdev_close(int64_t id) {
     group.leave();
     BufferPool::instance().clear();
     std::lock_guard<std::mutex> lock(registry.mutex);
-    registry.groups.erase(id);
+    for (auto entry = registry.groups.begin(); entry != registry.groups.end();) {  // With its aliases.
+      entry = entry->second.group.get() == &group ? registry.groups.erase(entry) : std::next(entry);
+    }
   });
 }
 

@@ -1,94 +1,121 @@
-// The collective in which each worker of a host updates its part of every chunk of the weights.
+// The collective in which each worker of a host updates its part of the weights. It happens whole or not at all.
+//
+// First each worker puts the gradients of its part into shared memory. One word then decides for all
+// whether the update happens. If it does, each writes its part in place. A worker that misses another
+// at the end takes a private copy of the shared memory, and finishes all parts there by itself.
 #include <algorithm>
-#include <cstring>
 
 #include "group.h"
 
 namespace crossdev {
 namespace {
 
-// Whether its owners need nothing from each other.
-bool is_apart(const Task& task) { return task.shares_weight && !task.sums; }
+constexpr Dtype kFloat32{"float32", 4, Number::kF32};
+constexpr uint64_t kAligned = kAlignment / sizeof(float);
 
-void run_own_part(const Task& task, uint64_t rank, uint64_t workers) {
-  if (task.is_sliced) return void(task.run(task.slice_begin, task.slice_length, {}, nullptr));
-  const uint64_t part = align_up((task.count() + workers - 1) / workers), begin = std::min(task.count(), rank * part);
-  task.run(begin, std::min(part, task.count() - begin), {}, nullptr);
+// The layout of the scratch memory: the decision, each worker's journal, and an array for each task that needs one.
+// That holds first the sum of the gradients, and then the new values of a weight that is not shared.
+class Scratch {
+ public:
+  Scratch(const std::vector<Task>& tasks, int workers, UpdateMemory& memory) {
+    size_t operands = 0;
+    for (const Task& task : tasks) operands = std::max(operands, task.operands());
+    journal_bytes_ = kAlignment + operands * sizeof(Block);
+    uint64_t end = kAlignment + static_cast<uint64_t>(workers) * journal_bytes_;
+    for (const Task& task : tasks) {
+      arrays_.push_back(end);
+      if (task.sums || !task.shares_weight) end += align_up(task.count() * sizeof(float));
+    }
+    data_ = memory.scratch(end);
+  }
+
+  float* array(size_t task) const { return reinterpret_cast<float*>(data_ + arrays_[task]); }
+
+  Journal journal(int rank, size_t task = 0) const {
+    char* own = data_ + kAlignment + static_cast<uint64_t>(rank) * journal_bytes_;
+    return {reinterpret_cast<std::atomic<uint64_t>*>(own), reinterpret_cast<Block*>(own + kAlignment), task};
+  }
+
+  // Returns whether the update of this collective happens. The first worker to ask has its wish.
+  bool decide(uint64_t collective, bool wish) const {
+    auto& decision = *reinterpret_cast<std::atomic<uint64_t>*>(data_);
+    uint64_t seen = decision.load();
+    while (seen / 2 < collective && !decision.compare_exchange_weak(seen, 2 * collective + wish)) {}
+    return seen / 2 < collective ? wish : seen % 2 != 0;
+  }
+
+ private:
+  char* data_;
+  uint64_t journal_bytes_;
+  std::vector<uint64_t> arrays_;
+};
+
+// Where a worker's part begins. For rows, it is even_bound in _util/tensors/packing.py.
+uint64_t bound(const Task& task, int rank, int workers) {
+  const uint64_t r = static_cast<uint64_t>(rank), n = static_cast<uint64_t>(workers), rows = task.even_rows;
+  if (rows) return (rows / n * r + std::min(rows % n, r)) * (task.size / rows);
+  return std::min(task.count(), r * (((task.count() + n - 1) / n + kAligned - 1) / kAligned * kAligned));
 }
 
 }  // namespace
 
-// An outbox has a section for each worker. A step carries this worker's new weights of one chunk in
-// its own section, and its gradients of the next chunk in the other sections. So a chunk takes one step.
-void Group::divide(const std::vector<Task>& tasks) {
-  Pack pack;
-  for (const Task& task : tasks) pack.add(is_apart(task) ? 0 : task.count() * sizeof(float));
+void Group::divide(std::vector<Task> tasks, UpdateMemory& memory) {
   const int own = transport_->rank();
-  const uint64_t workers = static_cast<uint64_t>(size());
-  const uint64_t section = std::max(kAlignment, chunk_bytes_ / workers / kAlignment * kAlignment);
-  const uint64_t chunks = (pack.bytes() + section * workers - 1) / (section * workers);
+  const Scratch scratch(tasks, size(), memory);
+  scratch.journal(own).position->store(0);
 
-  // Calls visit(task, first element, elements, offset in an outbox) for a worker's part of a chunk.
-  auto for_part = [&](uint64_t chunk, int rank, auto visit) {
-    const uint64_t begin = chunk * section * workers, r = static_cast<uint64_t>(rank);
-    const uint64_t part = std::min(section, align_up((pack.bytes() - begin + workers - 1) / workers));
-    pack.for_each_piece(begin + r * part, part, [&](const Piece& piece) {
-      visit(tasks[piece.tensor], piece.in_tensor / sizeof(float), piece.bytes / sizeof(float), r * section + piece.in_range);
-    });
-  };
-  auto for_others = [&](auto visit) {
-    for (int rank = 0; rank < size(); ++rank) {
-      if (rank != own) visit(rank);
-    }
-  };
-  auto received = [&](int rank, uint64_t offset) { return reinterpret_cast<const float*>(transport_->inbox(rank) + offset); };
-  std::vector<uint32_t> checksums(tasks.size());  // Of the private weights before the update.
-  auto replaced = [&](const Task& task) -> uint32_t& { return checksums[static_cast<size_t>(&task - tasks.data())]; };
-  auto take_weights = [&](uint64_t chunk) {
-    for_others([&](int rank) {
-      for_part(chunk, rank, [&](const Task& task, uint64_t first, uint64_t count, uint64_t offset) {
-        if (!task.shares_weight) replaced(task) += task.take(first, count, received(rank, offset));
-      });
-    });
-  };
-
-  std::vector<const float*> parts;
-  for (uint64_t chunk = 0; chunk <= chunks; ++chunk) {
-    // In this order, since of two workers each one's outbox is its last inbox.
-    char* outbox = transport_->outbox();
-    uint64_t sent = 0;
-    if (chunk >= 2) take_weights(chunk - 2);
-    if (chunk >= 1) {
-      for_part(chunk - 1, own, [&](const Task& task, uint64_t first, uint64_t count, uint64_t offset) {
-        parts.clear();
-        for (int rank = 0; task.sums && rank < size(); ++rank) {
-          parts.push_back(rank == own ? task.dense[0] + first : received(rank, offset));
-        }
-        replaced(task) += task.run(first, count, parts, task.shares_weight ? nullptr : reinterpret_cast<float*>(outbox + offset));
-        sent += task.shares_weight ? 0 : count;
-      });
-    }
-    for_others([&](int rank) {
-      if (chunk == chunks) return;
-      for_part(chunk, rank, [&](const Task& task, uint64_t first, uint64_t count, uint64_t offset) {
-        if (!task.sums) return;
-        std::memcpy(outbox + offset, task.dense[0] + first, count * sizeof(float));
-        sent += count;
-      });
-    });
-    bytes_sent_ += sent * sizeof(float);
-    transport_->step([&](int, int) { return Span{0, section * workers}; }, nullptr);
-    ++steps_;
-  }
-  if (chunks >= 1) take_weights(chunks - 1);
+  Collective sums{Operation::kAllReduce, {}, {}};
+  std::vector<int64_t> checksums;
   std::vector<const char*> names;
-  for (const Task& task : tasks) {
-    if (is_apart(task)) run_own_part(task, static_cast<uint64_t>(own), workers);
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    Task& task = tasks[i];
+    checksums.push_back(task.shares_weight ? 0 : task.checksum());  // The update would blend weights that differ.
     names.push_back(task.name);
+    if (!task.sums) continue;
+    Tensor terms{kFloat32, {static_cast<int64_t>(task.count())}, reinterpret_cast<const char*>(task.dense[0]),
+                 reinterpret_cast<char*>(scratch.array(i))};
+    for (int rank = 0; rank <= size(); ++rank) terms.bounds.push_back(static_cast<int64_t>(bound(task, rank, size())));
+    sums.tensors.push_back(std::move(terms));
+    task.dense[0] = scratch.array(i);
   }
-  // From here on the copies are equal, so nothing later could tell that they have been blended.
-  // It is also the step after which all may read the shared memory.
-  require_same({checksums.begin(), checksums.end()}, names);
+  reduce_scatter(sums);
+
+  auto run_parts = [&](int rank) {
+    const auto start = Clock::now();
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      const Task& task = tasks[i];
+      if (task.is_shard && rank != own) continue;
+      const uint64_t begin = task.is_shard ? 0 : bound(task, rank, size());
+      const uint64_t end = task.is_shard ? task.count() : bound(task, rank + 1, size());
+      task.resume(begin, end, scratch.journal(rank, i), task.shares_weight ? nullptr : scratch.array(i));
+    }
+    blocked_ns_ -= std::chrono::nanoseconds(Clock::now() - start).count();
+  };
+  auto positions = [&] {
+    std::vector<uint64_t> all;
+    for (int rank = 0; rank < size(); ++rank) all.push_back(scratch.journal(rank).position->load());
+    return all;
+  };
+  try {
+    require_same(checksums, names);
+    if (scratch.decide(collectives_ + 1, true)) run_parts(own);
+    gather_numbers({0});  // If a worker has decided against it, that one fails this.
+  } catch (const Failure& failure) {
+    if (!scratch.decide(collectives_ + 1, false)) throw;
+    transport_->fail(failure);  // The next collective reports it.
+    for (std::vector<uint64_t> before; before != positions();) {  // A late worker may still be writing.
+      before = positions();
+      memory.make_copies();
+    }
+    memory.use_copies();
+    for (int rank = 0; rank < size(); ++rank) run_parts(rank);
+  }
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const Task& task = tasks[i];
+    if (task.shares_weight) continue;
+    task.take(0, bound(task, own, size()), scratch.array(i));
+    task.take(bound(task, own + 1, size()), task.count(), scratch.array(i));
+  }
 }
 
 void Group::require_same(const std::vector<int64_t>& checksums, const std::vector<const char*>& names) {

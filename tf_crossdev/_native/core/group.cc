@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "sum.h"
 
@@ -18,6 +19,8 @@ constexpr uint64_t kDescriptionBytes = 256 << 10;
 
 // More than any process can map, and small enough that no sum of sizes or offsets overflows.
 constexpr uint64_t kMaxGatheredBytes = uint64_t{1} << 47;
+
+constexpr size_t kMostBytesOfSpans = 64 << 20;
 
 struct Cancelled {};
 
@@ -67,8 +70,36 @@ void Group::set_chunk_bytes(uint64_t bytes) {
   chunk_bytes_ = std::clamp(align_up(bytes), kAlignment, transport_->outbox_bytes());
 }
 
+// Counts its own lifetime as time for which a caller is blocked.
+class Group::Blocking {
+ public:
+  Blocking(Group& group, std::string_view label) : group_(group), label_(without_details(label)) {}
+
+  ~Blocking() {
+    const int64_t end = now();
+    group_.blocked_ns_ += end - start_;
+    std::lock_guard<std::mutex> lock(group_.spans_mutex_);
+    if (!group_.spans_ || group_.spans_->size() > kMostBytesOfSpans) return;
+    *group_.spans_ += std::to_string(start_) + " " + std::to_string(end) + " ";
+    group_.spans_->append(label_.substr(0, label_.find('\n'))) += '\n';
+  }
+
+ private:
+  static int64_t now() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
+
+  Group& group_;
+  const std::string_view label_;
+  const int64_t start_ = now();
+};
+
+std::string Group::take_spans() {
+  std::lock_guard<std::mutex> lock(spans_mutex_);
+  return std::exchange(spans_, "").value_or("");
+}
+
 template <typename Body>
 bool Group::run(Collective& collective, Body body) {
+  const Blocking blocking(*this, collective.label);
   started_.wait_for_all();
   return run_now(collective, body);
 }
@@ -240,6 +271,7 @@ uint64_t Group::start_all_reduce(Collective collective, std::shared_ptr<void> ow
 }
 
 void Group::finish(uint64_t ticket) {
+  const Blocking blocking(*this, "the end of an all-reduce");
   started_.wait(ticket);
   if (ticket > tickets_done_) throw *transport_->failure();
 }
@@ -249,12 +281,12 @@ void Group::leave() {
   started_.wait_for_all();
 }
 
-void Group::update(Collective& collective, size_t extras, const std::vector<Task>& tasks,
-                   const std::function<void()>& on_agreed) {
+void Group::update(Collective& collective, size_t extras, std::vector<Task> tasks, UpdateMemory& memory) {
   run(collective, [&] {
+    const DefaultRounding rounding;
     reduce(collective, extras);
-    on_agreed();
-    divide(tasks);
+    memory.on_agreed();
+    divide(std::move(tasks), memory);
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 
@@ -15,6 +16,20 @@ namespace crossdev {
 
 // Gives an all-gather's or an all-to-all's tensors their `out`, once rows[tensor * workers + rank] is known.
 using Allocate = std::function<void(const std::vector<int64_t>& rows)>;
+
+// The memory in which a host's workers make an update.
+class UpdateMemory {
+ public:
+  virtual ~UpdateMemory() = default;
+  // Is called when all workers have arrived, and before any has begun to write.
+  virtual void on_agreed() = 0;
+  // Returns the same shared memory to all workers. It is zeros at first, and may be that of the last update.
+  virtual char* scratch(uint64_t bytes) = 0;
+  // Copies the scratch memory and all that the tasks share, replacing any earlier copies.
+  virtual void make_copies() = 0;
+  // Puts the copies at the addresses of their originals, for this worker alone.
+  virtual void use_copies() = 0;
+};
 
 // A collective that cannot finish throws Failure, and so do all later ones. Collectives run in the order of
 // the calls, whether they are waited for or only started.
@@ -34,10 +49,9 @@ class Group {
   // counts[tensor * workers + rank] says how many are for whom.
   void all_to_all(Collective& collective, const std::vector<int64_t>& counts, const Allocate& allocate);
   // Updates weights whose slots all workers share: each computes a part, and all get the result.
-  // The first `extras` tensors are all-reduced, and the others only compared. `on_agreed` is called
-  // when all workers have arrived, and before any has begun to write.
-  void update(Collective& collective, size_t extras, const std::vector<Task>& tasks,
-              const std::function<void()>& on_agreed);
+  // The first `extras` tensors are all-reduced, and the others only compared. If it throws, it has
+  // changed no weight. It may also succeed although the group has failed meanwhile.
+  void update(Collective& collective, size_t extras, std::vector<Task> tasks, UpdateMemory& memory);
   // For `on_agreed`. Throws unless all workers give the same checksum for each variable.
   void require_same(const std::vector<int64_t>& checksums, const std::vector<const char*>& names);
 
@@ -53,8 +67,16 @@ class Group {
   uint64_t steps() const { return steps_; }
   uint64_t collectives() const { return collectives_; }
   uint64_t bytes_sent() const { return bytes_sent_; }
+  // How long callers have waited for collectives, without the arithmetic of updates.
+  uint64_t blocked_ns() const { return static_cast<uint64_t>(std::max<int64_t>(0, blocked_ns_)); }
+  // Returns a line for each collective since the last call: its start and end in nanoseconds, and its label.
+  // The first call starts the recording.
+  std::string take_spans();
 
  private:
+  using Clock = std::chrono::steady_clock;
+  class Blocking;
+
   template <typename Body>
   bool run(Collective& collective, Body body);
   template <typename Body>
@@ -70,7 +92,7 @@ class Group {
   void reduce_split_chunk(const Collective& collective, const Pack& pack, uint64_t chunk, uint64_t length);
   void reduce(const Collective& collective, size_t count = SIZE_MAX);
   void reduce_scatter(const Collective& collective);
-  void divide(const std::vector<Task>& tasks);
+  void divide(std::vector<Task> tasks, UpdateMemory& memory);
   void exchange(Collective& collective, const std::vector<int64_t>& counts, const Allocate& allocate);
   void gather_rows(Collective& collective, const std::vector<int64_t>& rows);
   std::vector<int64_t> gather_numbers(const std::vector<int64_t>& mine);
@@ -84,6 +106,9 @@ class Group {
   std::atomic<uint64_t> steps_{0};
   std::atomic<uint64_t> collectives_{0};
   std::atomic<uint64_t> bytes_sent_{0};
+  std::atomic<int64_t> blocked_ns_{0};
+  std::mutex spans_mutex_;
+  std::optional<std::string> spans_;
   std::atomic<uint64_t> tickets_done_{0};  // Started collectives that have succeeded.
   JobQueue started_;                       // Last, since its jobs use all the rest.
 };

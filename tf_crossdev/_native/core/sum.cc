@@ -188,6 +188,7 @@ void sum_rows(Number number, const char* rows, const int64_t* positions, uint64_
 void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
          char* out, [[maybe_unused]] bool uncached) {
   if (number == Number::kOpaque) throw Failure(Fault::kOther, "values of this dtype cannot be summed");
+  if (count == 1) return void(std::memmove(out, parts[0], bytes));
 #ifdef __x86_64__
   if (uncached && number == Number::kF32 && count == 2 && (reinterpret_cast<uintptr_t>(out) | bytes) % sizeof(__m128) == 0) {
     return sum_two_floats_uncached(parts[0], parts[1], bytes, divisor, out);

@@ -10,7 +10,7 @@ namespace crossdev {
 
 // out = (parts[0] + parts[1] + ...) / divisor, added in that order, so that the bits do not depend
 // on who sums or with which instructions. 16-bit floats are summed and divided as float32;
-// integers ignore the divisor. `out` may be one of the parts. Needs count >= 2.
+// integers ignore the divisor. `out` may be one of the parts. A single part is not divided.
 // `uncached` is a hint that `out` is not in the cache and will not be read soon.
 void sum(Number number, const char* const* parts, int count, uint64_t bytes, int64_t divisor,
          char* out, bool uncached);

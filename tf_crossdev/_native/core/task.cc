@@ -16,14 +16,10 @@
 namespace crossdev {
 namespace {
 
-constexpr uint64_t kBlock = 256;
 constexpr uint64_t kAhead = 4 * kBlock;  // How far prefetching runs before the arithmetic.
 constexpr uint64_t kLine = 64 / sizeof(float);
 constexpr uint64_t kMinElementsPerThread = 1 << 18;
 
-struct alignas(64) Block {
-  float values[kBlock];
-};
 constexpr Block kZeros{};
 
 // As TensorFlow's own kernels do. The state of a row that is never touched decays into the
@@ -85,25 +81,13 @@ CROSSDEV_INLINE void execute(const std::vector<Instruction>& program, const floa
   }
 }
 
-// An element's term of a checksum. The factor is odd, so any change to one element shows.
-CROSSDEV_INLINE uint32_t term(float value, uint32_t place) {
-  uint32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  return (bits ^ bits >> 16) * (2 * place + 1);
-}
-
-CROSSDEV_INLINE uint32_t checksum(const float* values, uint64_t first, uint64_t n) {
-  uint32_t total = 0, place = static_cast<uint32_t>(first);
-  for (uint64_t i = 0; i < n; ++i) total += term(values[i], place++);
-  return total;
-}
-
-// Copies, and returns the checksum of what was there, in one pass.
-CROSSDEV_INLINE uint32_t replace(float* __restrict to, const float* __restrict from, uint64_t first, uint64_t n) {
+// An element's factor is odd, so any change to one element shows.
+CROSSDEV_INLINE uint32_t checksum_from(const float* values, uint64_t first, uint64_t n) {
   uint32_t total = 0, place = static_cast<uint32_t>(first);
   for (uint64_t i = 0; i < n; ++i) {
-    total += term(to[i], place++);
-    to[i] = from[i];
+    uint32_t bits;
+    std::memcpy(&bits, values + i, sizeof bits);
+    total += (bits ^ bits >> 16) * (2 * place++ + 1);
   }
   return total;
 }
@@ -155,31 +139,36 @@ CROSSDEV_INLINE void copy_block(float* __restrict to, const float* __restrict fr
   copy_floats(to + i, from + i, n - i);
 }
 
-// In the order of the workers, as an all-reduce does.
-CROSSDEV_INLINE const float* add_up(const std::vector<const float*>& parts, uint64_t offset, uint64_t n, Block& block) {
-  float* __restrict total = block.values;
-  copy_block(total, parts[0] + offset, n);
-  for (size_t p = 1; p < parts.size(); ++p) {
-    const float* __restrict term = parts[p] + offset;
-    for (uint64_t i = 0; i < n; ++i) total[i] += term[i];
+// A result is in a temporary's block, unless it is the old value.
+CROSSDEV_INLINE void write_block(const Task& task, uint64_t at, uint64_t n, const Block* blocks, float* copy) {
+  if (copy && task.results[0] != 0) copy_block(copy + at, blocks[task.results[0]].values, n);
+  for (size_t s = 0; s < task.state.size(); ++s) {
+    if (task.results[s] == static_cast<int64_t>(s)) continue;
+    if (!task.by_rows) copy_block(task.state[s] + at, blocks[task.results[s]].values, n);
+    if (task.by_rows) scatter_block(task, task.state[s], at, n, blocks[task.results[s]].values);
   }
-  return total;
+}
+
+// Whoever sees the position sees all earlier writes, and whoever sees a later write sees the position.
+CROSSDEV_INLINE void record(const Journal& journal, uint64_t position) {
+  journal.position->store(position, std::memory_order_release);
+#ifdef __x86_64__  // It keeps stores in order, unless the compiler moves them.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+#else
+  __sync_synchronize();
+#endif
 }
 
 }  // namespace
 
-uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const {
+void Task::run(uint64_t begin, uint64_t end, const Journal& journal, float* copy) const {
   const FlushingToZero flushing;
   const size_t first_dense = state.size(), first_rows = first_dense + dense.size();
   const size_t first_scalar = first_rows + rows.size();
-  thread_local std::vector<Block> of_thread;
-  of_thread.resize(std::max(of_thread.size(), first_scalar + scalars.size() + static_cast<size_t>(temporaries)));
-  Block* const blocks = of_thread.data();
-  std::vector<const float*> operands, upcoming(state.size() + dense.size() + parts.size());
-  for (const Block& block : of_thread) operands.push_back(block.values);
+  Block* const blocks = journal.blocks;
+  std::vector<const float*> inputs, upcoming(state.size() + dense.size());
+  for (size_t i = 0; i < operands(); ++i) inputs.push_back(blocks[i].values);
   for (size_t i = 0; i < scalars.size(); ++i) std::fill_n(blocks[first_scalar + i].values, kBlock, scalars[i]);
-  uint32_t replaced = 0;
-  const uint64_t end = begin + length;
   uint64_t row = static_cast<uint64_t>(
       std::lower_bound(indices, indices + touched, static_cast<int64_t>(begin / width)) - indices);
 
@@ -188,58 +177,73 @@ uint32_t Task::run(uint64_t begin, uint64_t length, const std::vector<const floa
     size_t streams = 0;
     if (ahead + kBlock <= end) {
       for (size_t s = 0; s < state.size() && !by_rows; ++s) upcoming[streams++] = state[s] + ahead;
-      for (size_t d = !parts.empty(); d < dense.size(); ++d) upcoming[streams++] = dense[d] + (ahead - slice_begin);
-      for (const float* part : parts) upcoming[streams++] = part + (ahead - begin);
+      for (const float* gradient : dense) upcoming[streams++] = gradient + ahead;
     }
     for (size_t s = 0; s < state.size(); ++s) {
-      operands[s] = by_rows ? gather_block(*this, state[s], at, n, end, blocks[s]) : state[s] + at;
+      inputs[s] = by_rows ? gather_block(*this, state[s], at, n, end, blocks[s]) : state[s] + at;
     }
-    for (size_t d = 0; d < dense.size(); ++d) operands[first_dense + d] = dense[d] + (at - slice_begin);
-    if (!parts.empty()) operands[first_dense] = add_up(parts, at - begin, n, blocks[first_dense]);
+    for (size_t d = 0; d < dense.size(); ++d) inputs[first_dense + d] = dense[d] + at;
     while (!by_rows && row < touched && static_cast<uint64_t>(indices[row] + 1) * width <= at) ++row;
     for (size_t r = 0; r < rows.size(); ++r) {
-      operands[first_rows + r] = by_rows ? rows[r] + at : spread(*this, rows[r], row, at, n, blocks[first_rows + r]);
+      inputs[first_rows + r] = by_rows ? rows[r] + at : spread(*this, rows[r], row, at, n, blocks[first_rows + r]);
     }
 
-    execute(program, operands.data(), n, {upcoming.data(), streams});
-
-    if (copy) replaced += checksum(operands[0], at, n);
-    if (copy) copy_block(copy + (at - begin), operands[results[0]], n);
-    for (size_t s = 0; s < state.size(); ++s) {
-      if (results[s] == static_cast<int64_t>(s)) continue;
-      if (!by_rows) copy_block(state[s] + at, operands[results[s]], n);
-      if (by_rows) scatter_block(*this, state[s], at, n, operands[results[s]]);
-    }
+    execute(program, inputs.data(), n, {upcoming.data(), streams});
+    record(journal, journal.at(at) + 1);
+    write_block(*this, at, n, blocks, copy);
+    record(journal, journal.at(at + n));
   };
   // With a constant length, the loops over a block are unrolled.
-  const uint64_t rest = end - length % kBlock;
+  const uint64_t rest = end - (end - begin) % kBlock;
   CROSSDEV_VECTORIZED(for (uint64_t at = begin; at < rest; at += kBlock) run_block(at, kBlock));
   if (rest < end) run_block(rest, end - rest);
-  return replaced;
 }
 
-uint32_t Task::take(uint64_t begin, uint64_t length, const float* weights) const {
-  uint32_t replaced = 0;
-  for_each_run(*this, begin, length, [&](uint64_t i, uint64_t place, uint64_t m) {
-    CROSSDEV_VECTORIZED(replaced += replace(state[0] + place, weights + i, begin + i, m));
+void Task::resume(uint64_t begin, uint64_t end, const Journal& journal, float* copy) const {
+  const uint64_t position = std::clamp(journal.position->load(), journal.at(begin), journal.at(end));
+  uint64_t at = (position - journal.at(0)) / 2;
+  if (position % 2) {
+    const uint64_t n = std::min(kBlock, end - at);
+    write_block(*this, at, n, journal.blocks, copy);
+    record(journal, journal.at(at += n));
+  }
+  run(at, end, journal, copy);
+}
+
+void Task::take(uint64_t begin, uint64_t end, const float* copy) const {
+  if (results[0] == 0) return;
+  for_each_run(*this, begin, end - begin, [&](uint64_t i, uint64_t place, uint64_t m) { copy_floats(state[0] + place, copy + begin + i, m); });
+}
+
+uint32_t Task::checksum() const {
+  uint32_t total = 0;
+  for_each_run(*this, 0, count(), [&](uint64_t i, uint64_t place, uint64_t m) {
+    CROSSDEV_VECTORIZED(total += checksum_from(state[0] + place, i, m));
   });
-  return replaced;
+  return total;
 }
 
 uint32_t checksum_of(const float* values, uint64_t count) {
   uint32_t total = 0;
-  CROSSDEV_VECTORIZED(total = checksum(values, 0, count));
+  CROSSDEV_VECTORIZED(total = checksum_from(values, 0, count));
   return total;
 }
 
 void run_here(const std::vector<Task>& tasks, int threads) {
   Pack pack;
-  for (const Task& task : tasks) pack.add(task.count() * sizeof(float));
+  size_t operands = 0;
+  for (const Task& task : tasks) {
+    pack.add(task.count() * sizeof(float));
+    operands = std::max(operands, task.operands());
+  }
   const uint64_t count = std::clamp<uint64_t>(pack.bytes() / sizeof(float) / kMinElementsPerThread, 1, threads);
   const uint64_t each = align_up((pack.bytes() + count - 1) / count);
   auto work = [&](uint64_t thread) {
+    std::atomic<uint64_t> position;
+    std::vector<Block> blocks(operands);
     pack.for_each_piece(thread * each, each, [&](const Piece& piece) {
-      tasks[piece.tensor].run(piece.in_tensor / sizeof(float), piece.bytes / sizeof(float), {}, nullptr);
+      const uint64_t begin = piece.in_tensor / sizeof(float);
+      tasks[piece.tensor].run(begin, begin + piece.bytes / sizeof(float), {&position, blocks.data(), 0}, nullptr);
     });
   };
   std::vector<std::thread> helpers;

@@ -4,6 +4,8 @@
 // program costs one pass over memory.
 #pragma once
 
+#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -17,6 +19,22 @@ struct Instruction {
   Code code;
   int64_t out;  // A temporary, and none of the inputs.
   int64_t in[3];
+};
+
+constexpr uint64_t kBlock = 256;
+
+struct alignas(64) Block {
+  float values[kBlock];
+};
+
+// How far a worker has come with its parts of an update, so that another can finish them if it dies.
+// A block is first computed into `blocks`, and then written, which can be done twice without harm.
+struct Journal {
+  std::atomic<uint64_t>* position;  // A task's number and an element, and whether its block is computed.
+  Block* blocks;                    // One for each operand.
+  uint64_t task;
+
+  uint64_t at(uint64_t element) const { return task << 45 | element << 1; }
 };
 
 struct Task {
@@ -38,19 +56,22 @@ struct Task {
   // How a host's workers divide it.
   bool sums = false;           // The first of `dense` is only this worker's term of a sum.
   bool shares_weight = false;  // The weight lies in shared memory, as the slots do.
-  bool is_sliced = false;      // This worker's part is given, and `dense` hold only that.
-  uint64_t slice_begin = 0, slice_length = 0;
+  bool is_shard = false;       // All of it is this worker's, and no other can finish it.
+  uint64_t even_rows = 0;      // If there are any, they are shared out evenly. Otherwise the elements are.
 
   // The elements that it visits. The ranges below count those.
   uint64_t count() const { return by_rows ? touched * width : size; }
+  size_t operands() const {
+    return state.size() + dense.size() + rows.size() + scalars.size() + static_cast<size_t>(temporaries);
+  }
+  uint32_t checksum() const;  // Of the weights that it visits.
 
-  // These two return a checksum of the weights that they replace. The checksums of ranges add up.
-
-  // With `parts`, their sum takes the place of the first dense gradient. `copy` gets the new
-  // weights, and may be one of the parts. Both start at `begin`. Without it the checksum is 0.
-  uint32_t run(uint64_t begin, uint64_t length, const std::vector<const float*>& parts, float* copy) const;
-  // Takes new weights that another worker has computed.
-  uint32_t take(uint64_t begin, uint64_t length, const float* weights) const;
+  // `copy`, if there is one, also gets the new weights, at the numbers of their elements. It may be one of `dense`.
+  void run(uint64_t begin, uint64_t end, const Journal& journal, float* copy) const;
+  // Does what is left of a `run` that has stopped where its journal says.
+  void resume(uint64_t begin, uint64_t end, const Journal& journal, float* copy) const;
+  // Takes new weights from another worker's `copy`.
+  void take(uint64_t begin, uint64_t end, const float* copy) const;
 };
 
 uint32_t checksum_of(const float* values, uint64_t count);

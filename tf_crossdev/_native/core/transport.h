@@ -65,6 +65,9 @@ class Transport {
   std::optional<Failure> failure() const;
   // For a transport that can tell who is late. An infinite timeout leaves that to the watchdog.
   virtual void set_waiting(double /*timeout*/, bool /*interruptible*/) {}
+  // For such a transport too: whether another worker waits for this one, and what to tell it if it gives up.
+  virtual bool is_awaited() const { return false; }
+  virtual void leave_note(std::string_view /*text*/) {}
   double seconds_waited_for(int rank) const { return 1e-9 * static_cast<double>(waited_ns_[rank]); }
 
  protected:

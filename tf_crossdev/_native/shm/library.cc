@@ -17,11 +17,18 @@ class SegmentTransport : public ShmTransport {
   SegmentTransport(std::shared_ptr<Segment> segment, int rank, std::vector<std::string> names, const int* job_ranks)
       : ShmTransport(segment->memory(), rank, names, [segment](int peer) { return segment->alive(peer); },
                      {job_ranks, job_ranks + names.size()}),
-        fd(segment->fd()),
-        end(Region::bytes_in_file(memory_bytes(size()))) {}
+        fd_(segment->fd()),
+        end_(Region::bytes_in_file(memory_bytes(size()))) {}
 
-  const int fd;
-  uint64_t end;  // Of the regions in the file. Workers that make the same ones agree on it.
+  std::shared_ptr<Region> new_region(uint64_t bytes) {
+    return std::make_shared<Region>(fd_, end_.fetch_add(Region::bytes_in_file(bytes)), bytes, size());
+  }
+
+  std::shared_ptr<Region> scratch;
+
+ private:
+  const int fd_;
+  std::atomic<uint64_t> end_;  // Of the regions in the file. Workers that make the same ones agree on it.
 };
 
 struct Regions {
@@ -39,6 +46,12 @@ const char* const kOpPrefix = "CrossDevShm";
 std::shared_ptr<Region> find_region(int64_t id) {
   std::lock_guard<std::mutex> lock(regions.mutex);
   return regions.by_id.at(id);
+}
+
+std::shared_ptr<Region> scratch_of(Group& group, uint64_t bytes) {
+  auto& transport = dynamic_cast<SegmentTransport&>(group.transport());
+  if (!transport.scratch || transport.scratch->bytes() < bytes) transport.scratch = transport.new_region(bytes + bytes / 8);
+  return transport.scratch;
 }
 
 CROSSDEV_EXPORT int64_t crossdev_memory_bytes(int workers) {
@@ -59,17 +72,13 @@ CROSSDEV_EXPORT const char* crossdev_open_shm(int rank, int workers, const char*
   });
 }
 
-// `result` takes the region's id and its place in the group's file.
-CROSSDEV_EXPORT const char* crossdev_new_region(int64_t group_id, uint64_t bytes, uint64_t* result) {
+// The region takes the place of the one with this `id`. For 0 it gets a new id.
+CROSSDEV_EXPORT const char* crossdev_new_region(int64_t group_id, uint64_t bytes, int64_t* id) {
   return error_of([&] {
-    const std::shared_ptr<Group> group = find_group(group_id);
-    auto& transport = dynamic_cast<SegmentTransport&>(group->transport());
+    const auto region = dynamic_cast<SegmentTransport&>(find_group(group_id)->transport()).new_region(bytes);
     std::lock_guard<std::mutex> lock(regions.mutex);
-    auto region = std::make_shared<Region>(transport.fd, transport.end, bytes, group->size());
-    regions.by_id[++regions.last_id] = region;
-    result[0] = static_cast<uint64_t>(regions.last_id);
-    result[1] = transport.end;
-    transport.end += Region::bytes_in_file(bytes);
+    if (!*id) *id = ++regions.last_id;
+    regions.by_id[*id] = region;
   });
 }
 

@@ -7,6 +7,8 @@
 
 namespace crossdev {
 
+class Group;
+
 // A range of the group's file. It starts as zeros, costs memory only where it is touched, and
 // outlives the group. The last worker to let go of it gives its memory back.
 //
@@ -21,6 +23,7 @@ class Region : public std::enable_shared_from_this<Region> {
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 
+  uint64_t offset() const { return offset_; }
   char* data() const { return mapping_.get(); }
   uint64_t bytes() const { return bytes_; }
 
@@ -29,6 +32,9 @@ class Region : public std::enable_shared_from_this<Region> {
   long borrowers() const { return mapping_.use_count() - 1; }
   // Leaves the borrowers a private copy at their address, and moves data() to another.
   void detach();
+  // Makes a private copy, and then puts that at data() for good.
+  void make_copy();
+  void use_copy();
   // Maps all its pages at once, which is much faster than a fault for each.
   void populate() const;
 
@@ -37,12 +43,15 @@ class Region : public std::enable_shared_from_this<Region> {
   bool was_lent = false;
 
  private:
-  const uint64_t bytes_, mapped_;
+  const uint64_t offset_, bytes_, mapped_;
   const int workers_, process_;
   std::shared_ptr<char> mapping_;
+  void* copy_ = nullptr;
 };
 
 std::shared_ptr<Region> find_region(int64_t id);  // Throws if it is gone.
+// The group's region for the length of one update. All its workers ask for the same sizes in turn.
+std::shared_ptr<Region> scratch_of(Group& group, uint64_t bytes);
 
 void register_region_kernels(const std::string& prefix);
 

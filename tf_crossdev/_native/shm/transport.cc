@@ -23,8 +23,9 @@ constexpr int kPauses = 64;
 constexpr auto kYieldFor = std::chrono::microseconds(500);
 constexpr timespec kSleep = {0, 50'000'000};  // Between checks of whether the peers still live.
 constexpr double kWarnEverySeconds = 30;
+constexpr size_t kMostNotes = 2;  // In one error.
 
-constexpr uint64_t kStatusBytes = 4096;
+constexpr uint64_t kStatusBytes = 8192;
 constexpr uint64_t kOutboxBytes = 1 << 20;
 
 enum class State : uint32_t { kRunning, kLeft, kFailed };
@@ -52,6 +53,20 @@ std::string load_text(const char (&field)[N]) {
   return std::string(field, strnlen(field, N));
 }
 
+// For a text that may be read while it is written.
+template <size_t N>
+void store_text(std::atomic<char> (&field)[N], std::string_view text) {
+  const size_t length = std::min(text.size(), N - 1);
+  for (size_t i = 0; i <= length; ++i) field[i].store(i < length ? text[i] : '\0', std::memory_order_relaxed);
+}
+
+template <size_t N>
+std::string load_text(const std::atomic<char> (&field)[N]) {
+  std::string text;
+  for (size_t i = 0; i < N && field[i].load() != '\0'; ++i) text += field[i].load();
+  return text;
+}
+
 }  // namespace
 
 // A worker's public state. Only `sleepers` is written by others.
@@ -64,11 +79,13 @@ struct ShmTransport::Status {
   std::atomic<uint64_t> collective;
   std::atomic<Operation> operation;
   std::atomic<char> label[256];
-  // The rest is written before `state` turns kFailed, and read after.
+  std::atomic<uint32_t> noted_before;  // The step whose waiters the note is for.
+  // The next four are written before `state` turns kFailed, and read after.
   Fault fault;
   uint32_t ranks_at_fault;
   int ranks[64];
-  char reason[3072];
+  char reason[5120];
+  std::atomic<char> note[2048];
 };
 
 uint64_t ShmTransport::memory_bytes(int workers) {
@@ -102,10 +119,21 @@ void ShmTransport::enter(uint64_t number, const Collective& collective) {
   Status& mine = status(rank());
   mine.collective.store(number, std::memory_order_relaxed);
   mine.operation.store(collective.operation, std::memory_order_relaxed);
-  const size_t length = std::min(without_details(collective.label).size(), std::size(mine.label) - 1);
-  for (size_t i = 0; i <= length; ++i) {
-    mine.label[i].store(i < length ? collective.label[i] : '\0', std::memory_order_relaxed);
+  store_text(mine.label, without_details(collective.label));
+}
+
+bool ShmTransport::is_awaited() const {
+  const uint32_t next = status(rank()).step.load() + 1;
+  for (int worker = 0; worker < size(); ++worker) {
+    if (status(worker).step.load() == next) return true;
   }
+  return false;
+}
+
+void ShmTransport::leave_note(std::string_view text) {
+  Status& mine = status(rank());
+  store_text(mine.note, text);
+  mine.noted_before.store(mine.step.load() + 1);
 }
 
 void ShmTransport::step(const Route&, const Header* header) {
@@ -163,12 +191,12 @@ void ShmTransport::sleep_until_all_arrive(Clock::time_point start) {
     if (watch && watch->interrupted()) throw interruption();
     const double waited = std::chrono::duration<double>(now - start).count();
     if (waited >= timeout_) {
-      const Failure late = lateness(waited);
+      const Failure late = lateness(waited, true);
       const char* advice = "\nSee what holds it up; if it is only slow, pass a larger `timeout`.";
       throw Failure(late.fault, std::string(late.what()) + advice, late.ranks);
     }
     if (waited >= warn_at) {
-      std::fprintf(stderr, "tf_crossdev: %s\n", lateness(waited).what());
+      std::fprintf(stderr, "tf_crossdev: %s\n", lateness(waited, false).what());
       warn_at += kWarnEverySeconds;
     }
 
@@ -219,16 +247,10 @@ Failure ShmTransport::passed_on_from(int worker) const {
 
 std::string ShmTransport::place_of(int worker) const {
   const Status& theirs = status(worker);
-  std::string label;
-  for (const std::atomic<char>& letter : theirs.label) {
-    const char c = letter.load();
-    if (c == '\0') break;
-    label += c;
-  }
-  return describe_place(theirs.collective.load(), theirs.operation.load(), label);
+  return describe_place(theirs.collective.load(), theirs.operation.load(), load_text(theirs.label));
 }
 
-Failure ShmTransport::lateness(double seconds) const {
+Failure ShmTransport::lateness(double seconds, bool with_notes) const {
   std::vector<int> ranks;
   std::ostringstream text;
   text.precision(1);
@@ -237,6 +259,7 @@ Failure ShmTransport::lateness(double seconds) const {
   for (int worker = 0; worker < size(); ++worker) {
     if (arrived(worker)) continue;
     text << "\n  " << names()[worker] << ", alive and last seen at " << place_of(worker);
+    if (with_notes && ranks.size() < kMostNotes && status(worker).noted_before.load() == step_) text << load_text(status(worker).note);
     ranks.push_back(job_rank(worker));
   }
   return Failure(Fault::kTimeout, text.str(), ranks);

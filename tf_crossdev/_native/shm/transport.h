@@ -28,6 +28,8 @@ class ShmTransport : public Transport {
   Header header_of(int from) const override;
   void enter(uint64_t number, const Collective& collective) override;
   void set_waiting(double timeout, bool interruptible) override;
+  bool is_awaited() const override;
+  void leave_note(std::string_view text) override;
 
  private:
   struct Status;
@@ -43,7 +45,7 @@ class ShmTransport : public Transport {
   void record_wait(int worker, Clock::time_point& since);
   void throw_if_a_missing_worker_is_gone() const;
   Failure passed_on_from(int worker) const;
-  Failure lateness(double seconds) const;
+  Failure lateness(double seconds, bool with_notes) const;
   int job_rank(int worker) const { return job_ranks_.empty() ? worker : job_ranks_[worker]; }
   std::string place_of(int worker) const;
 

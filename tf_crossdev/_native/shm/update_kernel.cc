@@ -30,15 +30,15 @@ struct Shared {
   const char* changed;                   // One of those two, if it differs from the region.
 };
 
-class UpdateCall {
+class UpdateCall : UpdateMemory {
  public:
   UpdateCall(const Kernel& kernel, Call& call)
       : kernel_(kernel), call_(call), next_(kernel.plan.data()), label_(kernel.label) {}
 
   void run(std::shared_ptr<Group>& group) {
     if (const int64_t id = read()) group = find_group(id);
+    group_ = group.get();
     const int threads = read_int(), extras = read_int();
-    scalars_ = reinterpret_cast<const float*>(call_.input(read_int()).in);
     for (int i = 0; i < extras; ++i) {
       int type = 0;
       collective_.tensors.push_back(call_.input(i, &type));
@@ -48,10 +48,10 @@ class UpdateCall {
     for (Task& task : tasks) read_task(task);
     if (!group) return run_here(tasks, threads);
 
-    char rate[48];  // Each worker updates its part with its own learning rate, so they compare it.
-    std::snprintf(rate, sizeof rate, "\tlearning_rate %.9g", static_cast<double>(scalars_[0]));
-    collective_.label = label_ += rate;
-    group->update(collective_, static_cast<size_t>(extras), tasks, [&] { share_changes(*group); });
+    uint64_t offsets = 0;
+    for (const std::shared_ptr<Region>& region : regions_) offsets += region->offset();
+    collective_.label = label_ += "\tshared memory at " + std::to_string(offsets);
+    group->update(collective_, static_cast<size_t>(extras), std::move(tasks), *this);
     for (const Shared& one : shared_) {
       if (one.view < 0) std::memcpy(one.copy ? one.copy : call_.variable(one.handle).out, one.region->data(), one.region->bytes());
       if (one.view >= 0 && one.assigned) call_.assign(one.handle, one.view);
@@ -80,22 +80,17 @@ class UpdateCall {
     task.state.push_back(reinterpret_cast<float*>(weight.out));
     collective_.tensors.push_back({weight.dtype, weight.dims});  // For the workers to compare.
     task.sums = read() != 0;
-    uint64_t dense_bytes = weight.bytes(), slot_bytes = weight.bytes();
-    if ((task.is_sliced = read() != 0)) {
-      task.slice_begin = static_cast<uint64_t>(read());
-      task.slice_length = static_cast<uint64_t>(read());
-      require(task.slice_begin <= task.size && task.slice_length <= task.size - task.slice_begin,
-              "a slice is outside of its variable");
-      dense_bytes = task.slice_length * sizeof(float);
-      if (read() != 0) {  // The slots hold only the slice, so the task is about nothing else.
-        task.state[0] += std::exchange(task.slice_begin, 0);
-        task.size = task.slice_length;
-        slot_bytes = dense_bytes;
-      }
+    task.even_rows = static_cast<uint64_t>(read());
+    if ((task.is_shard = read() != 0)) {  // The slots and gradients hold only a slice, so the task is about nothing else.
+      const uint64_t begin = static_cast<uint64_t>(read()), length = static_cast<uint64_t>(read());
+      require(begin <= task.size && length <= task.size - begin, "a slice is outside of its variable");
+      task.state[0] += begin;
+      task.size = length;
     }
+    const uint64_t bytes = task.is_shard ? task.size * sizeof(float) : weight.bytes();
     read_list([&] {
       const Tensor slot = read_variable();
-      require(slot.bytes() == slot_bytes, "a slot does not have the shape of its variable");
+      require(slot.bytes() == bytes, "a slot does not have the shape of its variable");
       task.state.push_back(reinterpret_cast<float*>(slot.out));
     });
 
@@ -113,9 +108,10 @@ class UpdateCall {
       collective_.tensors.push_back({indices.dtype, indices.dims});
     }
     task.by_rows = read() != 0;
-    read_list([&] { task.dense.push_back(read_floats(dense_bytes)); });
+    read_list([&] { task.dense.push_back(task.even_rows ? read_staged(bytes) : read_floats(bytes)); });
     read_list([&] { task.rows.push_back(read_floats(task.touched * weight.bytes(1))); });
-    read_list([&] { task.scalars.push_back(scalars_[read()]); });
+    const float* scalars = read_scalars();
+    read_list([&] { task.scalars.push_back(scalars[read()]); });
     task.temporaries = read();
     read_list([&] { task.program.push_back({static_cast<Code>(read()), read(), {read(), read(), read()}}); });
     read_list([&] { task.results.push_back(read()); });
@@ -125,6 +121,24 @@ class UpdateCall {
     const Tensor tensor = call_.input(read_int());
     require(tensor.bytes() == bytes, "a gradient does not have the shape of its variable");
     return reinterpret_cast<const float*>(tensor.in);
+  }
+
+  // The input is the id of the region in which each worker has staged its rows.
+  const float* read_staged(uint64_t bytes) {
+    regions_.push_back(find_region(*reinterpret_cast<const int64_t*>(call_.input(read_int()).in)));
+    require(regions_.back()->bytes() == bytes, "a gradient does not have the shape of its variable");
+    return reinterpret_cast<const float*>(regions_.back()->data());
+  }
+
+  // The first is the learning rate. Each worker updates its part with its own, so they compare it.
+  const float* read_scalars() {
+    if (const int input = read_int(); input != scalars_input_) {
+      scalars_ = reinterpret_cast<const float*>(call_.input(scalars_input_ = input).in);
+      char rate[48];
+      std::snprintf(rate, sizeof rate, "\tlearning_rate %.9g", static_cast<double>(scalars_[0]));
+      label_ += rate;
+    }
+    return scalars_;
   }
 
   // Its `out` is where the update writes.
@@ -150,12 +164,14 @@ class UpdateCall {
       one.view = -1;
     }
     result.out = region.data();
+    regions_.push_back(one.region);
     shared_.push_back(std::move(one));
     return result;
   }
 
   // If all workers have assigned the same values, each copies in a part.
-  void share_changes(Group& group) const {
+  void on_agreed() override {
+    Group& group = *group_;
     std::vector<int64_t> checksums;
     std::vector<const char*> names;
     for (const Shared& one : shared_) {
@@ -173,13 +189,26 @@ class UpdateCall {
     }
   }
 
+  char* scratch(uint64_t bytes) override { return regions_.emplace_back(scratch_of(*group_, bytes))->data(); }
+
+  void make_copies() override {
+    for (const std::shared_ptr<Region>& region : regions_) region->make_copy();
+  }
+
+  void use_copies() override {
+    for (const std::shared_ptr<Region>& region : regions_) region->use_copy();
+  }
+
   const Kernel& kernel_;
   Call& call_;
+  Group* group_ = nullptr;
   const int64_t* next_;
   std::string label_;
-  const float* scalars_ = nullptr;  // The first is the learning rate.
+  int scalars_input_ = -1;
+  const float* scalars_ = nullptr;
   size_t variables_ = 0;
   std::vector<Shared> shared_;
+  std::vector<std::shared_ptr<Region>> regions_;  // All that the tasks use.
   Collective collective_{Operation::kUpdate, {}, {}};
 };
 

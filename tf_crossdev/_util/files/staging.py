@@ -26,6 +26,14 @@ _HEARTBEAT = "heartbeat"
 _ABANDONED_SECONDS = 3600.0  # Far more than the clocks of two hosts differ.
 _NAME = re.compile(rf"{re.escape(PREFIX)}([0-9a-f]{{8}})-([0-9]{{1,9}})-([^-]*)-[0-9a-f]+")
 
+# Each is called before a commit, and raises if this process must no longer write.
+guards: list[Callable[[], None]] = []
+
+
+def require_leave_to_write() -> None:
+    for guard in list(guards):
+        guard()
+
 
 class Target(NamedTuple):
     """Where a save goes: files in `folder` that are named after `name`, or all of `folder`."""
@@ -127,6 +135,7 @@ class StagingFolder(contextlib.ExitStack):
         if not (filesystem.exists(f"{self.root}/{_HEARTBEAT}") and self._written.is_dir()):
             message = "Nothing was saved, since another process has removed the staging folder"
             raise FileNotFoundError(errno.ENOENT, message, self.root)
+        require_leave_to_write()
         has_files = any(self._written.iterdir())
         if filesystem.is_remote(self.root):
             commits.commit_remote(self._written, self.root, self._destination, before_commit)

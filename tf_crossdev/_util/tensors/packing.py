@@ -15,10 +15,11 @@ def size_of(tensor: tf.Tensor) -> Count:
     return tf.size(tensor, tf.int64) if known is None else known
 
 
-def even_bound(total: Count, pieces: int, i: int) -> Count:
+def even_bound(total: Count, pieces: Count, i: Count) -> Count:
     """Returns where piece `i` of nearly equal `pieces` starts. The first are the larger."""
-    least = min if isinstance(total, int) else tf.minimum
-    return total // pieces * i + least(total % pieces, i)
+    spare = total % pieces
+    least = min if isinstance(spare, int) and isinstance(i, int) else tf.minimum
+    return total // pieces * i + least(spare, i)
 
 
 def even_bounds(total: Count, pieces: int) -> list[Count]:

@@ -149,7 +149,7 @@ def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
 
     def of_leaf(leaf: Any) -> Any:
         if isinstance(leaf, tf.Tensor):
-            return leaf.dtype, tuple(leaf.shape)
+            return leaf.dtype, _tf.dims_of(leaf)
         return None if leaf is None else tf.type_spec_from_value(leaf)
 
     return tuple(map(of_leaf, leaves))

@@ -96,7 +96,7 @@ def _open_addresses(acceptor: Acceptor) -> list[str]:
 
 def _wanted(cluster: Cluster) -> Address:
     configured, text = cluster.addresses[0], os.environ.get(LISTEN_VARIABLE, "").strip()
-    if not text:
+    if not text or cluster.is_regrouped:
         return configured
     if text.count(":") != 1 and "]:" not in text:  # It has no port.
         text = str(Address(text.strip("[]"), configured.port))

@@ -11,7 +11,7 @@ from tf_crossdev.cluster.control.schemas import Schema, integer, list_of, record
 from tf_crossdev.cluster.spec import MAX_WORKERS
 from tf_crossdev.errors import CrossDevError, Fault
 
-VERSION = 5  # Of the messages between workers, and of their shared memory's layout.
+VERSION = 6  # Of the messages between workers, and of their shared memory's layout.
 MAX_REQUEST_BYTES = 4 << 20
 MAX_ANSWER_BYTES = 1 << 30
 MAX_TOPICS = 64  # For each worker.
@@ -19,14 +19,16 @@ MAX_TOPICS = 64  # For each worker.
 token = schemas.matching("[0-9a-f]{32}")
 welcome = schemas.one_of(record(token=token), record(error=text), record(later=schemas.boolean))
 
-_error = record(fault=integer(1, len(Fault)), ranks=list_of(integer(0, MAX_WORKERS - 1)), text=text)
+error_report = record(
+    fault=integer(1, len(Fault)), ranks=list_of(integer(0, MAX_WORKERS - 1)), text=text
+)
 _seen = schemas.matching("[0-9a-f]{1,1024}")
 _STATUS_BY_STATE = {
     "moving": record(state=text, seen=_seen),
     "waiting": record(state=text, seen=_seen, place=text),
-    "away": record(state=text, seen=_seen, place=text),
+    "away": record(state=text, seen=_seen, place=text, stack=text),
     "left": record(state=text, seen=_seen, place=text, collectives=schemas.optional(integer())),
-    "failed": record(state=text, seen=_seen, error=_error),
+    "failed": record(state=text, seen=_seen, error=error_report),
 }
 
 
@@ -46,7 +48,7 @@ def _is_post(topic: Any, value: Any) -> bool:
     if topic == "status":
         schema = isinstance(value, dict) and _STATUS_BY_STATE.get(str(value.get("state")))
         return bool(schema and schema(value))
-    return _error(value) if topic == "error" else isinstance(topic, str)
+    return error_report(value) if topic == "error" else isinstance(topic, str)
 
 
 def _are_updates(updates: Any) -> bool:

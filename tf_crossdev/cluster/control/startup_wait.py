@@ -1,7 +1,8 @@
 """The warnings and the timeout of a worker that waits for others to start."""
 
+import contextvars
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tf_crossdev._util import log
 from tf_crossdev.cluster import JOB_VARIABLE
@@ -9,6 +10,10 @@ from tf_crossdev.errors import WorkerTimeoutError
 
 WARN_EVERY_SECONDS = 30.0
 _MAX_NAMES = 8
+
+# Raises if a worker is known not to come. The survivors of a loss know each other already.
+guard: contextvars.ContextVar[Callable[[], None]]
+guard = contextvars.ContextVar("guard", default=lambda: None)
 
 
 class StartupWait:
@@ -20,6 +25,7 @@ class StartupWait:
         self._warn_at = min(WARN_EVERY_SECONDS, timeout / 2)
 
     def check(self) -> None:
+        guard.get()()
         waited = time.monotonic() - self._start
         if waited < min(self._warn_at, self._timeout):
             return

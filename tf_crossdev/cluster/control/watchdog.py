@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tf_crossdev._util import log
+from tf_crossdev.cluster import stacks
 from tf_crossdev.cluster.control import messages
 from tf_crossdev.cluster.control.channel import Channel
 from tf_crossdev.cluster.control.startup_wait import WARN_EVERY_SECONDS
@@ -24,6 +25,7 @@ from tf_crossdev.errors import CrossDevError, Fault, WorkerLostError, WorkerTime
 
 _STALL_SECONDS = 0.3  # Without a step for this long, a worker counts as stalled.
 _LEAVING_SECONDS = 10.0
+_MOST_STACKS = 2  # In one error.
 
 
 class Progress(NamedTuple):
@@ -33,6 +35,7 @@ class Progress(NamedTuple):
     steps: int = 0  # Grows whenever data moves.
     busy: bool = False  # Inside a collective.
     place: str = "its start"  # Describes the current or last collective.
+    blocked: float = 0.0  # Seconds for which collectives have held up their callers.
 
 
 class Watched(Protocol):
@@ -53,13 +56,15 @@ class Watchdog:
         self._last, self._since, self._warnings = (-1, False), time.monotonic(), 0
         self._leaving = threading.Event()
         self._interrupts = _Interrupts()
-        self._process = os.getpid()
+        self._process, self._watched = os.getpid(), threading.get_ident()
+        self._leaving_seconds = _LEAVING_SECONDS
         self._thread = threading.Thread(target=self._watch, name="tf_crossdev", daemon=True)
         self._thread.start()
 
-    def leave(self) -> None:
-        """Returns when the others have heard of it, and no longer need our connections."""
+    def leave(self, *, waits: bool = True) -> None:
+        """If it `waits`, it returns when the others no longer need our connections."""
         if os.getpid() == self._process:
+            self._leaving_seconds *= waits
             self._leaving.set()
             self._thread.join()
             self._interrupts.close()
@@ -80,8 +85,8 @@ class Watchdog:
     def _check_until_leaving(self) -> None:
         while not self._leaving.wait(self._channel.heartbeat_period):
             self._check()
-        deadline = time.monotonic() + _LEAVING_SECONDS
-        while not self._check() and time.monotonic() < deadline:
+        deadline = time.monotonic() + self._leaving_seconds
+        while time.monotonic() < deadline and not self._check():
             time.sleep(self._channel.heartbeat_period / 10)
 
     def _check(self) -> bool:
@@ -129,7 +134,12 @@ class Watchdog:
             return status | {"state": "left", "place": progress.place, "collectives": done}
         if seconds < _STALL_SECONDS:
             return status | {"state": "moving"}
-        return status | {"state": "waiting" if progress.busy else "away", "place": progress.place}
+        if progress.busy:
+            return status | {"state": "waiting", "place": progress.place}
+        is_late = seconds > self._channel.timeout / 2
+        is_late &= any(theirs.get("state") == "waiting" for theirs in others.values())
+        stack = stacks.of_thread(self._watched) if is_late else ""
+        return status | {"state": "away", "place": progress.place, "stack": stack}
 
     def _diagnose(
         self, progress: Progress, seconds: float, others: dict[int, Any]
@@ -171,7 +181,8 @@ class Watchdog:
         )
         for rank, status in others.items():
             if status.get("state") == "away" and 0 not in silent:  # Statuses come through worker 0.
-                late.setdefault(rank, f"alive and last seen at {status['place']}")
+                stack = status["stack"] if seconds >= timeout and len(late) < _MOST_STACKS else ""
+                late.setdefault(rank, f"alive and last seen at {status['place']}{stack}")
         if not late and any(status.get("state") == "moving" for status in others.values()):
             return None
         causes = "\n  ".join(f"{self._names[rank]}, {how}" for rank, how in late.items())

@@ -155,7 +155,8 @@ class CollectiveCommunicator(_TensorFlowCommunicator):
             waited = list(before.waited)
             waited[self.rank] += time.monotonic() - start
             count, sent = before.collectives + completed, before.bytes_sent + ops.bytes_sent
-            self._progress = Progress(count, sent, waited, before.steps + 2, False, place)
+            steps = before.steps + 2
+            self._progress = Progress(count, sent, waited, steps, False, place, sum(waited))
             self._running.release()
         assert self._failure is not None
         raise self._failure

@@ -38,6 +38,13 @@ class HierarchicalCommunicator(Communicator):
         self.host = local.host
         self._levels = [local] if network is None else [network, local]
         self._own_host = next(host for host in hosts if rank in host)
+        self._ranks = [rank for host in hosts for rank in host]
+        self._is_in_order = self._ranks == sorted(self._ranks)
+
+    def count(self, numbers: Sequence[int], label: str) -> list[int]:
+        sums = self._local.count(numbers, label)
+        sums = [0] * len(sums) if self._network is None else self._network.count(sums, label)
+        return self._local.count(sums, label)
 
     def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
         return self._all_reduce_through(Communicator.all_reduce, tensors, divisor, label)
@@ -70,8 +77,7 @@ class HierarchicalCommunicator(Communicator):
 
     def scattering(self, bounds: RowBounds) -> CrossHostAllReduce | None:
         """A leader gets the rows of its host, if those are one range."""
-        ranks = [rank for host in self._hosts for rank in host]
-        if self._network is None or ranks != sorted(ranks):
+        if self._network is None or not self._is_in_order:
             return None
         firsts = [*(host[0] for host in self._hosts), self.size]
         return self._network.scattering([[own[x] for x in firsts if own] for own in bounds])
@@ -114,9 +120,8 @@ class HierarchicalCommunicator(Communicator):
         fit &= (count == self.size) | (cancelled & optional)
         (rows,) = size_checks.required(fit, "counts that do not fit its rows", [rows])
         rows = tf.concat([rows, -tf.ones([self.size, len(tensors)], tf.int64)], 0)[: self.size]
-        ranks = [rank for host in self._hosts for rank in host]
-        if ranks != sorted(ranks):
-            order = sorted(range(self.size), key=ranks.__getitem__)
+        if not self._is_in_order:
+            order = sorted(range(self.size), key=self._ranks.__getitem__)
             sizes = tf.where(cancelled, tf.zeros_like(rows), rows)
             parts = [tf.split(x, sizes[:, i], num=self.size) for i, x in enumerate(joined)]
             joined = [tf.concat([pieces[i] for i in order], 0) for pieces in parts]
@@ -175,7 +180,11 @@ class HierarchicalCommunicator(Communicator):
             sum(level.steps for level in levels),
             any(level.busy for level in levels),
             next((level for level in levels if level.busy), levels[0]).place,
+            sum(level.blocked for level in levels),
         )
+
+    def take_spans(self) -> list[tuple[float, float, str]]:
+        return [span for level in self._levels for span in level.take_spans()]
 
     def close(self) -> None:
         for level in self._levels:

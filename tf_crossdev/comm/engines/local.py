@@ -1,5 +1,7 @@
 """The engine of a worker that is alone."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from tf_crossdev._util.tensors.arithmetic import divide_and_narrow, widen
@@ -10,6 +12,9 @@ class LocalCommunicator(Communicator):
     engine = "local"
     rank = 0
     size = 1
+
+    def count(self, numbers: Sequence[int], label: str) -> list[int]:
+        return list(map(int, numbers))
 
     def _all_reduce(self, tensors: list[tf.Tensor], divisor: int, label: str) -> Tensors:
         return [

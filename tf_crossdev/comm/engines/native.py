@@ -132,13 +132,18 @@ class NativeCommunicator(Communicator):
         self._native.crossdev_set_waiting(self.group_id, seconds, interruptible)
 
     def progress(self) -> Progress:
-        counts, waited = (ctypes.c_uint64 * 4)(), (ctypes.c_double * self.size)()
+        counts, waited = (ctypes.c_uint64 * 5)(), (ctypes.c_double * self.size)()
         # A closed group returns no text, and keeps its last figures.
         if place := self._native.crossdev_progress(self.group_id, counts, waited):
-            count, sent, steps, busy = counts
+            count, sent, steps, busy, blocked = counts
             text = place.decode(errors="replace")
-            self._progress = Progress(count, sent, list(waited), steps, bool(busy), text)
+            self._progress = Progress(count, sent, [*waited], steps, busy > 0, text, blocked / 1e9)
         return self._progress
+
+    def take_spans(self) -> list[tuple[float, float, str]]:
+        text = self._native.crossdev_take_spans(self.group_id).decode(errors="replace")
+        fields = (line.split(" ", 2) for line in text.split("\n")[:-1])
+        return [(int(start) / 1e9, int(end) / 1e9, label) for start, end, label in fields]
 
     def close(self) -> None:
         self.progress()

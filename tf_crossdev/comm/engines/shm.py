@@ -5,13 +5,14 @@ import functools
 import operator
 import os
 import weakref
-from typing import Any
 
 import numpy as np
 
+from tf_crossdev import _native
 from tf_crossdev.cluster.control import schemas
 from tf_crossdev.cluster.control.rendezvous import Rendezvous
 from tf_crossdev.cluster.spec import MAX_WORKERS_PER_HOST
+from tf_crossdev.cluster.stacks import StackReporter
 from tf_crossdev.comm.engines.native import NativeCommunicator
 from tf_crossdev.errors import ClusterConfigError, CrossDevError
 
@@ -22,11 +23,22 @@ _CHUNK_BYTES_ON_SHARED_CORES = 1 << 20
 
 
 class Region:
-    """Memory that all of a host's workers map. It stays after the group has been closed."""
+    """Memory that all of a host's workers map. It stays after the group has been closed.
 
-    def __init__(self, functions: Any, group_id: int, number: int, offset: int) -> None:
-        self._functions, self.group_id, self.id, self.offset = functions, group_id, number, offset
-        weakref.finalize(self, functions.crossdev_release_region, number).atexit = False
+    A group gives it its memory, and a later group new memory. Its id stays the same.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self.id, self.group_id = size, 0, 0
+        self._functions = _native.load("shm").functions
+
+    def move_to(self, group_id: int) -> None:
+        number = ctypes.c_int64(self.id)
+        if error := self._functions.crossdev_new_region(group_id, self.size, number):
+            raise CrossDevError(error.decode(errors="replace"))
+        if not self.id:
+            weakref.finalize(self, self._functions.crossdev_release_region, number).atexit = False
+        self.id, self.group_id = number.value, group_id
 
     def equals(self, array: np.ndarray) -> bool:
         """Compares their bits, unless the array lies in the region."""
@@ -61,9 +73,15 @@ class ShmCommunicator(NativeCommunicator):
         self._check(self._native.crossdev_new_memory(self.size, descriptor))
         return descriptor.value
 
-    def new_region(self, size: int) -> Region:
-        """Returns `size` shared bytes. Workers that ask in the same order get the same ones."""
-        result = (ctypes.c_uint64 * 2)()
-        if error := self._native.crossdev_new_region(self.group_id, size, result):
-            raise CrossDevError(error.decode(errors="replace"))
-        return Region(self._native, self.group_id, *result)
+    def place(self, region: Region) -> None:
+        """Gives it memory, unless it has some here. Workers that go in one order get the same."""
+        if region.group_id != self.group_id:
+            region.move_to(self.group_id)
+
+    def stack_reporter(self) -> StackReporter:
+        """Lets the workers that give up waiting for this thread show where it is."""
+        functions, group_id = self._native, self.group_id
+        return StackReporter(
+            lambda: functions.crossdev_is_awaited(group_id),
+            lambda text: functions.crossdev_leave_note(group_id, text.encode(errors="replace")),
+        )

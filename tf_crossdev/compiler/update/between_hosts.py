@@ -4,7 +4,7 @@ Each host repeats it, unless a weight's slots are sharded. Then each worker upda
 and all gather the new weight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -14,8 +14,8 @@ from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.graph import Node, Value
 from tf_crossdev.compiler.layouts import Choice
 from tf_crossdev.compiler.primitives import Call, Primitive
-from tf_crossdev.compiler.update import programs
-from tf_crossdev.compiler.update.fused import FusedUpdate, Task
+from tf_crossdev.compiler.update import fused, programs
+from tf_crossdev.compiler.update.fused import Task
 from tf_crossdev.compiler.update.sharded_slots import Slot
 
 _BYTES_A_ROUND = 16 << 20  # Of new weights, which a worker holds beside the old ones.
@@ -61,23 +61,25 @@ def in_rounds(tasks: Sequence[Task]) -> list[list[Task]]:
     return rounds
 
 
-def run(update: FusedUpdate, scalars: tf.Tensor, tasks: Sequence[Task], group: Collectives) -> None:
-    def apply(some: Sequence[Task], alone: Sequence[bool]) -> None:
-        for host, wanted in ((group.comm.host, False), (None, True)):
-            if own := [x for x, is_alone in zip(some, alone, strict=True) if is_alone is wanted]:
-                update.run(host, scalars, own)
+def run(tasks: Sequence[Task], group: Collectives) -> None:
+    def apply(some: Sequence[Task], is_alone: Callable[[Task], bool]) -> None:
+        if together := [task for task in some if not is_alone(task)]:
+            fused.run(group.comm.host, together)
+        if alone := list(filter(is_alone, some)):
+            fused.run(None, alone)
 
     # A host's workers would exchange the rows of a weight that they do not share.
-    apply(tasks, [bool(x.shards) and not x.shares_weight for x in tasks])
+    apply(tasks, lambda task: bool(task.shards) and not task.shares_weight)
     written: list[tf.Tensor] = []
     for own in in_rounds(tasks):
         with tf.control_dependencies(written):
             parts = [[_own_rows(task.state[0].values[0].value(), task.shards[0])] for task in own]
         pairs = zip(own, group.all_gather(parts), strict=True)
         copies = [
-            Task(x.state[:1], programs.COPY, [y], None, [], x.shares_weight) for x, y in pairs
+            Task(x.state[:1], programs.COPY, x.scalars, dense=[y], shares_weight=x.shares_weight)
+            for x, y in pairs
         ]
-        apply(copies, [not task.shares_weight for task in own])
+        apply(copies, lambda task: not task.shares_weight)
         written = [own[-1].state[0].values[0].value()]
 
 

@@ -17,19 +17,24 @@ from tf_crossdev.compiler.update import programs, sharded_slots, shared_variable
 from tf_crossdev.compiler.update.expressions import Evaluator, NotFusableError, UpdateRule
 from tf_crossdev.compiler.update.sharded_slots import Slot
 
+_LABEL = "the optimizer's update"
+
 
 class Task(NamedTuple):
     """The update of one weight: what TensorFlow has computed for it, and how it is divided."""
 
     state: Sequence[Any]  # The weight and its slots.
     program: programs.UpdateProgram
-    dense: list[tf.Tensor]
-    indices: tf.Tensor | None
-    rows: list[tf.Tensor]  # Each has a row for each of `indices`, duplicates included.
+    scalars: tf.Tensor  # The learning rate, and then those of all the tasks of its update.
+    places: Sequence[int] = ()  # Of its program's scalars among them.
+    dense: Sequence[tf.Tensor] = ()
+    indices: tf.Tensor | None = None
+    rows: Sequence[tf.Tensor] = ()  # Each has a row for each of `indices`, duplicates included.
     shares_weight: bool = False
     sums: bool = False  # The only one of `dense` is this worker's term of a sum.
-    own_words: range | None = None  # Of the weight, if `dense` hold only those. A word has 4 bytes.
-    # If the workers of all hosts can divide it, its slots. Once they do, these replace the state's.
+    even_rows: int = 0  # If each worker has staged its part of so many rows, and `dense` say where.
+    # If the workers of all hosts can divide it, its slots. Once they do, these replace the state's,
+    # and `dense` hold only this worker's rows.
     shards: Sequence[Slot] = ()
 
 
@@ -41,7 +46,7 @@ class FusedUpdate:
         rate: tf.Tensor,
         *,
         is_compiled: bool,
-        is_one_host: bool,
+        may_be_one_host: bool,
     ) -> None:
         """Adds the ops whose results the update needs. May raise `NotFusableError`, before that.
 
@@ -53,7 +58,8 @@ class FusedUpdate:
         if not in_place:
             raise NotFusableError("its weights are not float32")
         compiled = [programs.program_for(rule, own) for own in in_place]
-        self._scalars = list(dict.fromkeys(node for one in compiled for node in one.scalars))
+        scalars = dict.fromkeys(node for one in compiled for node in one.scalars)
+        places = {node: i for i, node in enumerate(scalars, 1)}
         pairs = list(zip(in_place, compiled, strict=True))
         shards = sharded_slots.worth_sharding(
             [own[1:] if is_compiled and one.indices is None else [] for own, one in pairs]
@@ -61,14 +67,18 @@ class FusedUpdate:
         shapes = [own[0].shape for own in shards if own and own[0].has_own_rows]
 
         def mark(tensor: tf.Tensor) -> tf.Tensor:
-            return owned_rows.marked(tensor) if is_one_host or tensor.shape in shapes else tensor
+            return (
+                owned_rows.marked(tensor) if may_be_one_host or tensor.shape in shapes else tensor
+            )
 
         evaluate = Evaluator(mark if is_compiled else None)
-        self.scalars = tf.stack(list(map(_as_scalar, [rate, *map(evaluate, self._scalars)])))
+        self.scalars = tf.stack(list(map(_as_scalar, [rate, *map(evaluate, scalars)])))
         self.tasks = [
             Task(
                 own,
                 one,
+                self.scalars,
+                [places[node] for node in one.scalars],
                 list(map(evaluate, one.dense)),
                 one.indices and evaluate(one.indices),
                 [evaluate(node, divides=False) for node in one.rows],
@@ -88,62 +98,58 @@ class FusedUpdate:
         for variable, value in self._others:
             variable.assign(value, read_value=False)
 
-    def share_weights(self, host: ShmCommunicator, tasks: Sequence[Task]) -> None:
-        """Moves those weights into shared memory at once that the first update would move there.
 
-        The gradients then take the place of the workers' own copies, and not one beside them.
-        """
-        new = [
-            Task(task.state[:1], programs.KEEP, [], None, [], shares_weight=True)
-            for task in tasks
-            if task.shares_weight
-            and task.indices is None
-            and not shared_variables.has_region(task.state[0].values[0], host)
-        ]
-        if new:
-            with tf.init_scope():
-                self.run(host, tf.zeros([1]), new)
+def share_weights(host: ShmCommunicator, tasks: Sequence[Task]) -> None:
+    """Moves those weights into shared memory at once that the first update would move there.
 
-    def run(
-        self,
-        host: ShmCommunicator | None,
-        scalars: tf.Tensor,
-        tasks: Sequence[Task],
-        extras: Sequence[tf.Tensor] = (),
-    ) -> list[tf.Tensor]:
-        """Applies the update. With a `host` it is a collective, divided among its workers.
+    The gradients then take the place of the workers' own copies, and not one beside them.
+    """
+    new = [
+        task.state[:1]
+        for task in tasks
+        if task.shares_weight
+        and task.indices is None
+        and not shared_variables.has_region(task.state[0].values[0], host)
+    ]
+    if new:
+        with tf.init_scope():
+            rate = tf.zeros([1])
+            run(host, [Task(state, programs.KEEP, rate, shares_weight=True) for state in new])
 
-        `extras` are further tensors to all-reduce in the same collective; their sums are returned.
-        """
-        plan = _Plan(host, len(extras), {node: i for i, node in enumerate(self._scalars, 1)})
-        numbers = plan.of(scalars, tasks)
-        offsets = f"\tshared memory at {sum(plan.offsets):x}" * bool(plan.offsets)
-        label = "the optimizer's update" + offsets
-        texts = "\n".join([label, *plan.names]), op_name(label)
 
-        def update(*order: tf.Tensor) -> Any:
-            op = _native.load("shm").ops.cross_dev_shm_update
-            handles = [*plan.handles, *order]
-            return op(extras, plan.operands, handles, np.array(numbers, np.int64).tobytes(), *texts)
+def run(
+    host: ShmCommunicator | None, tasks: Sequence[Task], extras: Sequence[tf.Tensor] = ()
+) -> list[tf.Tensor]:
+    """Applies updates. With a `host` it is a collective, divided among its workers.
 
-        results = update() if host is None else host.order.run(update)
-        return [tf.ensure_shape(results[i], extra.shape) for i, extra in enumerate(extras)]
+    `extras` are further tensors to all-reduce in the same collective; their sums are returned.
+    """
+    plan = _Plan(host, len(extras))
+    numbers = np.array(plan.of(tasks), np.int64).tobytes()
+    texts = "\n".join([_LABEL, *plan.names]), op_name(_LABEL)
+
+    def update(*order: tf.Tensor) -> Any:
+        op = _native.load("shm").ops.cross_dev_shm_update
+        return op(extras, plan.operands, [*plan.handles, *order], numbers, *texts)
+
+    results = update() if host is None else host.order.run(update)
+    return [tf.ensure_shape(results[i], extra.shape) for i, extra in enumerate(extras)]
 
 
 class _Plan:
     """Collects the op's inputs, and the numbers that `_native/shm/update_kernel.cc` reads."""
 
-    def __init__(self, host: ShmCommunicator | None, extras: int, scalars: dict[Any, int]) -> None:
-        self._host, self._extras, self._scalars = host, extras, scalars
+    def __init__(self, host: ShmCommunicator | None, extras: int) -> None:
+        self._host, self._extras = host, extras
         self.operands: list[tf.Tensor] = []
         self.handles: list[tf.Tensor] = []
         self.names: list[str] = []
-        self.offsets: list[int] = []
 
-    def of(self, scalars: tf.Tensor, tasks: Sequence[Task]) -> list[int]:
+    def of(self, tasks: Sequence[Task]) -> list[int]:
         host = self._host
-        numbers = [host.group_id if host else 0, intra_op_threads(), self._extras]
-        numbers += [self._add(scalars), len(tasks)]
+        numbers = [host.group_id if host else 0, intra_op_threads(), self._extras, len(tasks)]
+        scalars = {id(task.scalars): task.scalars for task in tasks}
+        self._scalars = {key: self._add(tensor) for key, tensor in scalars.items()}
         programs = list(map(self._program, tasks))
         self._views: dict[int, int] = {}
         if host is not None:
@@ -152,9 +158,8 @@ class _Plan:
             self._views = {id(x): self._add(view) for x, view in zip(viewed, views, strict=True)}
         for task, program in zip(tasks, programs, strict=True):
             weight, *slots = task.state
-            words = task.own_words
-            numbers += [*self._variable(weight, task.shares_weight), task.sums, words is not None]
-            numbers += [] if words is None else [words.start, len(words), bool(task.shards)]
+            numbers += [*self._variable(weight, task.shares_weight), task.sums, task.even_rows]
+            numbers += [True, *task.shards[0].own_words] if task.shards else [False]
             numbers.append(len(slots))
             for i, slot in enumerate(slots):
                 numbers += self._variable(slot, True, task.shards[i].shard if task.shards else None)
@@ -175,7 +180,6 @@ class _Plan:
         if not (self._host and is_shared and shard is None and own.shape.num_elements()):
             return [place, 0]
         region = shared_variables.region_of(own, self._host)
-        self.offsets.append(region.offset)
         return [place, region.id, self._views.get(id(own), -1)]
 
     def _program(self, task: Task) -> list[int]:
@@ -186,7 +190,7 @@ class _Plan:
             rows = [sparse.sum_rows(x, positions, count, native=True) for x in task.rows]
         numbers = [self._add(distinct), program.by_rows]
         numbers += [len(task.dense), *map(self._add, task.dense), len(rows), *map(self._add, rows)]
-        numbers += [len(program.scalars), *(self._scalars[node] for node in program.scalars)]
+        numbers += [self._scalars[id(task.scalars)], len(task.places), *task.places]
         numbers += [program.temporaries, len(program.instructions)]
         numbers += itertools.chain(*program.instructions)
         return [*numbers, len(program.results), *program.results]

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_crossdev._util.tensors.packing import even_bounds
 from tf_crossdev.comm.communicator import Communicator
-from tf_crossdev.compiler import owned_rows, primitives
+from tf_crossdev.compiler import execution_order, owned_rows, primitives
 from tf_crossdev.compiler.collectives import Collectives, Parts
 from tf_crossdev.compiler.graph import Graph, Node, Value
-from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Choice, Layout
+from tf_crossdev.compiler.layouts import PARTIAL_SUM, REPLICATED, Choice, Layout, Split
 from tf_crossdev.compiler.primitives import Call, Primitive
-from tf_crossdev.compiler.update import between_hosts, shared_variables
+from tf_crossdev.compiler.update import between_hosts, fused, shared_variables
 from tf_crossdev.compiler.update.fused import FusedUpdate, Task
 from tf_crossdev.compiler.update.sharded_slots import Slot
 
@@ -28,16 +27,13 @@ class UpdatedState(NamedTuple):
     sharded_weights: list[Any]  # Theirs.
 
 
-def add(update: FusedUpdate, state: Sequence[Any], *, is_one_host: bool) -> None:
-    """Adds an update to the trace. `state` are all variables that must wait for it.
-
-    Only where the job `is_one_host` can the update's own collective sum the gradients.
-    """
+def add(update: FusedUpdate, state: Sequence[Any]) -> None:
+    """Adds an update to the trace. `state` are all variables that must wait for it."""
     operands = [update.scalars]
     for task in update.tasks:
         operands += map(task.shards[0].as_rows, task.dense) if task.shards else task.dense
         operands += _sparse_operands(task)
-    primitives.call(_Update(update, [x.handle for x in state], is_one_host), operands)
+    primitives.call(_Update(update, [x.handle for x in state]), operands)
     update.assign_the_rest()
 
 
@@ -45,9 +41,10 @@ def _sparse_operands(task: Task) -> list[Any]:
     return [] if task.indices is None else [task.indices, *task.rows]
 
 
-def shard_state(graph: Graph, comm: Communicator | None) -> UpdatedState:
-    """Makes a step use the shards of those slots that it does nothing with but update and read.
+def prepare(graph: Graph, comm: Communicator | None, is_one_host: bool) -> UpdatedState:
+    """Fits a step's updates to its workers. Only on one host can an update sum the gradients.
 
+    The step then uses the shards of those slots that it does nothing with but update and read.
     Without a `comm` it shards none.
     """
     nodes = [node for node in graph.walk() if isinstance(node.primitive, _Update)]
@@ -62,18 +59,19 @@ def shard_state(graph: Graph, comm: Communicator | None) -> UpdatedState:
     for slot, handle in handles.items():
         between_hosts.read_shard_instead(handle, slot)
     for node in nodes:
-        node.primitive = node.primitive.sharding(weights)
+        traced = node.primitive  # Other compilations of the trace need it as it is.
+        node.primitive = _Update(traced.update, traced.writes, is_one_host, weights)
     return UpdatedState([x for task in tasks for x in task.state], [*handles], [*weights.values()])
 
 
 class _Update(Primitive):
-    collectives = 1
+    collectives, merges = 1, True
 
     def __init__(
         self,
         update: FusedUpdate,
         writes: Sequence[tf.Tensor],
-        is_one_host: bool,
+        is_one_host: bool = False,
         sharded: Collection[int] = (),
     ) -> None:
         """`sharded` are the ids of the weights whose slots are."""
@@ -82,10 +80,7 @@ class _Update(Primitive):
             task if id(task.state[0]) in sharded else task._replace(shards=())
             for task in update.tasks
         ]
-
-    def sharding(self, weights: Collection[int]) -> "_Update":
-        """Returns a copy for one compilation of its trace."""
-        return _Update(self.update, self.writes, self._is_one_host, weights)
+        self.carries, self.is_atomic = is_one_host, not any(task.shards for task in self._tasks)
 
     def _by_task(self, items: Sequence[Any]) -> Iterator[tuple[Task, list[Any], list[Any]]]:
         """Takes an item for each input. Yields each task with its dense and its sparse ones."""
@@ -131,28 +126,38 @@ class _Update(Primitive):
         return (group.comm.host is not None) + len(rounds), size
 
     def emit(self, calls: Sequence[Call], group: Collectives) -> list[list[Parts]]:
-        ((node, inputs),), host, tasks = calls, group.comm.host, []
+        host, graph = group.comm.host, tf.compat.v1.get_default_graph()
+        tasks = [x for call in calls for x in call.node.primitive._tasks_for(call, group)]
+        if host is not None and not group.comm.is_elastic:  # There a step may be compiled alone.
+            fused.share_weights(host, tasks)
+        if not self._is_one_host:
+            with primitives.tracing():  # The slots' guards let it pass.
+                between_hosts.run(tasks, group)
+            return [[] for _ in calls]
+        # Each gradient is staged before the next is computed, which then takes its memory.
+        if len(stages := [task.dense for task in tasks if task.even_rows]) > 1:
+            execution_order.in_turn(graph, stages, exact_from=0)
+        assert group.carry is not None
+        group.carry(lambda others: fused.run(host, tasks, others))
+        return [[] for _ in calls]
+
+    def _tasks_for(self, call: Call, group: Collectives) -> Iterator[Task]:
+        (node, inputs), host = call, group.comm.host
         given = self._by_task(list(zip((x for (x,) in inputs), node.choice.inputs, strict=True)))
         for (task, dense, sparse), is_shared in zip(given, self._shared_weights(node), strict=True):
-            layout = dense[0][1] if dense else REPLICATED
-            rows = task.shards[0].rows if task.shards else getattr(layout, "rows", None)
+            layout, operands = dense[0][1] if dense else REPLICATED, [x for x, _ in dense]
+            rows: Any = layout.rows if isinstance(layout, Split) and not task.shards else 0
+            if rows:
+                weight, begin = task.state[0].values[0], group.even_share(rows).begin
+                pairs = enumerate(operands)
+                operands = [shared_variables.staged(weight, host, i, begin, x) for i, x in pairs]
             indices, *values = [x for x, _ in sparse] or [None]
-            task = task._replace(dense=[x for x, _ in dense], indices=indices, rows=values)
-            own = None if rows is None else _own_words(task.state[0], rows, group)
-            sums, is_shared = layout == PARTIAL_SUM, is_shared and host is not None
-            tasks.append(task._replace(shares_weight=is_shared, sums=sums, own_words=own))
-        if host is not None:
-            self.update.share_weights(host, tasks)
-        assert group.carry is not None
-        if self._is_one_host:
-            group.carry(lambda others: self.update.run(host, inputs[0][0], tasks, others))
-        else:
-            with primitives.tracing():  # The slots' guards let it pass.
-                between_hosts.run(self.update, inputs[0][0], tasks, group)
-        return [[]]
-
-
-def _own_words(weight: Any, rows: int, group: Collectives) -> range:
-    width = weight.shape.num_elements() // rows * weight.dtype.size // 4
-    begin, end = even_bounds(rows, group.replicas)[group.position(0) :][:2]
-    return range(begin * width, end * width)
+            yield task._replace(
+                scalars=inputs[0][0],
+                dense=operands,
+                indices=indices,
+                rows=values,
+                shares_weight=is_shared and host is not None,
+                sums=layout == PARTIAL_SUM,
+                even_rows=rows,
+            )

@@ -71,6 +71,11 @@ class Slot:
         )
         self._bounds, self._index = even_bounds(rows, state.group.size), len(state.shards)
         self.own_rows = slice(*self._bounds[state.group.rank :][:2])
+        width = self.bytes // rows // 4  # In words of 4 bytes.
+        self.own_words = (
+            self.own_rows.start * width,
+            (self.own_rows.stop - self.own_rows.start) * width,
+        )
         empty = tf.zeros([0], self._dtype)
         self.shard = _tf.ResourceVariable(empty, False, shape=tf.TensorShape(None))
         state.shards.append(self.shard)

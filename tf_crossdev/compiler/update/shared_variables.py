@@ -27,12 +27,17 @@ def has_region(variable: Any, host: ShmCommunicator) -> bool:
     return region is not None and region.group_id == host.group_id
 
 
-def region_of(variable: Any, host: ShmCommunicator) -> Region:
+def region_of(variable: Any, host: ShmCommunicator, name: str = "crossdev_region") -> Region:
     """All of a host's workers call it for the same variables, in one order."""
-    if not has_region(variable, host):
-        size = variable.shape.num_elements() * variable.dtype.size
-        variable.crossdev_region = host.new_region(size)
-    return variable.crossdev_region
+    size = variable.shape.num_elements() * variable.dtype.size
+    host.place(region := vars(variable).setdefault(name, Region(size)))
+    return region
+
+
+def staged(variable: Any, host: ShmCommunicator, index: int, begin: Any, rows: Any) -> tf.Tensor:
+    """Copies this worker's rows of an update's operand to where the others can reach them."""
+    region = tf.constant(region_of(variable, host, f"crossdev_operand_{index}").id, tf.int64)
+    return _native.load("shm").ops.cross_dev_shm_stage(region, begin, rows, variable.handle)
 
 
 def views_of(variables: Sequence[Any], host: ShmCommunicator) -> list[tf.Tensor]:
@@ -44,10 +49,11 @@ def views_of(variables: Sequence[Any], host: ShmCommunicator) -> list[tf.Tensor]
     return list(_native.load("shm").ops.cross_dev_shm_views(regions, values))
 
 
-def equals_its_region(variable: Any) -> bool:
+def equals_its_region(variable: Any, host: ShmCommunicator) -> bool:
     """Returns whether its value is that in shared memory, and so the same across the host."""
-    region = vars(variable).get("crossdev_region")
-    return region is not None and region.equals(np.asarray(variable.value()))
+    return has_region(variable, host) and variable.crossdev_region.equals(
+        np.asarray(variable.value())
+    )
 
 
 def release_zeros(variable: Any) -> None:

@@ -54,7 +54,7 @@ class DividedArrays(DividedSource):
         # Once the arrays are found equal, only Keras's shuffle can make the batches differ.
         policy = MismatchPolicy(setting.comm, is_random=True)
         super().__init__(tf.nest.pack_sequence_as(given, specs), setting, policy)
-        if self.comm.size > 1:
+        if not self.comm.is_lone:
             self._require_same()
 
     def feeds(self, group: int, period: int | None, skip: int) -> FeedIterator:
@@ -66,16 +66,20 @@ class DividedArrays(DividedSource):
         )
 
     def _parts(self, batches: Iterator[np.ndarray]) -> Iterator[Part]:
+        can_slice = not self.comm.is_lone
         for total, equal in itertools.groupby(batches, len):
-            is_sliced = total >= self.setting.replicas > len(self.setting.devices)
-            own = slice(*self.setting.own_rows(total)) if is_sliced else slice(None)
             while some := list(itertools.islice(equal, self._batches_to_load)):
+                begin, end, is_sliced = self.setting.shares.own_rows(total)
+                own = slice(begin, end) if (is_sliced := is_sliced and can_slice) else slice(None)
+                facts = total, is_sliced, not is_sliced, 0, can_slice, begin, end
                 for numbers, batch in zip(some, self._load([x[own] for x in some]), strict=True):
-                    checksum = zlib.crc32(numbers.data)
-                    yield Part(batch, numbers, checksum, total, is_sliced, not is_sliced)
+                    yield Part(batch, numbers, zlib.crc32(numbers.data), *facts)
 
     def _load_whole(self, raw: np.ndarray) -> Part:
         return Part(self._load([raw])[0], is_whole=1)
+
+    def _load_rows(self, raw: np.ndarray, begin: int, end: int) -> Any:
+        return self._load([raw[begin:end]])[0]
 
     def _load(self, batches: list[np.ndarray]) -> list[Any]:
         """Takes the row numbers of equally large batches."""

@@ -55,15 +55,16 @@ class DividedPipeline(DividedSource):
             part = part._replace(is_whole=tf.equal(index % self.comm.size, self.comm.rank))
         else:
             total = tf.cast(rows.count_rows(raw), tf.int64)
-            is_sliced = tf.logical_and(total >= self.setting.replicas, rows.rows_agree(raw))
-            part = part._replace(total=total, is_sliced=is_sliced, is_whole=~is_sliced)
+            begin, end, has_enough = self.setting.shares.own_rows(total)
+            can_slice = rows.rows_agree(raw)
+            is_sliced = tf.logical_and(has_enough, can_slice)
+            part = Part(*part[:3], total, is_sliced, ~is_sliced, 0, can_slice, begin, end)
         return self._try_to_load(self._rows_to_load(part), part)
 
     def _rows_to_load(self, part: Part) -> Any:
         if self.is_round_robin:
             return part.raw
-        begin, end = self.setting.own_rows(part.total)
-        is_sliced = tf.cast(part.is_sliced, tf.bool)
+        is_sliced, begin, end = tf.cast(part.is_sliced, tf.bool), part.begin, part.end
         return tf.cond(is_sliced, lambda: rows.slice_rows(part.raw, begin, end), lambda: part.raw)
 
     def _try_to_load(self, raw_rows: Any, part: Part) -> Dataset:
@@ -88,6 +89,12 @@ class DividedPipeline(DividedSource):
 
     def _load_whole(self, raw: Any) -> Part:
         return _unpacked(*self._load_whole_packed(raw))
+
+    def _load_rows(self, raw: Any, begin: int, end: int) -> Any:
+        own = rows.slice_rows(raw, begin, end)
+        if (part := self._load_whole(own)).has_failed:
+            errors.raise_if_any(tf.constant(self._find_error(own)))
+        return part.batch
 
     @tf.function(reduce_retracing=True, autograph=False)
     def _load_whole_packed(self, raw: Any) -> Any:

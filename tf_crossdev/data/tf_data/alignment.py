@@ -39,7 +39,7 @@ class AlignedPipeline:
             "seeds": [stage.own_seeds for stage in self.shuffles.stages],
             "spare": [1 + secrets.randbits(62) for _ in self.shuffles.stages],
             "tokens": [stage.token for stage in self.shuffles.stages],
-            **self._source_checksums(stages if comm.size > 1 else [], int(dataset.cardinality())),
+            **self._source_checksums([] if comm.is_lone else stages, int(dataset.cardinality())),
         }
         by_rank = any_tensor.share(comm, own, "distributing a dataset")
 

@@ -108,7 +108,7 @@ class MismatchPolicy:
 def policy_for(top: Stage, setting: InputConfig, probes: bool) -> MismatchPolicy:
     """With `probes`, it marks each generator with one, for the pipeline to be rebuilt with."""
     comm, stages = setting.comm, top.walk()
-    if comm.size == 1 or setting.accepts_chiefs_batches:
+    if comm.is_lone or setting.accepts_chiefs_batches:
         return MismatchPolicy(comm, is_random=True)
     generators = _generators_among(stages) if probes else []
     own = any(map(_is_random, stages)), _selection_checksum(stages), len(generators)

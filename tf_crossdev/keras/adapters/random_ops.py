@@ -41,8 +41,8 @@ def agree_on_global_seed(comm: Any, label: str) -> None:
         random.setstate(before)  # Later layers get the seeds that they would get in one process.
     state = compat.global_seed_state()
     own = tf.zeros([2], tf.int64) if state is None else tf.cast(state, tf.int64)
-    (chiefs,) = comm.broadcast([own], label=label)
-    if state is not None and comm.size > 1:
+    (chiefs,) = comm.transact(lambda: comm.broadcast([own], label=label))
+    if state is not None and not comm.is_lone:
         state.assign(tf.cast(chiefs, state.dtype))
 
 

@@ -13,7 +13,7 @@ from tf_crossdev._util.context import Attributes
 from tf_crossdev._util.patching import Original
 from tf_crossdev._util.tensors.rows import with_unknown_rows
 from tf_crossdev.compiler import primitives
-from tf_crossdev.compiler.update import primitive, sharded_slots, shared_variables
+from tf_crossdev.compiler.update import fused, primitive, sharded_slots, shared_variables
 from tf_crossdev.compiler.update.expressions import NotFusableError, UpdateRule
 from tf_crossdev.compiler.update.fused import FusedUpdate
 from tf_crossdev.cross_device.devices import is_gpu
@@ -94,19 +94,21 @@ def apply(original: Original, optimizer: Any, gradients: Sequence[Any], variable
     if (replica := current_replica()) is None:
         return original(optimizer, gradients, variables)
     comm, is_compiled = replica.strategy.extended.comm, primitives.is_tracing()
-    is_one_host = comm.host is comm and not replica.strategy.extended.ops.compresses
+    may_be_one_host = (
+        comm.is_one_host or comm.is_elastic
+    ) and not replica.strategy.extended.ops.compresses
     gradients, update, checks = list(gradients), None, []
     if _can_fuse(optimizer, replica):
-        update = _read(original, optimizer, gradients, variables, is_one_host)
+        update = _read(original, optimizer, gradients, variables, may_be_one_host)
     if update is not None and is_compiled:
         state = map(inner, [*compat.variables_built_for(optimizer), *optimizer.variables])
-        return primitive.add(update, [copies_of(x)[0] for x in state], is_one_host=is_one_host)
-    if not (replica.is_whole_step or (update and comm.host is comm)):  # Or the update compares.
+        return primitive.add(update, [copies_of(x)[0] for x in state])
+    if not (replica.is_whole_step or (update and comm.is_one_host)):  # Or the update compares.
         checks = _compare_weights(replica, optimizer, gradients, variables)
     with tf.control_dependencies(checks):
         if update is None:
             return original(optimizer, gradients, variables)
-        update.run(comm.host, update.scalars, update.tasks)
+        fused.run(comm.host, update.tasks)
         return update.assign_the_rest()
 
 
@@ -143,7 +145,7 @@ def compared_values(
 
 
 def _read(
-    original: Original, optimizer: Any, gradients: list[Any], variables: Any, is_one_host: bool
+    original: Original, optimizer: Any, gradients: list[Any], variables: Any, may_be_one_host: bool
 ) -> FusedUpdate | None:
     """Returns the fused form of Keras's update, or None if it has none."""
     slots: dict[str, list[Any]] = {}
@@ -168,7 +170,7 @@ def _read(
             [*state.values()],
             rate,
             is_compiled=primitives.is_tracing(),
-            is_one_host=is_one_host,
+            may_be_one_host=may_be_one_host,
         )
     except NotFusableError:
         attributes.restore()  # Its code is going to run again.

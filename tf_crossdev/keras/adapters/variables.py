@@ -64,10 +64,14 @@ def copy_from_chief(model: Any, optimizers: Iterable[Any] = ()) -> None:
     """With the tensors that a layer has computed from them, as `Normalization` does."""
     comm = model.distribute_strategy.extended.comm
     variables = [variable for _, variable in mirrored([model, *optimizers])]
+    comm.transact(lambda: _copy_from_chief(comm, model, variables))
+
+
+def _copy_from_chief(comm: Any, model: Any, variables: list[Any]) -> None:
     differed = consistency.copy_from_chief(comm, variables, "the chief's weights")
-    changed = {
-        id(variable) for variable, differs in zip(variables, differed, strict=True) if differs
-    }
+    # An earlier attempt, before a loss, may have copied only the variables.
+    pairs = zip(variables, differed, strict=True)
+    changed = {id(variable) for variable, differs in pairs if differs or comm.is_elastic}
     for layer in compat.layers_of(model):
         if any(id(inner(variable)) in changed for variable in layer.weights):
             cached = {

@@ -1,7 +1,8 @@
 """Chooses the source of batches for whatever the user has passed to one of Keras's loops."""
 
+import contextlib
 import time
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -47,11 +48,19 @@ def init_epochs(
     if (loop := current_loop()) is not None and loop.is_per_worker(len(loop.inputs)):
         return own_data.init_epochs(epochs, distribute_strategy, **kwargs)
     compat.init_epoch_iterator(epochs, distribute_strategy, *args, **kwargs)
-    setting, adapter = extended.input, epochs.data_adapter
+    setting, comm = extended.input, cast(Any, extended.comm)
+    with comm.apart() if loop is not None and loop.is_behind else contextlib.nullcontext():
+        _distribute(epochs, setting)
+
+
+def _distribute(epochs: Any, setting: InputConfig) -> None:
+    adapter = epochs.data_adapter
     is_arrays, is_sequence = compat.arrays_of(adapter) is not None, hasattr(adapter, "py_dataset")
     data: Any = _divided_arrays(adapter, setting) if setting.divide else None
-    if is_sequence and setting.comm.size > 1 and setting.divide:
-        if setting.divide is True and compat.can_shard_py_dataset(adapter):
+    if is_sequence and not setting.comm.is_lone and setting.divide:
+        if setting.divide is True and setting.comm.is_elastic:
+            setting.warn_once(f"every worker loads all of a PyDataset: {distributing.NO_TURNS}")
+        elif setting.divide is True and compat.can_shard_py_dataset(adapter):
             epochs.data_adapter = _RoundRobinAdapter(adapter, setting)
             data = epochs.data_adapter.source
         else:

@@ -24,9 +24,9 @@ class ModelStep(CompiledStep):
     def __call__(self, feeds: Sequence[Feed]) -> Any:
         """Makes a step on each feed, and returns the last one's results."""
         model, extended = self._model, self._extended
-        with extended.running_step(trains=self._kind == "train"), self._group.comm.own_errors():
+        with extended.running_whole_step(), self._group.comm.own_errors():
             if model.run_eagerly or tf.config.functions_run_eagerly():
-                if self.explanation is None:
+                if self.explanation is None and not self._group.comm.is_elastic:
                     consistency.require_same_tables(self._group.comm, compat.layers_of(model))
                 results = [self.run_eagerly(feed, self._mirrored) for feed in feeds][-1]
             else:

@@ -32,6 +32,7 @@ class Loop:
     per_worker: Sequence[bool]  # For the data, and then for that of validation.
     inputs: list["Passes"] = dataclasses.field(default_factory=list)  # Training, then validation.
     validation: Any = None  # A backup's record of that input, which Keras makes only later.
+    is_behind: bool = False  # Whether this worker has joined after the others made that input.
 
     def is_per_worker(self, index: int) -> bool:
         return self.per_worker[min(index, len(self.per_worker) - 1)]
@@ -113,6 +114,10 @@ class Passes:
     @property
     def _aligned(self) -> Any:
         return getattr(self._data, "aligned", None)  # Only a `tf.data` pipeline can be.
+
+    @property
+    def source(self) -> Any:
+        return getattr(self._data, "source", self._data)
 
     def shuffles(self) -> Shuffles | None:
         """Returns None where nothing needs their counts, which cost a copy of the dataset."""

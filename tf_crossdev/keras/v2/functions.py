@@ -45,7 +45,7 @@ class StepFunction:
             self._steps[comm] = _Step(strategy, self._one_step, label, bool(model.jit_compile))
         step, feed = self._steps[comm], iterator.next_feed()
         step.spec, step.padding = iterator.source.spec, iterator.source.padding
-        with extended.running_step(trains=self._kind == "train"), comm.own_errors():
+        with extended.running_whole_step(), comm.own_errors():
             if model.run_eagerly or tf.config.functions_run_eagerly():
                 results = step.run_eagerly(feed, self._mirrored)
             else:

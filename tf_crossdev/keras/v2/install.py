@@ -95,6 +95,7 @@ def _make_function(kind: str, original: Original, model: Any, force: bool = Fals
     if (strategy := current_strategy()) is None:
         return original(model, force)
     extended, name = strategy.extended, f"{kind}_function"
+    extended.comm.rule_out("tf_keras")
     if extended.ops.compresses:
         _refuse("compression", "Leave it out, or use Keras 3.")
     normalizes = any("BatchNormalization" in type(x).__name__ for x in model.submodules)

@@ -1,6 +1,7 @@
 """Makes a strategy for code that has none, and steps aside when the code makes its own."""
 
 import contextlib
+import functools
 import importlib
 import os
 import signal
@@ -13,6 +14,7 @@ import wrapt
 
 from tf_crossdev._util import log
 from tf_crossdev.cluster import Cluster, find_cluster
+from tf_crossdev.cluster.elastic import tickets
 from tf_crossdev.errors import WorkerLostError, WorkerTimeoutError
 from tf_crossdev.launcher.unchanged import downloads, seeds
 from tf_crossdev.launcher.unchanged.held_output import FILE_VARIABLE, HeldOutput
@@ -77,7 +79,7 @@ class _Worker:
         self._cluster = cluster = find_cluster()
         self._is_helping = True
         self._seed = seeds.CommonSeed(seeds.agreed_on(cluster) if seed is None else seed)
-        self._output = HeldOutput() if cluster.rank else None
+        self._output = HeldOutput() if cluster.rank or tickets.ticket() else None
         wrapt.register_post_import_hook(self._share_downloads, downloads.KERAS_MODULE)
         wrapt.register_post_import_hook(self._adopt_models, "keras")
         for name in ("tf_keras", "keras_hub"):
@@ -109,6 +111,8 @@ class _Worker:
             finally:
                 self._is_making = False
             self._strategy.extended.is_automatic = True
+            if (comm := self._strategy.extended.comm).is_elastic and self._output is not None:
+                comm.on_becoming_chief.append(functools.partial(self._output.release, None))
         return self._strategy
 
     def _note_joining(self) -> None:

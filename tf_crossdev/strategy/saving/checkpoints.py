@@ -52,7 +52,7 @@ def group_that_holds(objects: Iterable[Any]) -> Communicator:
     """Returns the workers that must all take part in reading the objects."""
     for one in objects:
         comm: Communicator | None = one.comm if isinstance(one, Table) else None
-        if isinstance(variable := unwrap(one), SyncOnReadVariable):
+        if isinstance(variable := unwrap(one), SyncOnReadVariable) and not variable.is_whole:
             comm = variable.distribute_strategy.extended.comm
         if comm is not None and comm.size > 1:
             return comm

@@ -49,19 +49,22 @@ class SaveCounter:
 
     def __init__(self, comm: Communicator | None, job_id: int) -> None:
         self.job_id, self.timeout, self.users = job_id, 600.0, 0
-        self.rank = comm.rank if comm else 0
         self.unshared_paths: set[str] = set()  # Without digits. No other worker has saved there.
         self.counts_extra = False  # Whether it counts more collectives than other workers.
         self._comm, self._lock = comm and weakref.proxy(comm), threading.Lock()
         self._collectives, self._saves = -1, collections.Counter[str]()
         self._marker_files: dict[str, str] = {}  # By series.
 
+    @property
+    def rank(self) -> int:
+        return self._comm.rank if self._comm is not None else 0
+
     def next_marker(self, target: Target, main_file: str, kind: str) -> CompletionMarker | None:
         """Counts a save. Returns None if there is no other worker that could make it too."""
         if self._comm is None or not self.users:
             return None
         with self._lock:
-            if (collectives := self._comm.progress().collectives) != self._collectives:
+            if (collectives := self._comm.moment) != self._collectives:
                 self._collectives = collectives
                 self._saves.clear()
                 self.remove_marker_files()
@@ -98,14 +101,15 @@ def coordinating_saves(
 ) -> Iterator[None]:
     """Coordinates this process's saves with those of the group. Entering it is a collective."""
     global counter
-    if comm.size == 1 or not _tf.executing_eagerly_outside_functions():
+    if comm.is_lone or not _tf.executing_eagerly_outside_functions():
         yield
         return
-    (job_id,) = comm.count([0 if comm.rank else secrets.randbits(62)], label)
+    (job_id,) = comm.transact(lambda: comm.count([0 if comm.rank else secrets.randbits(62)], label))
+    job_id = getattr(comm, "job_id", job_id)  # A worker that joins later must have the same.
     own = counter = _counters.setdefault(comm, SaveCounter(comm, job_id))
     own.timeout = timeout
     # A worker that is alone on its host counts the network's extra collectives for compression.
-    own.counts_extra |= compresses and comm.host is None
+    own.counts_extra |= compresses and comm.host is None and not comm.is_elastic
     own.users += 1
     try:
         yield

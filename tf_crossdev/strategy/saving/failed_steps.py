@@ -1,4 +1,7 @@
-"""Refuses to save variables that a failed step may have left half updated."""
+"""Refuses to save variables that a failed step may have left half updated.
+
+A compiled step is atomic, unless its state is sharded. One on `strategy.run` is not.
+"""
 
 import contextlib
 import os
@@ -19,6 +22,10 @@ class FailedSteps:
         self._depth = 0
         self._has_traced_steps = False
 
+    @property
+    def is_in_step(self) -> bool:
+        return self._depth > 0
+
     @contextlib.contextmanager
     def running(self, *, trains: bool) -> Iterator[None]:
         """Encloses a step, and the tracing of it."""
@@ -33,7 +40,7 @@ class FailedSteps:
 
     def running_replicas(self, is_traced: bool) -> contextlib.AbstractContextManager[None]:
         """Encloses `strategy.run`. A traced step may later run and fail unseen by Python."""
-        if self._depth:
+        if self.is_in_step:
             return contextlib.nullcontext()
         self._has_traced_steps |= is_traced
         return self.running(trains=True)

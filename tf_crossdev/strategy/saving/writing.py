@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from tf_crossdev._util import context
 from tf_crossdev._util.files import StagingFolder, Target, filesystem
+from tf_crossdev.cluster.elastic import tickets
 from tf_crossdev.comm import shared_errors
 from tf_crossdev.comm.communicator import Communicator
 from tf_crossdev.strategy.saving import completion_markers, failed_steps, writer_election
 
 # Whether this thread is inside `save`, so that what it writes goes into a staging folder already.
 is_saving = contextvars.ContextVar("is_saving", default=False)
+_saved_before_joining: set[str] = set()
 
 
 def is_path(path: Any) -> bool:
@@ -96,6 +98,10 @@ def _prepare(target: Target, layout: FileLayout) -> tuple[str, str]:
 
 def _save_unless_done(target: Target, layout: FileLayout, commit: Callable[..., bool]) -> bool:
     main_file, tag = _prepare(target, layout)
+    if tickets.ticket() and main_file not in _saved_before_joining:
+        if filesystem.exists(main_file):  # It is the job's, which is further on than this newcomer.
+            return False
+        _saved_before_joining.add(main_file)
     counter = completion_markers.counter
     marker = counter.next_marker(target, main_file, layout.kind)
     is_done = marker.exists if marker else lambda: False

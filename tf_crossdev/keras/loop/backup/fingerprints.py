@@ -23,7 +23,7 @@ from tf_crossdev.keras import compat
 
 Fingerprint = dict[str, int]
 
-_EARLIER_FITS = "place in the script: equal fits before it"
+EARLIER_FITS = "place in the script: equal fits before it"
 _FILES_TO_SAMPLE = 64
 _MAPPED_ROWS_TO_SAMPLE = 8
 _CHUNK_BYTES = 16 << 20
@@ -42,7 +42,7 @@ def of_fit(
     for key, value in (*_of_model(model), *_of_data(model, adapter, aligned)):
         found[key].append(value)
     own = {key: checksums.of_bytes(repr(values).encode()) for key, values in found.items()}
-    return own | {_EARLIER_FITS: _finished[_key(folder, own)]}
+    return own | {EARLIER_FITS: _finished[_key(folder, own)]}
 
 
 def note_finished(folder: str, fingerprint: Fingerprint) -> None:
@@ -56,7 +56,7 @@ def differences(own: Fingerprint, stored: Fingerprint) -> list[str]:
 
 
 def _key(folder: str, fingerprint: Fingerprint) -> Any:
-    return os.path.abspath(folder), *(x for x in fingerprint.items() if x[0] != _EARLIER_FITS)
+    return os.path.abspath(folder), *(x for x in fingerprint.items() if x[0] != EARLIER_FITS)
 
 
 def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
@@ -112,7 +112,7 @@ def _of_data(
                 yield f"data: attribute {name}", int(rows.sum())
     elif batches := compat.first_batches_of(adapter):
         setting = model.distribute_strategy.extended.input
-        if setting.comm.size > 1 and not setting.accepts_chiefs_batches:  # Else it may be random.
+        if not (setting.comm.is_lone or setting.accepts_chiefs_batches):  # Else it may be random.
             yield "data: first batch", [_of_array(x) for x in keras.tree.flatten(batches[0])]
     elif aligned is not None:
         yield from of_pipeline(aligned)

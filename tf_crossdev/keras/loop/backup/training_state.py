@@ -8,7 +8,7 @@ import collections
 import contextlib
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -16,11 +16,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_crossdev._util import _tf, log
+from tf_crossdev._util.files import staging
 from tf_crossdev.cluster import preemption
 from tf_crossdev.comm import any_tensor, shared_errors
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.adapters import optimizers, variables
 from tf_crossdev.keras.loop import passes
+from tf_crossdev.keras.loop.backup import fingerprints
 from tf_crossdev.keras.loop.backup.csv_logs import CsvLogs
 from tf_crossdev.keras.loop.backup.folders import BackupFolder
 from tf_crossdev.keras.loop.backup.storage import BackupStorage, load_weights, pack, unpack
@@ -34,13 +36,19 @@ class EpochProgress(NamedTuple):
     metrics: list[Any]  # The values of the model's `metrics_variables`.
 
 
+def from_chief(comm: Any, value: Any, label: str) -> Any:
+    """Returns the chief's value, which suits JSON except that it may hold arrays."""
+    packed = tf.constant(pack(value if comm.rank == 0 else None))
+    return unpack(any_tensor.from_worker(comm, [packed], label)[0])
+
+
 class Backups:
     """Saves and restores the backups of one `fit`. All workers call it, and the chief writes."""
 
     def __init__(self, model: Any, callbacks: list[Any], loop: passes.Loop) -> None:
         self._model, self._callbacks, self._loop = model, callbacks, loop
         self._extended = model.distribute_strategy.extended
-        self._comm = self._extended.comm
+        self._comm, self.exit_stack = self._extended.comm, loop.exit_stack
         self._first_epoch: int | None = None
         self._epoch, self._is_due = 0, False
         self._restored: Any = None
@@ -48,23 +56,32 @@ class Backups:
         self._storage: BackupStorage | None = None
         self._error: Exception | None = None
         self._csv_logs, self._preemption = CsvLogs(callbacks), preemption.SigtermHandler()
-        for callback in callbacks:
-            if isinstance(callback, keras.callbacks.BackupAndRestore):
-                self._take_over(callback)
-                break
+        found = [x for x in callbacks if isinstance(x, keras.callbacks.BackupAndRestore)]
+        self._callback, self._has_begun = next(iter(found), None), False
+        self._root = str(found[0].backup_dir) if found else ""
+        self.fingerprint: fingerprints.Fingerprint = {}
+        if found or self._comm.is_elastic:  # Later, callbacks may have changed the learning rate.
+            with self._deferring_errors():
+                self.fingerprint = loop.inputs[0].fingerprint(model, self._root)
+        if not self._comm.is_elastic or self._extended.process_group.is_chief:
+            self.take_over()
 
-    def _take_over(self, callback: Any) -> None:
-        ending, root = self._loop.exit_stack, str(callback.backup_dir)
+    def take_over(self) -> None:
+        """Makes this worker the one that writes, before the callback's `on_train_begin`."""
+        (callback, self._callback), ending = (self._callback, None), self._loop.exit_stack
+        if callback is None:
+            return
         # Keras would delete the whole folder, with other fits' backups.
         self._deletes, callback.delete_checkpoint = callback.delete_checkpoint, False
         ending.callback(setattr, callback, "delete_checkpoint", self._deletes)
         ending.enter_context(compat.backup_io_replaced(callback, self._load, self._request_save))
         folder = None
         with self._deferring_errors():
-            folder = BackupFolder(root, self._loop.inputs[0].fingerprint(self._model, root))
+            folder = BackupFolder(self._root, self.fingerprint)
             self._storage = BackupStorage(folder, callback.double_checkpoint)
             ending.callback(self._storage.close)
-            if not folder.has_backup() and (csv_logs := self._csv_logs.snapshot_at_start()):
+            is_first = not (self._has_begun or folder.has_backup())
+            if is_first and (csv_logs := self._csv_logs.snapshot_at_start()):
                 folder.claim(csv_logs)
         if folder is None or folder.csv_logs or folder.has_backup():
             ending.enter_context(self._csv_logs.appending())
@@ -81,41 +98,67 @@ class Backups:
         self._is_due = True
 
     def _load(self) -> None:
-        with self._deferring_errors():
-            self._restored = self._storage and self._storage.restore(self._model)
+        if self._storage is not None and not (self._has_begun or self._error):
+            with self._deferring_errors():
+                self._restored = self._storage.restore(self._model)
 
-    def resume(self, epochs: int) -> EpochProgress | None:
-        """Gives all workers the chief's state. Returns an epoch's progress, if it is unfinished."""
-        model, optimizer = self._model, self._model.optimizer
-        shared_errors.raise_on_all(self._comm, self._error, "the start of fit")
-        csv_logs = self._restored and self._restored.pop("csv_logs", None)  # Only the chief logs.
-        is_built = optimizer is not None and optimizer.built
-        own = [self._storage is not None, self._restored, compat.epoch_to_resume(model), is_built]
-        packed = tf.constant(pack(own if self._comm.rank == 0 else None))
-        (packed,) = any_tensor.from_worker(self._comm, [packed], "the start of fit")
-        has_backups, state, epoch, is_built = unpack(packed)
-        if has_backups:
+    def resume(self, epochs: int, take_over: Callable[[], None]) -> EpochProgress | None:
+        """Gives all workers the chief's state. Returns an epoch's progress, if it is unfinished.
+
+        `take_over` starts the chief's callbacks on a worker that has become the chief.
+        """
+        model, comm = self._model, self._comm
+        has_backups, state, epoch = comm.transact(lambda: self._from_chief(take_over))
+        self._has_begun, csv_logs = True, self._restored and self._restored.get("csv_logs")
+        if has_backups or comm.is_elastic:
             self._loop.inputs[0].start_recording(self._loop)
-        if is_built and not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        variables.copy_from_chief(model, optimizers.held_by(model))
         if state is None:
             compat.resume_at(model, epoch)
         else:
             self._resume_from(state, csv_logs, epochs)
-        if has_backups:
+        if has_backups or comm.is_elastic:
             self._loop.exit_stack.enter_context(self._preemption)
         self._restored = state if state and state["steps"] else None
         return EpochProgress(state["logs"], state["metrics"]) if self._restored else None
+
+    def _from_chief(self, take_over: Callable[[], None]) -> list[Any]:
+        take_over()
+        model, optimizer = self._model, self._model.optimizer
+        shared_errors.raise_on_all(self._comm, self._error, "the start of fit")
+        state = self._restored and self._restored | {"csv_logs": None}  # Only the chief logs.
+        is_built = optimizer is not None and optimizer.built
+        own = [self._storage is not None, state, compat.epoch_to_resume(model), is_built]
+        *found, is_built = from_chief(self._comm, own, "the start of fit")
+        if is_built and not optimizer.built:
+            optimizer.build(model.trainable_variables)
+        variables.copy_from_chief(model, optimizers.held_by(model))
+        return found
 
     def _resume_from(self, state: dict[str, Any], csv_logs: Any, epochs: int) -> None:
         model, epoch = self._model, state["epoch"]
         if placeholders.tables_in(model):
             load_weights(model, state["file"], with_tables=True)
-        self._first_epoch = state.get("first_epoch", epoch)
         if self._storage is not None:
             self._csv_logs.roll_back(csv_logs, epoch)
         self._set_state(state)
+        self.go_to(state, epochs)
+
+    def position(self, steps: int, logs: Any) -> dict[str, Any]:
+        """Returns how far the job has come, after so many `steps` of the epoch, or 0 at its end."""
+        inputs = self._loop.inputs
+        return {
+            "epoch": self._epoch if steps else self._epoch + 1,
+            "steps": steps,
+            "logs": dict(logs or {}),
+            "first_epoch": self._first_epoch,
+            "training": inputs[0].record(),
+            "validation": inputs[1].record() if inputs[1:] else self._loop.validation,
+        }
+
+    def go_to(self, state: dict[str, Any], epochs: int) -> None:
+        """Takes the input and Keras's loop to a `position`."""
+        model, epoch = self._model, state["epoch"]
+        self._first_epoch = state.get("first_epoch", epoch)
         self._loop.validation = state.get("validation")
         record = state.get("training", {"served": [], "order": None})
         self._loop.inputs[0].resume_at(record, epoch - self._first_epoch, state["steps"])
@@ -123,11 +166,16 @@ class Backups:
         compat.resume_at(model, max(epochs, epoch) if has_stopped else epoch)
         self._loop.exit_stack.callback(compat.resume_at, model, 0)
 
-    def undo_repeated_callbacks(self) -> None:
+    def undo_repeated_callbacks(self, take_over: Callable[[], None]) -> None:
         """Restores the backup again, since callbacks saw its epoch's start and last step twice."""
-        if self._storage is not None:
-            load_weights(self._model, self._restored["file"], with_tables=False)
-        variables.copy_from_chief(self._model, optimizers.held_by(self._model))
+
+        def attempt() -> None:
+            take_over()
+            if self._storage is not None:
+                load_weights(self._model, self._restored["file"], with_tables=False)
+            variables.copy_from_chief(self._model, optimizers.held_by(self._model))
+
+        self._comm.transact(attempt)
         self._set_state(self._restored)
         self._restored, self._is_due = None, False
 
@@ -149,51 +197,62 @@ class Backups:
         has_failed = self._storage is not None and self._storage.failure() is not None
         return [self._preemption.received, self._is_due, has_failed]
 
-    def save_if_due(self, sums: list[int], steps: int, logs: Any) -> None:
+    def save_if_due(self, sums: Sequence[int], steps: int, logs: Any) -> None:
         """Follows so many `steps` of the epoch, or with 0 its end. Exits after a SIGTERM."""
         is_preempted, is_due, has_failed = sums
-        epoch = self._epoch if steps else self._epoch + 1
         if has_failed:
             self.finish(may_delete=False)
         if is_due or is_preempted:
-            self._save(epoch, steps, logs)
+            self._save(steps, logs)
         if is_preempted:
             self.finish(may_delete=False)
-            message = f"SIGTERM: saved a backup after {steps} steps of epoch {epoch + 1}."
-            log.job_warning(message, self._comm.rank)
-            self._comm.barrier("the backup after SIGTERM")
+            epoch, did = self._epoch + (not steps), "saved a backup" if self._storage else "stopped"
+            log.job_warning(
+                f"SIGTERM: {did} after {steps} steps of epoch {epoch + 1}.", self._comm.rank
+            )
+            self._comm.transact(lambda: self._comm.barrier("the backup after SIGTERM"))
             sys.exit(128 + signal.SIGTERM)
 
-    def finish(self, *, may_delete: bool) -> None:
+    def wait(self) -> None:
+        """Returns when this worker is writing no backup."""
+        if self._storage is not None:
+            self._storage.wait()
+
+    def finish(self, *, may_delete: bool, take_over: Callable[[], None] = lambda: None) -> None:
         """Waits for the chief's write, and raises its error on all, unless the backup is deleted.
 
         It is a collective, so afterwards all workers find the files that the chief has written.
         """
-        if self._storage is not None:
-            self._storage.wait()
-            if may_delete and self._deletes:
+
+        def attempt() -> None:
+            take_over()
+            self.wait()
+            if self._storage is not None and may_delete and self._deletes:
+                staging.require_leave_to_write()
                 self._storage.folder.delete()
                 self._storage = None
-        failure = self._storage.failure() if self._storage else None
-        shared_errors.raise_on_all(self._comm, failure, "the end of fit")
+            failure = self._storage.failure() if self._storage else None
+            shared_errors.raise_on_all(self._comm, failure, "the end of fit")
 
-    def _save(self, epoch: int, steps: int, logs: Any) -> None:
+        self._comm.transact(attempt)
+
+    def _save(self, steps: int, logs: Any) -> None:
         self._is_due = False
         metrics = [variable.numpy() for variable in self._model.metrics_variables if steps]
-        state = {"epoch": epoch, "steps": steps, "logs": dict(logs or {}), "metrics": metrics}
-        state["residuals"] = self._gather_residuals()
+        state = {"metrics": metrics, "residuals": self._comm.transact(self._gather_residuals)}
         has_tables = placeholders.tables_in(self._model)
         with shared_errors.raising_on_all(self._comm) if has_tables else contextlib.nullcontext():
             if self._storage is not None:
-                self._storage.save(self._model, state | self._local_state())
+                self._storage.save(
+                    self._model, state | self.position(steps, logs) | self._local_state()
+                )
             elif has_tables:
                 compat.dry_run_save(self._model)
 
     def _local_state(self) -> dict[str, Any]:
         """Returns the part of a backup that needs no other worker."""
-        inputs, global_seed = self._loop.inputs, compat.global_seed_state()
+        global_seed = compat.global_seed_state()
         return {
-            "first_epoch": self._first_epoch,
             "generators": [np.array(state) for state in compat.seed_states(self._model)],
             "global_generator": None if global_seed is None else np.array(global_seed),
             "random_ops": {
@@ -206,8 +265,6 @@ class Backups:
                 for key, callback, names in self._stateful_callbacks()
             },
             "csv_logs": self._csv_logs.snapshot(),
-            "training": inputs[0].record(),
-            "validation": inputs[1].record() if inputs[1:] else self._loop.validation,
         }
 
     def _set_state(self, state: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Decides who belongs to a job whose workers may come and go."""
