@@ -210,7 +210,7 @@ def costs() -> None:
         fixed: harness.cluster(2, train, {}, 0),
         elastic: harness.cluster(2, train, {"TF_CROSSDEV_MIN_WORKERS": "1"}, 0),
     }
-    results = harness.compare(peers, cases, 3 * harness.PASSES)
+    results = harness.compare(peers, cases, 2 * harness.PASSES + 1)
     tables.show(
         "examples a second",
         results,

@@ -137,7 +137,7 @@ class OnMemory(NativeCommunicator):
 
     def __init__(self, descriptor):
         super().__init__("shm", 0, ["worker 0", "worker 1"])
-        self._open(self._native.crossdev_open_shm, descriptor, (ctypes.c_int * 2)(0, 1))
+        self._open(self._native.crossdev_open_shm, descriptor, (ctypes.c_int * 2)(0, 1), False)
 
 
 @pytest.fixture

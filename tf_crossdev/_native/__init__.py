@@ -30,7 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vector_instructions": (c_char_p, []),
     "memory_bytes": (c_int64, [c_int]),
     "new_memory": (c_char_p, [c_int, POINTER(c_int)]),
-    "open_shm": (c_char_p, [*_OPEN, c_int, POINTER(c_int)]),
+    "open_shm": (c_char_p, [*_OPEN, c_int, POINTER(c_int), c_bool]),
     "open_relay": (c_char_p, [*_OPEN, Relay]),
     "open_gloo": (c_char_p, [*_OPEN, POINTER(c_int)]),
     "set_chunk_bytes": (None, [c_int64, c_int64]),

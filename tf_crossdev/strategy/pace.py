@@ -113,7 +113,11 @@ class Pace:
         better, gain = balanced(weights, self._busy.tolist())
         if self._wall < settling or gain < _LEAST_GAIN:
             return gain >= _LEAST_GAIN
-        self._shares.weigh(generation, better)
+        # After the first change, much of a small difference is noise.
+        is_damped = self._changes and gain < 5 * _LEAST_GAIN
+        self._shares.weigh(
+            generation, np.mean([weights, better], 0).tolist() if is_damped else better
+        )
         self._wall, self._changes, self._is_void = 0.0, self._changes + 1, True
         return True
 

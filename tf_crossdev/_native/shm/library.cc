@@ -65,10 +65,12 @@ CROSSDEV_EXPORT const char* crossdev_new_memory(int workers, int* fd) {
 
 // Takes over `fd`.
 CROSSDEV_EXPORT const char* crossdev_open_shm(int rank, int workers, const char** names, int64_t* id,
-                                              int fd, const int* job_ranks) {
+                                              int fd, const int* job_ranks, bool has_own_core) {
   return error_of([&] {
     auto segment = std::make_shared<Segment>(fd, ShmTransport::memory_bytes(workers), rank);
-    *id = add_group(std::make_unique<SegmentTransport>(segment, rank, strings(names, workers), job_ranks));
+    auto transport = std::make_unique<SegmentTransport>(segment, rank, strings(names, workers), job_ranks);
+    transport->has_own_core = has_own_core;
+    *id = add_group(std::move(transport));
   });
 }
 

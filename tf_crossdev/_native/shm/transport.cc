@@ -19,6 +19,7 @@ namespace {
 
 // A wait has three phases. Pausing catches a peer that runs in step on another core. Yielding
 // hands our core to a peer that shares it, and spares the cost of waking up. Sleeping is free.
+// A worker with a core of its own only pauses: yielding could lose it a time slice to another program.
 constexpr int kPauses = 64;
 constexpr auto kYieldFor = std::chrono::microseconds(500);
 constexpr timespec kSleep = {0, 50'000'000};  // Between checks of whether the peers still live.
@@ -170,7 +171,7 @@ void ShmTransport::wait() {
   Clock::time_point now = start;
   for (int missing, tries = 0; (missing = first_missing()) >= 0; ++tries) {
     if (now - start > kYieldFor) return sleep_until_all_arrive(start);
-    if (tries == 0) {
+    if (tries == 0 || has_own_core) {
       for (int i = 0; i < kPauses && !arrived(missing); ++i) pause_core();
     } else {
       sched_yield();

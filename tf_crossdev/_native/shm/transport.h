@@ -31,6 +31,8 @@ class ShmTransport : public Transport {
   bool is_awaited() const override;
   void leave_note(std::string_view text) override;
 
+  bool has_own_core = false;  // Set before the first step.
+
  private:
   struct Status;
   using Clock = std::chrono::steady_clock;

@@ -65,7 +65,9 @@ class ShmCommunicator(NativeCommunicator):
         cores = functools.reduce(operator.or_, (int(masks[r], 16) for r in ranks)).bit_count()
         size = self._native.crossdev_memory_bytes(self.size)
         memory = rendezvous.shared_memory(size, self._new_memory)
-        self._open(self._native.crossdev_open_shm, memory, (ctypes.c_int * self.size)(*ranks))
+        is_pinned = sum(int(masks[r], 16).bit_count() for r in ranks) == cores
+        job_ranks = (ctypes.c_int * self.size)(*ranks)
+        self._open(self._native.crossdev_open_shm, memory, job_ranks, is_pinned)
         self.set_chunk_bytes(_CHUNK_BYTES if cores >= self.size else _CHUNK_BYTES_ON_SHARED_CORES)
 
     def _new_memory(self) -> int:
