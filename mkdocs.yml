@@ -7,6 +7,7 @@ nav:
   - migrating.md
   - verify.md
   - launching.md
+  - operating.md
   - input.md
   - keras.md
   - strategy.md

@@ -1,6 +1,7 @@
 """`run --min-workers` and `resize`. Most of these stand in for workers, which is much quicker."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -134,7 +135,7 @@ def test_resize_adds_and_retires_workers_within_the_limits(tmp_path):
 
 
 TRAINING = """
-import json, sys, time
+import json, os, sys, time
 from pathlib import Path
 import keras, numpy as np
 
@@ -148,6 +149,8 @@ model.compile(keras.optimizers.SGD(1e-3), "mse")
 
 def pace(*_, **__):
     if (folder / "slowly").exists():
+        if model.distribute_strategy.is_chief and not (folder / "chief").exists():
+            (folder / "chief").write_text(str(os.getpid()))
         (folder / f"on {model.distribute_strategy.num_workers}").touch()
         time.sleep(0.4)
 
@@ -209,6 +212,20 @@ def test_a_fit_goes_from_2_workers_to_4_to_1_to_3(training):
         assert resize("-n", count, job.pid)[0] == 0
         training.reaches(count)
     training.ends_as_one_process(job)
+
+
+@pytest.mark.exhaustive
+def test_a_killed_chief_is_replaced_and_the_timeline_shows_all_three(training):
+    trace = training.folder / "trace.json"
+    job = training.start("-n", 2, "--max-restarts", 1, "--balance", "--timeline", trace)
+    for _ in range(3):  # The timeline then has some of its steps.
+        training.reaches(2)
+    os.kill(int((training.folder / "chief").read_text()), signal.SIGKILL)
+    training.reaches(1)
+    training.reaches(2)
+    training.ends_as_one_process(job)
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert {x["pid"] for x in events if x["name"] == "a training step"} == {0, 1, 2}
 
 
 @pytest.mark.exhaustive

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tf_crossdev
+from tests import workers
 from tf_crossdev.cluster import find_cluster
 
 
@@ -65,6 +66,29 @@ def test_a_restart_follows_a_death_and_the_cause_is_raised_and_not_a_secondary_e
         tf_crossdev.launch(work, 2, max_restarts=1)
     assert 'raise Odd("the cause has given up")' in str(raised.value.__cause__)
     assert "restart 1 of 1, after WorkerLostError: worker 1 ended" in capsys.readouterr().err
+
+
+def losing_the_chief():
+    """Is written for one process."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    x, model = np.random.normal(size=(24, 2)), keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    cluster = find_cluster()
+
+    def die(epoch, _):
+        if epoch == 1 and (cluster.rank, cluster.size) == (0, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    dying = keras.callbacks.LambdaCallback(on_epoch_begin=die)
+    return model.fit(x, x[:, 0], 8, 3, verbose=0, callbacks=[dying]).history["loss"]
+
+
+@pytest.mark.exhaustive
+def test_with_min_workers_the_survivors_return_the_result_of_one_process():
+    (losses,) = tf_crossdev.launch(losing_the_chief, 2, min_workers=1)
+    np.testing.assert_allclose(losses, workers.run(lambda _: losing_the_chief(), 1)[0], 1e-5)
 
 
 @pytest.mark.parametrize(

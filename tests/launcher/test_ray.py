@@ -16,6 +16,7 @@ import pytest
 import tf_crossdev
 from tests.keras.parity import assert_close, assert_identical, data, explanations, network, trained
 from tests.launcher import crowded
+from tests.launcher.test_launch import losing_the_chief
 from tf_crossdev.cluster import find_cluster
 from tf_crossdev.launcher import serialization
 
@@ -65,6 +66,14 @@ def test_two_workers_equal_one_process_though_one_is_killed(ray, tmp_path, capsy
     assert "restart 1 of 1, after WorkerLostError: worker 1 ended" in capsys.readouterr().err
     assert_close(states[0], train())
     assert_identical(states)
+
+
+def test_with_min_workers_the_survivors_go_on(ray, capsys):
+    (losses,) = tf_crossdev.ray.launch(losing_the_chief, 2, min_workers=1, max_restarts=1)
+    assert "restart" not in capsys.readouterr().err
+    assert_close(losses, losing_the_chief())
+    with pytest.raises(tf_crossdev.WorkerLostError, match="worker 0 ended"):
+        tf_crossdev.ray.launch(losing_the_chief, 2, min_workers=2)
 
 
 def test_a_function_without_a_strategy_is_divided(ray):

@@ -82,8 +82,8 @@ def scope_of(strategy):
     return strategy.scope if strategy else contextlib.nullcontext
 
 
-def work_for(script, **options):
-    return workers.with_strategy(script, 1, {"min_workers": 1, **options})
+def work_for(script, devices=1, **options):
+    return workers.with_strategy(script, devices, {"min_workers": 1, **options})
 
 
 @functools.cache

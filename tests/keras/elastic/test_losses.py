@@ -78,6 +78,17 @@ def test_each_kind_of_input_and_step_outlives_the_chief(kind, compiling):
         assert_survivors_equal_one_process(script, processes, {0})
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [{"devices": 2}, {"balance": True}], ids=str)
+def test_several_devices_and_balanced_shares_outlive_the_chief(options):
+    def script(strategy):
+        model = model_under(scope_of(strategy))
+        return fitted(model, dying({0: ("on_train_batch_begin", 7)}, strategy), "a pipeline")
+
+    with workers.started(work_for(script, **options), 3) as processes:
+        assert_survivors_equal_one_process(script, processes, {0})
+
+
 def test_the_chiefs_host_is_lost_and_then_a_worker_in_predict(hosts):
     plan = {0: ("on_train_batch_begin", 3), 1: ("on_test_batch_begin", 2)}
 
