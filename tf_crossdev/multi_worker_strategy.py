@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import numbers
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from tf_crossdev._util import _tf
 from tf_crossdev.cluster import Cluster, find_cluster
+from tf_crossdev.cluster.elastic import tickets
 from tf_crossdev.cluster.spec import BALANCE_VARIABLE, MIN_WORKERS_VARIABLE, TIMELINE_VARIABLE
 from tf_crossdev.comm.compression import Compressor
 from tf_crossdev.comm.process_group import GroupHandle
@@ -82,7 +82,8 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
         for name, flag in (("sync_batch_norm", sync_batch_norm), ("balance", balance)):
             if not isinstance(flag, bool):
                 raise ValueError(f"{name} must be True or False, not {flag!r}.")
-        balance, min_workers = balance or BALANCE_VARIABLE in os.environ, _checked(min_workers)
+        balance = balance or tickets.setting(BALANCE_VARIABLE) == "1"
+        min_workers = _checked(min_workers)
         if isinstance(cross_device_ops, GroupOps) or not isinstance(
             cross_device_ops, tf.distribute.CrossDeviceOps | None
         ):
@@ -99,7 +100,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
             self._while_open = contextlib.ExitStack()
             weakref.finalize(self, self._while_open.close)
             label = f"a new strategy\t{len(names)} devices per worker\tdivide_input={divide_input}"
-            label += f"\tbalance={balance}\ta timeline: {bool(os.environ.get(TIMELINE_VARIABLE))}"
+            label += f"\tbalance={balance}\ta timeline: {bool(tickets.setting(TIMELINE_VARIABLE))}"
             self._while_open.enter_context(
                 completion_markers.coordinating_saves(
                     self._group.comm, label, timeout, compresses=bool(compressor)
@@ -227,7 +228,7 @@ class MultiWorkerStrategy(tf.distribute.Strategy):
 
 
 def _checked(min_workers: Any) -> int | None:
-    if min_workers is None and (text := os.environ.get(MIN_WORKERS_VARIABLE, "").strip()):
+    if min_workers is None and (text := tickets.setting(MIN_WORKERS_VARIABLE)):
         min_workers = int(text) if text.isascii() and text.isdecimal() and len(text) < 9 else text
     if min_workers is None:
         return None

@@ -12,6 +12,9 @@ import numpy as np
 import pytest
 
 from tests import workers
+from tests.marks import exhaustive
+from tf_crossdev.cluster.elastic import tickets
+from tf_crossdev.launcher.workers import local_workers
 
 COMMAND = [sys.executable, "-m", "tf_crossdev"]
 
@@ -19,6 +22,7 @@ COMMAND = [sys.executable, "-m", "tf_crossdev"]
 STAND_IN = """
 import os, signal, sys, time
 from pathlib import Path
+from tf_crossdev.cluster import find_cluster
 from tf_crossdev.cluster.elastic import tickets
 
 me, folder = tickets.own_number(), Path(__file__).parent
@@ -29,7 +33,7 @@ def report(state="working", members=None):
     tickets.report({
         "state": state, "id": f"{me:032x}", "token": "0" * 32, "number": time.time_ns(),
         "roster": [[f"{x:032x}", None, 0, 1] for x in members],
-        "min_workers": 2, "obstacle": "", "can_grow": True,
+        "first_size": 3, "min_workers": 2, "obstacle": "", "can_grow": True,
     })
 def retire(*_):
     (folder / f"member.{me}").unlink()
@@ -93,8 +97,9 @@ def resize(*words):
             0,
             "",
         ),
+        exhaustive("me < 2 and time.sleep(99); report('out'); sys.exit(5)", 5, "with status 5"),
     ],
-    ids=["outlived", "at the end", "the chief at the end", "too few", "an error", "given up"],
+    ids=["outlived", "last", "the chief last", "too few", "an error", "given up", "the rest hang"],
 )
 def test_the_status_is_0_if_the_job_has_outlived_its_losses(tmp_path, rest, status, words):
     found, text = ending(started(tmp_path, rest))
@@ -104,6 +109,7 @@ def test_the_status_is_0_if_the_job_has_outlived_its_losses(tmp_path, rest, stat
 def test_a_lost_worker_is_replaced_while_the_others_go_on(tmp_path):
     rest = """
         assert bool(tickets.ticket()) == (me == 3)
+        assert me < 3 or (find_cluster().rank, tickets.ticket().local_rank) == (2, 2)
         me == 1 and die()
         work_until(lambda: roster() == [0, 2, 3])
         finish()
@@ -132,6 +138,13 @@ def test_resize_adds_and_retires_workers_within_the_limits(tmp_path):
     finally:
         (tmp_path / "end").touch()
     assert ending(job) == (0, "")
+
+
+def test_a_workers_child_that_leaves_the_cluster_gets_none_of_the_jobs_options(monkeypatch):
+    monkeypatch.setenv(tickets.LAUNCHER_VARIABLE, "1-a 0")
+    monkeypatch.setenv("TF_CROSSDEV_MIN_WORKERS", "2")
+    assert "TF_CROSSDEV_MIN_WORKERS" not in local_workers(1)[0].environment
+    assert (tickets.setting("TF_CROSSDEV_MIN_WORKERS"), tickets.own_number()) == ("", None)
 
 
 TRAINING = """

@@ -158,3 +158,24 @@ def test_two_independent_updates_share_one_collective_and_need_no_copy():
         return kinds.count("CrossDevShmUpdate"), compiled.writes.early
 
     assert workers.run_strategy(work, 2) == [(1, [])] * 2
+
+
+def test_between_hosts_the_update_follows_every_collective(hosts):
+    """The first layer's gradient fills the last bucket, and the metrics follow it."""
+
+    def work(strategy):
+        layers = [keras.layers.Dense(units, use_bias=False) for units in (600, 600, 1)]
+        model = keras.Sequential([keras.Input([600]), *layers])
+        model.compile("sgd", "mse", metrics=["mae"])
+        model.fit(np.zeros([8, 600]), np.zeros(8), verbose=0)
+        (program,) = model.train_function.step._compiled.values()
+        ops = program.function.trace.graph.get_operations()
+        (update,) = (op for op in ops if op.type == "CrossDevShmUpdate")
+        before, open_ops = set(), [update]
+        while open_ops:
+            before.add(op := open_ops.pop())
+            open_ops += {*(x.op for x in op.inputs), *op.control_inputs} - before
+        return [op in before for op in ops if "CrossDev" in op.type]
+
+    precede = hosts.run(workers.with_strategy(work, 1, {}), [0, 1])[0]
+    assert len(precede) > 3 and all(precede)

@@ -40,6 +40,8 @@ def _main(arguments: argparse.Namespace) -> int:
         raise CrossDevError(
             "\n  ".join([f"{problem}:", *(f"{x}  {running[x]}" for x in jobs or running)])
         )
-    before = reports.resize(jobs[0], arguments.workers)
-    print(f"tf-crossdev: job {jobs[0]} goes from {before} to {arguments.workers} workers here.")
+    job, count = jobs[0], arguments.workers
+    before, is_in_fit = reports.resize(job, count)
+    when = "" if is_in_fit else ", once it runs a fit"
+    print(f"tf-crossdev: job {job} goes from {before} to {count} workers here{when}.")
     return 0

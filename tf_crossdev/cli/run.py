@@ -12,9 +12,11 @@ from typing import Any
 from tf_crossdev.cli.arguments import script_and_arguments, whole_number
 from tf_crossdev.cluster import ENGINE_VARIABLE, Address
 from tf_crossdev.cluster.discovery import DEFAULT_PORT, has_launcher
+from tf_crossdev.cluster.elastic import tickets
 from tf_crossdev.cluster.spec import (
     BALANCE_VARIABLE,
     ENGINES,
+    JOB_OPTIONS,
     MAX_ELASTIC_WORKERS,
     MAX_WORKERS,
     MAX_WORKERS_PER_HOST,
@@ -94,6 +96,9 @@ def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
         parser.error("say how many workers to start on this host, as in -n 2")
     script = script_and_arguments(parser, arguments, is_module=arguments.module)
     is_plain = arguments.plain or (arguments.module and script[0] == "tf_crossdev")
+    if arguments.workers is not None and os.environ.pop(tickets.LAUNCHER_VARIABLE, ""):
+        for name in JOB_OPTIONS:  # They are those of the job whose worker has started this one.
+            os.environ.pop(name, None)
     if arguments.engine:
         os.environ[ENGINE_VARIABLE] = arguments.engine
     if arguments.min_workers:
@@ -141,7 +146,7 @@ def _main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
 def _workers(
     arguments: argparse.Namespace, is_open: bool, hosts: Sequence[str]
 ) -> list[WorkerSpec]:
-    """Returns the workers of a new job, or newcomers to one that runs. It was last on `hosts`."""
+    """Returns the workers of a new job, or newcomers to one that may still run on `hosts`."""
     count, rank = arguments.workers, arguments.node_rank or 0
     if arguments.nnodes == 1 and not is_open:
         return local_workers(count)
@@ -149,7 +154,8 @@ def _workers(
     master = Address.parse(str(master), "--master-addr with its port")
     if is_open:
         time.sleep(_SECONDS_TO_REGROUP if len(hosts) > 1 else 0)
-        must_join = rank >= arguments.nnodes
+        # A rendezvous shows that the first hosts have all stopped, but nothing of a further one.
+        must_join = max(rank + 1, len(hosts)) > arguments.nnodes
         if found := joining_workers(count, [master.host, *hosts], master.port, must_join=must_join):
             return found
     return workers_of_host(count, master, rank, arguments.nnodes)

@@ -54,6 +54,7 @@ class Communicator(abc.ABC):
     host: Any = None  # The ShmCommunicator of this host's workers, if they share memory.
     # Only for the Communicator of `elastic.py` do these change, and the fields above with them.
     is_elastic, is_in_transaction, generation = False, False, 0
+    joined_at = 0  # The `moment` of the latest join. What a first call does is due again after it.
 
     @property
     def is_lone(self) -> bool:

@@ -8,11 +8,13 @@ So between two transactions one worker may already be in the next generation, an
 there must not let the rank, the size or the generation decide which collectives it makes.
 """
 
+import collections
 import contextlib
 import os
 import secrets
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -27,7 +29,7 @@ from tf_crossdev.cluster.control.watchdog import Progress
 from tf_crossdev.cluster.elastic import membership, tickets
 from tf_crossdev.cluster.elastic.links import Member
 from tf_crossdev.cluster.elastic.membership import DismissedError, JobEndedError, Membership
-from tf_crossdev.cluster.spec import derive_key
+from tf_crossdev.cluster.spec import Cluster, derive_key
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.comm.communicator import Communicator, Result
 from tf_crossdev.comm.engines.local import LocalCommunicator
@@ -38,6 +40,7 @@ from tf_crossdev.errors import CrossDevError, Fault
 CatchUp = Callable[[int, Any], Any]
 
 _LOSSES = (Fault.LOST, Fault.TIMEOUT)
+_loops = collections.Counter[Cluster]()  # Over all strategies that the script has made.
 
 
 def cannot_go_on(what: str) -> str:
@@ -55,7 +58,7 @@ class ElasticCommunicator:
     def __init__(self, group: Any, min_workers: int, ticket: tickets.Ticket | None) -> None:
         """All workers of the group make it together. With a `ticket`, the group is a newcomer's."""
         self.group, self.min_workers = group, min_workers
-        self.done = 0  # Transactions.
+        self.done = self.joined_at = 0  # Transactions.
         self.obstacle = ""  # What keeps the job from going on after a loss.
         self.is_newcomer = ticket is not None  # Until it has the job's state.
         self.has_left = self._can_grow = False
@@ -73,7 +76,8 @@ class ElasticCommunicator:
         key, host = derive_key(secret, "members", token), listening.interface_address() or group.ip
         ports = [address.port for address in group.origin.addresses]
         port = ports[group.rank] if ports[group.rank :] and not ticket else 1 + os.getpid() % 65535
-        self.members = Membership(key, host, port, min_workers, lambda x: self.group.comm.abort(x))
+        self._first_size = ticket.first_size if ticket else group.origin.size
+        self.members = Membership(key, host, port, min_workers, self._on_alarm)
         if ticket:
             self.members.contact(ticket.roster)
         else:
@@ -83,6 +87,11 @@ class ElasticCommunicator:
             group.comm.barrier(label)
             self._report()
         staging.guards.append(self.require_member)
+
+    def _on_alarm(self, error: CrossDevError) -> None:
+        self.group.comm.abort(error)
+        if isinstance(error, DismissedError):  # The launcher must know, also if the script hangs.
+            threading.Thread(target=self._report, args=[membership.OUT], daemon=True).start()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._apart or self.group.comm, name)
@@ -205,6 +214,15 @@ class ElasticCommunicator:
                 raise
             sys.exit(128 + signal.SIGTERM)
 
+    @property
+    def loops(self) -> int:
+        """How many loops that can be joined the script has begun."""
+        return _loops[self.group.origin]
+
+    def begin_loop(self) -> int:
+        _loops[self.group.origin] += 1
+        return self.loops
+
     def advertise(self, loop: int, notice: Any) -> None:
         """Tells newcomers which loop they can join, and what they need to get ready for it."""
         self.members.publish(loop=loop, notice=notice)
@@ -294,6 +312,7 @@ class ElasticCommunicator:
                 "token": self._token,
                 "number": members.number,
                 "roster": members.roster,
+                "first_size": self._first_size,
                 "min_workers": self.min_workers,
                 "obstacle": self.obstacle,
                 "can_grow": self._can_grow,

@@ -259,15 +259,13 @@ def _new_group(
     group = ProcessGroup(cluster, request, offer, timeout, may_grow=bool(min_workers) > is_fixed)
     group.origin = origin
     if ticket:  # Until it has joined, the script sees the job as it saw it on the first workers.
-        group.rank, group.size, group.own_host = origin.rank, origin.size, [origin.rank]
-        group.is_chief = False
+        group.rank, group.size, group.is_chief = origin.rank, ticket.first_size, False
+        group.own_host = [*range(-ticket.local_rank, 0), origin.rank]
     engine = request.engine if is_fixed else group.comm.engine.rpartition("+")[2]
     if min_workers is not None and engine in _FIXED_ENGINES:
         log.job_warning(cannot_go_on(f"the {engine} engine"), group.rank)
     elif min_workers is not None:
-        _leave_also_without_atexit(
-            os.getpid()
-        )  # Or an error of this worker would look like a death.
+        _leave_also_without_atexit(os.getpid())  # Or an error would look like a death.
         with contextlib.ExitStack() as on_error:
             on_error.callback(group.close)
             group.elastic = ElasticCommunicator(group, min_workers, ticket)

@@ -330,7 +330,10 @@ class Emitter:
         group = dataclasses.replace(self._group, carry=carry)
         graph = tf.compat.v1.get_default_graph()
         start = len(graph.get_operations())
-        outputs = nodes[0].primitive.emit(calls, group)
+        # One that carries the other transfers is itself the last collective.
+        before = [] if nodes[0].primitive.carries else self._before_writes(nodes)
+        with tf.control_dependencies(before):
+            outputs = nodes[0].primitive.emit(calls, group)
         self._note_collective([x for x in graph.get_operations()[start:] if "CrossDev" in x.type])
         self._written.update(x for node in nodes for x in node.writes)
         for node, own in zip(nodes, outputs, strict=True):

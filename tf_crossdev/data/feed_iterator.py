@@ -52,7 +52,7 @@ class FeedIterator(Iterator[Feed]):
 
     def offer_again(self) -> None:
         """Forgets the sums of the batches that it has read ahead, since a newcomer has none."""
-        self._offered = [candidate for candidate, _ in self._ready]
+        self._offered[:0] = [candidate for candidate, _ in self._ready]
         self._ready.clear()
 
     def finish_reading(self) -> None:

@@ -466,6 +466,10 @@ def arrays_of(adapter: Any) -> Any:
     return adapter._inputs if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
 
 
+def shuffles_all_rows(adapter: Any) -> bool:
+    return arrays_of(adapter) is not None and adapter._shuffle and adapter._shuffle != "batch"
+
+
 def first_batches_of(adapter: Any) -> list[Any]:
     """Returns the batches that Keras has taken from a generator, to learn their shapes."""
     return list(getattr(adapter, "_first_batches", ()))

@@ -33,7 +33,7 @@ class WorkerProcesses:
 
         With `restarts`, the workers of an elastic job are replaced, and `resize` can find it.
         """
-        self.reports = Reports(str(os.getpid()) if restarts else secrets.token_hex(8) + "x")
+        self.reports = Reports(is_listed=restarts is not None)
         self._restarts, self.is_stopping = restarts or Restarts(), False
         self.lost: dict[int | None, int] = {}  # Like `failed`, for those that the job has outlived.
         # Exit statuses by rank, in the order seen. A negative one is the number of a signal.
@@ -113,6 +113,7 @@ class WorkerProcesses:
                     self.failed[rank] = status
             if not (self.failed or self.is_stopping):
                 self._resizer.tend({rank: x.pid for rank, x in self._running.items()}, start)
+                self.failed = self._resizer.not_outlived()
             if self.failed or self._output.is_broken:
                 failed_at = min(failed_at, time.monotonic())
             if unsent and time.monotonic() >= failed_at + unsent[0][0]:

@@ -1,7 +1,9 @@
 """What a launcher knows of an elastic job, from its workers' reports; and the way to resize it."""
 
 import contextlib
+import os
 import re
+import secrets
 import sys
 import threading
 from typing import Any
@@ -23,18 +25,24 @@ _HELLO = schemas.one_of(
 class Reports:
     """Workers are known by the launcher's numbers for them, which never change."""
 
-    def __init__(self, name: str) -> None:
-        """A `name` that is the launcher's process id lets `tf-crossdev resize` find it."""
-        self.name = name
+    def __init__(self, *, is_listed: bool) -> None:
+        """`tf-crossdev resize` finds a job that `is_listed`."""
+        # Containers that share a network may have the same process ids.
+        self.name = f"{os.getpid() if is_listed else ''}-{secrets.token_hex(8)}"
+        self.hosts: dict[str, None] = {}  # All on which it has been seen, the latest first.
         self.latest: dict[str, Any] = {}  # Of the latest generation. Empty unless it is elastic.
         self.wanted: int | None = None  # The number of workers that a resize has asked for.
         self._by_worker: dict[int | None, dict[str, Any]] = {}
         self._lock, self._acceptor = threading.Lock(), Acceptor(self._serve, MAX_WORKERS_PER_HOST)
         if sys.platform == "linux":
-            self._acceptor.open_local(f"job-{name}", tickets.LAUNCHER_KEY)
+            self._acceptor.open_local(f"job-{self.name}", tickets.LAUNCHER_KEY)
 
     def close(self) -> None:
         self._acceptor.close()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.latest.get("state") == membership.LEFT
 
     def state_of(self, worker: int | None) -> str:
         return str(self._by_worker.get(worker, {}).get("state", ""))
@@ -53,9 +61,9 @@ class Reports:
     def ticket(self) -> dict[str, Any] | None:
         """Returns what a newcomer needs, unless the job has no `fit` that it could join."""
         latest = self.latest
-        if not latest.get("can_grow") or latest["obstacle"] or latest["state"] == membership.LEFT:
+        if not latest.get("can_grow") or latest["obstacle"] or self.has_ended:
             return None
-        return {"token": latest["token"], "roster": latest["roster"]}
+        return tickets.ticket_from(latest)
 
     def _serve(self, connection: connections.Connection, hello: Any) -> None:
         if "resize" in schemas.require(hello, _HELLO, "a call"):
@@ -69,12 +77,13 @@ class Reports:
             is_member = report["state"] in (membership.WORKING, membership.LEFT)
             if report["number"] > number or (is_member and report["number"] == number):
                 self.latest = report
+            self.hosts = {host: None for _, host, *_ in report["roster"] if host} | self.hosts
         connection.send("noted")
 
-    def _resize(self, count: int) -> dict[str, str]:
+    def _resize(self, count: int) -> dict[str, Any]:
         latest = self.latest
-        if not latest:
-            return {"error": "it has no min_workers, or has not made its strategy yet."}
+        if not latest or self.has_ended:
+            return {"error": "it has no min_workers, or no open strategy."}
         if latest["obstacle"]:
             return {"error": f"it uses {latest['obstacle']}."[:900]}
         here = sum(self.rank_of(worker) is not None for worker in list(self._by_worker))
@@ -83,30 +92,36 @@ class Reports:
             limits = f"{latest['min_workers']} (its min_workers) to {MAX_ELASTIC_WORKERS}"
             return {"error": f"it would have {total} workers, and needs {limits}."}
         self.wanted = count
-        return {"before": str(here)}
+        return {"before": here, "is_in_fit": latest["can_grow"]}
 
 
 def running_jobs() -> dict[int, str]:
     """Returns the commands of this user's launchers on this host, by their process ids."""
-    pattern = re.escape(tickets.socket_of("").lstrip("\0")) + "([0-9]+)"
-    names = (re.search(pattern + "$", x.laddr or "") for x in psutil.net_connections("unix"))
     jobs = {}
-    for pid in sorted({int(name[1]) for name in names if name}):
+    for pid in sorted(_sockets()):
         with contextlib.suppress(psutil.Error):
             words = psutil.Process(pid).cmdline()
             jobs[pid] = " ".join(words[words.index("run") :] if "run" in words else words)
     return jobs
 
 
-def resize(job: int, count: int) -> int:
-    """Asks a launcher for that many workers on this host. Returns how many it had."""
+def _sockets() -> dict[int, str]:
+    pattern = re.escape(tickets.socket_of("").lstrip("\0")) + "(([0-9]+)-[0-9a-f]+)$"
+    names = (re.search(pattern, x.laddr or "") for x in psutil.net_connections("unix"))
+    return {int(name[2]): tickets.socket_of(name[1]) for name in names if name}
+
+
+def resize(job: int, count: int) -> tuple[int, bool]:
+    """Asks a launcher for that many workers on this host.
+
+    Returns how many it had, and whether the job has begun a `fit`.
+    """
     try:
-        connection, answer = connections.call(
-            tickets.socket_of(job), tickets.LAUNCHER_KEY, {"resize": count}
-        )
+        where = _sockets().get(job, tickets.socket_of(""))
+        connection, answer = connections.call(where, tickets.LAUNCHER_KEY, {"resize": count})
     except connections.BROKEN as error:
         raise CrossDevError(f"job {job} does not answer ({error}).") from None
     connection.close()
     if "error" in answer:
         raise CrossDevError(f"job {job} cannot be resized: {answer['error']}")
-    return int(answer["before"])
+    return answer["before"], answer["is_in_fit"]

@@ -45,6 +45,7 @@ class Resizer:
         self.lost: dict[Any, int] = {}  # The exit statuses of those that the job may do without.
         self._replaced: set[Any] = set()  # Or those that need not be.
         self._ending: dict[Any, float] = {}  # When to kill those that have been told to go.
+        self._exits: dict[Any, float] = {}  # When each of the lost has ended.
         self._has_finished = False  # Whether a member has run the script to its end.
         self._to_start, self._pinned = 0, len(first)
 
@@ -63,12 +64,22 @@ class Resizer:
             return False
         if state == membership.LEFT and reports.rank_of(worker) is not None:
             return False  # An error of the script's, or too few workers.
-        self.lost[worker] = status
+        self.lost[worker], self._exits[worker] = status, time.monotonic()
         if state == tickets.RETIRED or (
             worker in self._newcomers and state in ("", membership.JOINING)
         ):
             self._replaced.add(worker)  # Another newcomer would fail in the same way.
         return True
+
+    def not_outlived(self) -> dict[Any, int]:
+        """Returns the workers that have given up on the others, if those have not gone on."""
+        return {
+            worker: status
+            for worker, status in self.lost.items()
+            if self._reports.state_of(worker) == membership.OUT
+            and self._is_member(worker)
+            and time.monotonic() > self._exits[worker] + _SECONDS_TO_LEAVE
+        }
 
     def failures(self, has_failed: bool) -> dict[Any, int]:
         """Returns, at the job's end, the losses that it has not outlived after all."""
@@ -85,32 +96,38 @@ class Resizer:
     def tend(self, running: Mapping[Any, int], start: Callable[[WorkerSpec], None]) -> None:
         """Takes the process ids of the running workers."""
         reports, now = self._reports, time.monotonic()
-        members = [x for x in running if self._is_member(x)]
+        members = [
+            x for x in running if self._is_member(x) and reports.state_of(x) != membership.OUT
+        ]
         for worker in running.keys() - {*members}:
-            has_joined = reports.state_of(worker) not in ("", membership.JOINING)
             if self._has_finished and not members:
                 self._ending[worker] = now
-            elif has_joined:
+            elif reports.state_of(worker) not in ("", membership.JOINING, membership.LEFT):
                 self._ending.setdefault(worker, now + _SECONDS_TO_LEAVE)
             if now >= self._ending.get(worker, now + 1):
                 os.kill(running[worker], signal.SIGKILL)
-        for worker in [x for x in self.lost if x not in self._replaced and not self._is_member(x)]:
-            self._replaced.add(worker)
-            self._to_start += self._restarts.take(f", in place of worker {worker}")
+        ticket = None if self._has_finished else reports.ticket()
+        for worker in [x for x in self.lost if x not in self._replaced]:
+            if ticket and not self._is_member(worker):
+                self._replaced.add(worker)
+                self._to_start += self._restarts.take(f", in place of worker {worker}")
         staying = [x for x in running if x not in self._ending]
         if reports.wanted is not None:
             count, reports.wanted = reports.wanted, None
             self._to_start = max(0, count - len(staying))
+            self._replaced.update(self.lost)
             for worker in staying[count:]:  # The youngest. One that has not joined just ends.
                 self._ending[worker] = float("inf") if worker in members else now
                 self._replaced.add(worker)
                 os.kill(running[worker], signal.SIGTERM)
-        if self._to_start and not self._has_finished and (ticket := reports.ticket()):
+        if self._to_start and ticket:
             count, ip = len(staying) + self._to_start, reports.own_host() or self._like.host
-            for _ in range(self._to_start):
+            for place in range(len(staying), count):
                 number = next(x for x in self._numbers if x >= len(ticket["roster"]))
                 self._newcomers.add(number)
-                start(workers.newcomer(number, self._like, ticket, ip, count))
+                start(
+                    workers.newcomer(number, self._like, ticket | {"local_rank": place}, ip, count)
+                )
             self._to_start = 0
         elif reports.latest and 0 < len(running) != self._pinned:
             self._pinned = len(running)

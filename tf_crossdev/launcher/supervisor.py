@@ -22,7 +22,7 @@ _SHOWN_LINES = 12
 class JobResult(NamedTuple):
     status: int  # The exit status of the worker at fault, or 0.
     was_stopped: bool  # The launcher got a signal, or its output was closed.
-    hosts: tuple[str, ...] = ()  # Those of an elastic job's latest generation.
+    hosts: tuple[str, ...] = ()  # Those on which an elastic job may be going on.
 
 
 def supervise_with_restarts(
@@ -33,8 +33,8 @@ def supervise_with_restarts(
 ) -> int:
     """Starts all workers again after each failure, and returns the last exit status.
 
-    `new_workers` gets the hosts on which the job was last seen. With a `master_port`, further hosts
-    can join.
+    `new_workers` gets the hosts on which the job may be going on. With a `master_port`, further
+    hosts can join.
     """
     restarts, hosts = Restarts(max_restarts), list[str]()
     while True:
@@ -79,10 +79,8 @@ def supervise(
     else:
         lines = [f"{who} exited with status {status}."]
     print("tf-crossdev: " + "\n  ".join(lines), file=sys.stderr)
-    hosts = dict.fromkeys(
-        host for _, host, *_ in processes.reports.latest.get("roster", ()) if host
-    )
-    return JobResult(status if status > 0 else 128 - status, bool(received), tuple(hosts))
+    hosts = () if processes.reports.has_ended else tuple(processes.reports.hosts)
+    return JobResult(status if status > 0 else 128 - status, bool(received), hosts)
 
 
 def _welcome(processes: WorkerProcesses, like: WorkerSpec) -> dict[str, Any] | None:

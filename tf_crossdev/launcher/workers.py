@@ -19,8 +19,14 @@ from tf_crossdev.cluster.control.channel import Channel
 from tf_crossdev.cluster.control.listening import INTERFACE_VARIABLE
 from tf_crossdev.cluster.elastic import tickets
 from tf_crossdev.cluster.ports import ReservedPort
-from tf_crossdev.cluster.spec import JOB_VARIABLE, MAX_WORKERS_PER_HOST, Address, Cluster
-from tf_crossdev.cluster.tf_config import format_tf_config
+from tf_crossdev.cluster.spec import (
+    JOB_OPTIONS,
+    JOB_VARIABLE,
+    MAX_WORKERS_PER_HOST,
+    Address,
+    Cluster,
+)
+from tf_crossdev.cluster.tf_config import format_tf_config, parse_tf_config
 from tf_crossdev.errors import CrossDevError, WorkerTimeoutError
 from tf_crossdev.launcher import door
 from tf_crossdev.launcher.unchanged import seeds
@@ -114,15 +120,21 @@ def joining_workers(
         seeds.VARIABLE: str(welcome["seed"]),
     }
     like = WorkerSpec(0, environment, [], None, own_ip, welcome["nonce"])
-    first = len(welcome["ticket"]["roster"])
-    return [newcomer(first + i, like, welcome["ticket"], own_ip, count) for i in range(count)]
+    first, ticket = len(welcome["ticket"]["roster"]), welcome["ticket"]
+    return [
+        newcomer(first + i, like, ticket | {"local_rank": i}, own_ip, count) for i in range(count)
+    ]
 
 
 def newcomer(number: int, like: WorkerSpec, ticket: Any, ip: str | None, count: int) -> WorkerSpec:
     """Returns a worker that joins the job of `like`, as one of `count` on this host."""
-    kept = ("TF_CONFIG", JOB_VARIABLE, seeds.VARIABLE)
+    kept = (JOB_VARIABLE, seeds.VARIABLE)
+    addresses = [*parse_tf_config(like.environment["TF_CONFIG"]).addresses]
+    if len(addresses) == 1:  # The script must not take it for worker 0.
+        addresses.append(Address(addresses[0].host, addresses[0].port % 65535 + 1))
     environment = ({INTERFACE_VARIABLE: ip} if ip else {}) | inherited_environment(count)
     environment |= {name: x for name, x in like.environment.items() if name in kept}
+    environment["TF_CONFIG"] = format_tf_config(addresses, len(addresses) - 1)
     environment[tickets.TICKET_VARIABLE] = json.dumps(ticket)
     return WorkerSpec(number, environment, cores.usable_cpus(), None, like.host, like.nonce)
 
@@ -141,9 +153,10 @@ def cluster_environment(addresses: Sequence[Address], rank: int, secret: str) ->
 
 
 def inherited_environment(count: int) -> dict[str, str]:
-    """Returns the environment of `count` workers, without an outer launcher's rank variables."""
-    ranks = {"RANK", tickets.TICKET_VARIABLE, *(names.rank for names in mpi_world.VARIABLES)}
-    inherited = {name: value for name, value in os.environ.items() if name not in ranks}
+    """Returns the environment of `count` workers, without what an outer launcher has set."""
+    outer = {"RANK", tickets.TICKET_VARIABLE, *(names.rank for names in mpi_world.VARIABLES)}
+    outer.update(JOB_OPTIONS if tickets.LAUNCHER_VARIABLE in os.environ else ())
+    inherited = {name: value for name, value in os.environ.items() if name not in outer}
     return default_environment(cores.threads_for(count)) | inherited
 
 

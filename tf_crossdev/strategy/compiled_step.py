@@ -237,15 +237,13 @@ class CompiledStep:
         self._extended.pace.discard_window()
         self.before_compiling(traced)
         kept = self._compiled.pop(key, None)
+        if group.comm.is_elastic and not self._have_all(kept):
+            kept = None
         program = self._imported(traced) if kept is None else kept.program
         is_same = program.agree(group.comm)
-        if (
-            group.comm.is_elastic
-        ):  # Inside a transaction, new variables get no value of the chief's.
-            used = step_variables.used_by(traced.trace)
-            consistency.copy_from_chief(
-                group.comm, used if self._extended.keeps_totals else [], group.label
-            )
+        if group.comm.is_elastic:  # In a transaction, new variables get no value of the chief's.
+            used = step_variables.used_by(traced.trace) if self._extended.keeps_totals else []
+            consistency.copy_from_chief(group.comm, used, group.label)
         if kept is not None and is_same == (not program.reason):
             kept.move()
             self._compiled[key] = kept
@@ -263,6 +261,11 @@ class CompiledStep:
         self._agreed.add(key)
         return self._compiled[key]
 
+    def _have_all(self, kept: StepProgram | None) -> bool:
+        """Whether every worker has a program for the same first batch, on which plans depend."""
+        own = kept and kept.planned_for
+        return all(x == own for x in any_tensor.share(self._group.comm, own, self._group.label))
+
     def _imported(self, traced: TracedStep) -> Program:
         distributed = step_variables.used_by(traced.trace)
         return Program(
@@ -279,6 +282,8 @@ class CompiledStep:
         compiled = StepProgram(
             self._strategy, self._group, traced, program, batch.is_sliced, structured
         )
+        shapes = (x.shape[batch.is_sliced :] for x in _tf.tensors_in(batch.leaves))
+        compiled.planned_for = f"{batch.bounds[-1]} {list(shapes)}"
         self.variables.update((id(x), x) for x in compiled.variables)
         explanation = dataclasses.replace(program.explanation, reason=reason)
         if reason:

@@ -91,6 +91,12 @@ class PeriodicCheck:
         self, comm: Communicator, variables: Callable[[], Sequence[NamedVariable]]
     ) -> None:
         self._comm, self._variables, self.steps, self._due = comm, variables, 0, 1
+        self._joined_at = comm.joined_at
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a worker has joined since, which has not counted the steps."""
+        return self._joined_at != self._comm.joined_at
 
     def after_step(self) -> None:
         self.steps += 1

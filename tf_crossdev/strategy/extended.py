@@ -76,7 +76,6 @@ class Extended(_tf.MirroredExtended):
         self.sharding_group = ops.group if shards else None
         # Whether every worker holds the totals of metrics, so that none is lost with a worker.
         self.keeps_totals = self.comm.is_elastic
-        self.fits = 0  # Those that all workers have begun together.
         self._shares = RowShares(ops.comm, len(devices), balances=settings.balance)
         self._lone_shares = RowShares(lone_ops.comm, len(devices))
         self.timeline = Timeline.if_asked_for(ops.comm)

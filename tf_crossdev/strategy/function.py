@@ -94,7 +94,10 @@ class StrategyFunction:
         with comm.own_errors():
             pace, facts = extended.pace, (comm, given.tensors, given.text, self._name)
             pace.accept(comm.transact(lambda: shares.require_same(*facts, pace.offer())))
-            if (key := (comm, given.key)) not in self._steps:
+            if (step := self._steps.get(key := (comm, given.key))) and step.check.is_stale:
+                self._prepare(self._name)
+                step.check = consistency.PeriodicCheck(comm, step.named)
+            if step is None:
                 self._prepare(self._name)
                 function = functools.partial(self._traced, given.skeleton)
                 self._steps[key] = _Step(self._strategy, function, self._name, self._options)
@@ -127,7 +130,7 @@ class _Step(CompiledStep):
     def __init__(self, strategy: Any, function: Any, name: str, options: Options) -> None:
         self._signature = options.input_signature
         self._plain: dict[int, Any] = {}  # The variables that no strategy has made, by id.
-        self._check = consistency.PeriodicCheck(strategy.extended.comm, self.named)
+        self.check = consistency.PeriodicCheck(strategy.extended.comm, self.named)
         in_xla, generalizes = bool(options.jit_compile), options.reduce_retracing
         super().__init__(strategy, function, name, in_xla, reduce_retracing=generalizes)
 
@@ -138,7 +141,7 @@ class _Step(CompiledStep):
                 with _tf.VariableWatcher() as watcher:
                     return self.run_eagerly(feed, lambda: step_variables.in_order(watcher))
             results = self.run([feed])
-        self._check.after_step()
+        self.check.after_step()
         return results
 
     def named(self) -> list[consistency.NamedVariable]:

@@ -32,6 +32,8 @@ def place_in(batch: GlobalBatch, group: Collectives) -> tf.Tensor:
 
 
 class StepProgram:
+    planned_for = ""  # The shapes of the first batch.
+
     def __init__(
         self,
         strategy: Any,

@@ -22,7 +22,7 @@ _begun: set[str] = set()  # The files to which this process has an earlier strat
 class Timeline:
     @classmethod
     def if_asked_for(cls, comm: Communicator) -> "Timeline | None":
-        path = os.environ.get(TIMELINE_VARIABLE, "")
+        path = tickets.setting(TIMELINE_VARIABLE)
         return cls(comm, os.path.abspath(path)) if path else None
 
     def __init__(self, comm: Communicator, path: str) -> None:

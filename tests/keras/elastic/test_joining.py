@@ -1,10 +1,13 @@
 """Workers join and leave a running fit, which still ends as that of one process."""
 
+import collections
 import json
 import signal
 
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests import workers
 from tests.keras.elastic import jobs
@@ -19,13 +22,13 @@ class Counting(callbacks.Callback):
 
     def __init__(self):
         super().__init__()
-        self.epochs = 0
+        self.epochs, self.seen = tf.Variable(0.0), collections.deque(maxlen=2)
 
     def on_epoch_end(self, epoch, logs=None):
-        self.epochs += 1
-        self.model.optimizer.learning_rate = self.model.optimizer.learning_rate * (
-            1 + self.epochs / 99
-        )
+        self.epochs.assign_add(1)
+        self.seen.append((epoch, self.model.predict_on_batch(data(4)[0]).mean()))
+        change = (self.epochs + sum(x + y for x, y in self.seen)) / 99
+        self.model.optimizer.learning_rate = self.model.optimizer.learning_rate * (1 + change)
 
 
 def waiting_for(count, strategy, folder):
@@ -33,8 +36,7 @@ def waiting_for(count, strategy, folder):
 
     def wait():
         if strategy and strategy.is_chief:
-            report = tickets.latest_report
-            (folder / "draft").write_text(json.dumps({x: report[x] for x in ("token", "roster")}))
+            (folder / "draft").write_text(json.dumps(tickets.ticket_from(tickets.latest_report)))
             (folder / "draft").rename(folder / "ticket")
             members = strategy.extended.comm.members
             workers.wait_for(lambda: len(members.newcomers()) == count)
@@ -49,7 +51,7 @@ def newcomer(work, folder, environment, start=workers.Process, **more):
 
 
 def growing(folder, kind, **compiling):
-    """The chief retires two steps after the newcomer has come, and leaves it alone."""
+    """The first workers retire in the epoch after the newcomer has come, and leave it alone."""
 
     def script(strategy):
         own = folder / str(bool(strategy))
@@ -58,10 +60,14 @@ def growing(folder, kind, **compiling):
         batch = 6 * (strategy.num_replicas_in_sync if strategy else 2)
         model.save_weights(own / "latest.weights.h5")
         if strategy and not tickets.ticket():
-            steps = 6 // compiling.get("steps_per_execution", 1)
+            steps = 3 if "steps_per_execution" in compiling else 6
             more = [
                 at("on_train_batch_begin", steps, waiting_for(1, strategy, folder)),
-                at("on_train_batch_begin", steps + 2, lambda: signal.raise_signal(signal.SIGTERM)),
+                at(
+                    "on_train_batch_begin",
+                    steps * 3 // 2 + 1,
+                    lambda: signal.raise_signal(signal.SIGTERM),
+                ),
             ]
         elif strategy:
             assert (
@@ -83,6 +89,7 @@ def growing(folder, kind, **compiling):
         exhaustive("arrays", {}),
         exhaustive("a generator", {}),
         exhaustive("arrays", {"steps_per_execution": 2}),
+        exhaustive("a pipeline", {"steps_per_execution": 3}),
         exhaustive("arrays", {"run_eagerly": True}),
     ],
     ids=str,
@@ -131,10 +138,31 @@ def test_a_newcomer_catches_up_on_earlier_fits_and_one_with_other_data_is_refuse
     with workers.ended(
         [workers.Process(work_for(script_for(1)), 0, environment=environment)]
     ) as processes:
-        processes += [
-            newcomer(work_for(script_for(seed)), tmp_path, environment) for seed in (1, 2)
-        ]
-        assert "its fit differs in: data" in processes[2].outcome(60)[1]
-        results = workers.results(processes[:2])
+        processes.append(newcomer(work_for(script_for(2)), tmp_path, environment))
+        assert "its fit differs in: data" in processes[1].outcome(60)[1]
+        processes.append(newcomer(work_for(script_for(1)), tmp_path, environment))
+        results = workers.results(processes[::2])
     assert_identical(results)
     assert_close(results[0], jobs.in_one_process(script_for(1)))
+
+
+def test_a_newcomer_follows_an_unseeded_shuffle_and_saves_nothing_before_it_has_the_state(tmp_path):
+    x = np.arange(24.0)[:, None]
+
+    def script(strategy):
+        model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, None, False, "zeros")])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        path = str(tmp_path / f"{int(bool(tickets.ticket()))}-{{epoch}}-{{batch}}.weights.h5")
+        more = [callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=1)]
+        if not tickets.ticket():
+            more += [
+                at("on_train_batch_begin", 8, waiting_for(1, strategy, tmp_path)),
+                at("on_train_batch_begin", 10, jobs.die),
+            ]
+        return model.fit(x, x, 4, 3, verbose=0, callbacks=more).history["loss"]
+
+    (environment,) = workers.environments(1)
+    with workers.ended([workers.Process(work_for(script), 0, environment=environment)]) as first:
+        first.append(newcomer(work_for(script), tmp_path, environment))
+        assert_close(first[1].result(), [np.mean(x**2)] * 3)  # Each example has come once.
+    assert min(path.name for path in tmp_path.glob("1-*")) == "1-2-3.weights.h5"

@@ -15,7 +15,7 @@ from tf_crossdev.cluster.elastic.links import MEMBER, Links, Member, Peer
 from tf_crossdev.cluster.elastic.quorum import has_quorum
 from tf_crossdev.cluster.ports import ReservedPort
 from tf_crossdev.cluster.spec import MAX_ELASTIC_WORKERS, Address, Cluster
-from tf_crossdev.errors import CrossDevError, Fault, WorkerLostError, WorkerTimeoutError
+from tf_crossdev.errors import CrossDevError, Fault, WorkerLostError
 
 WORKING, JOINING = "working", "joining"
 WAITING, PAUSING = "waiting", "pausing"  # For the next generation: after a failure, or as planned.
@@ -23,6 +23,7 @@ LEFT, OUT = "left", "out"  # The first ends the job. The others can go on withou
 
 _SECONDS_OF_GRACE = 0.5  # For a member that has had its timeout already.
 _SECONDS_BETWEEN_BEATS, _SECONDS_OF_SILENCE = 0.2, 1.0  # While it waits.
+_MOST_ATTEMPTS = 4  # At a rendezvous of the same members.
 _STATUS = schemas.record(
     number=schemas.integer(),
     roster=schemas.list_of(MEMBER),
@@ -80,11 +81,13 @@ class Membership:
         if self.me not in self.roster:
             self._peers(_roster_of(status))
         elif status["number"] > self.number and self.me not in _roster_of(status):
+            is_news = not (self._dismissal or self._links.status["retires"])
             self._dismissal = self._dismissal or (
                 f"The other workers have gone on without {self.name(self.me)}, so it stops, and "
                 "writes nothing more."
             )
-            self._alarm(DismissedError(self._dismissal))
+            if is_news:
+                self._alarm(DismissedError(self._dismissal))
         elif status["cause"] and status["number"] >= self.number and peer.member in self.roster:
             rank = self.roster.index(peer.member)
             self._alarm(messages.error_from(status["cause"], rank, self.name(peer.member)))
@@ -211,6 +214,8 @@ class Membership:
         retiring |= {self.me} if self._links.status["retires"] else set()
         staying = [member for member in present if member not in retiring]
         staying = staying if len(staying) >= self._least else present
+        if len(self._rosters) > 2:  # A newcomer may be what has kept them from meeting, twice.
+            staying = [member for member in staying if member in self._rosters[0]] or staying
         if staying[0] != self.me:
             return False
         if not all(has_quorum(roster, present, self._gone()) for roster in self._rosters):
@@ -222,6 +227,8 @@ class Membership:
             )
             raise DismissedError(self._dismissal)
         self._require_enough(staying)
+        if self._rosters.count(staying) > _MOST_ATTEMPTS:
+            raise JobEndedError("The workers that are left cannot all reach each other.")
         self._reserved = ReservedPort()
         roster = [*staying, *(self.newcomers() if is_planned else ())][:MAX_ELASTIC_WORKERS]
         self.adopt(self.number + 1, roster, self._reserved.number)
@@ -240,10 +247,12 @@ class Membership:
                 return all(has_quorum(roster, present, self._gone()) for roster in self._rosters)
 
             if self.me in self.roster and not self._links.changed.wait_for(is_answered, timeout):
-                raise WorkerTimeoutError(
-                    f"Nothing was written: {self.name(self.me)} has not reached the other workers "
-                    f"in {timeout:g} s, and they may have gone on without it."
+                self._dismissal = (
+                    f"{self.name(self.me)} stops, and writes nothing more. It has not reached the "
+                    f"other workers in {timeout:g} s, and they may have gone on without it."
                 )
+                self._alarm(DismissedError(self._dismissal))
+                raise DismissedError(self._dismissal)
 
     def leave(self, state: str, done: int) -> None:
         self.publish(state=state, cause=None, done=done)

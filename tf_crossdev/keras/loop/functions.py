@@ -42,7 +42,9 @@ class _Function:
         if isinstance(given[0], Feed):
             self.feed_iterator = given[0].iterator
             return step(given)
-        if comm not in self._checks:  # No callback does these things for it.
+        if (
+            comm not in self._checks or self._checks[comm].is_stale
+        ):  # No callback does these things for it.
             self._sources[comm] = GlobalSource(None, self._extended.input)
             variables.copy_from_chief(self._model, optimizers.held_by(self._model))
             self._checks[comm] = consistency.PeriodicCheck(comm, self._named)
@@ -93,6 +95,7 @@ class StepFunction(_Function):
         return SlowInputMonitor(self._extended)
 
     def _skip(self, progress: EpochProgress, feeds: list[Feed]) -> Any:
+        self.feed_iterator = feeds[0].iterator or self.feed_iterator
         if len(self._model.metrics_variables) != len(progress.metrics):
             compat.build_metrics(self._model, feeds[0].batches[0])
         if len(self._model.metrics_variables) == len(progress.metrics):

@@ -17,6 +17,7 @@ from tf_crossdev.data.divided.arrays import DividedArrays
 from tf_crossdev.data.divided.sequences import DividedSequence
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.loop import own_data
+from tf_crossdev.keras.loop.common_order import CommonOrder
 from tf_crossdev.keras.loop.passes import Passes, current_loop
 from tf_crossdev.strategy.extended import Extended
 
@@ -50,10 +51,14 @@ def init_epochs(
     compat.init_epoch_iterator(epochs, distribute_strategy, *args, **kwargs)
     setting, comm = extended.input, cast(Any, extended.comm)
     with comm.apart() if loop is not None and loop.is_behind else contextlib.nullcontext():
-        _distribute(epochs, setting)
+        order = CommonOrder.if_needed(epochs.data_adapter, comm)
+        with order.in_new_pipelines() if order else contextlib.nullcontext():
+            passes = _distribute(epochs, setting)
+    passes.order = order
+    compat.set_batches(epochs, passes)
 
 
-def _distribute(epochs: Any, setting: InputConfig) -> None:
+def _distribute(epochs: Any, setting: InputConfig) -> Passes:
     adapter = epochs.data_adapter
     is_arrays, is_sequence = compat.arrays_of(adapter) is not None, hasattr(adapter, "py_dataset")
     data: Any = _divided_arrays(adapter, setting) if setting.divide else None
@@ -67,9 +72,8 @@ def _distribute(epochs: Any, setting: InputConfig) -> None:
             why = _MAY_KEEP_STATE if compat.can_shard_py_dataset(adapter) else _KERAS_TOO_OLD
             distributing.report_undivided(setting, why)
     if is_sequence and adapter.shuffle and not compat.can_shard_py_dataset(adapter):
-        random_seeds.broadcast_python_random_state(
-            setting.comm
-        )  # An older Keras shuffles with that.
+        # An older Keras shuffles with that.
+        random_seeds.broadcast_python_random_state(setting.comm)
     if data is None:
         data = adapter.get_tf_dataset()
         if is_arrays or is_sequence:  # Keras's own pipeline has no work to divide.
@@ -79,7 +83,7 @@ def _distribute(epochs: Any, setting: InputConfig) -> None:
         elif not isinstance(data, tf.distribute.DistributedDataset):
             data = distributing.from_global(data, setting)
         compat.count_batches_of(epochs, data)
-    compat.set_batches(epochs, Passes(epochs, adapter, data, is_by_index=is_arrays or is_sequence))
+    return Passes(epochs, adapter, data, is_by_index=is_arrays or is_sequence)
 
 
 def _divided_arrays(adapter: Any, setting: InputConfig) -> DividedArrays | None:

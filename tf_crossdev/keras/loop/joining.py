@@ -10,7 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_crossdev._util import context
 from tf_crossdev._util.tensors import checksums
+from tf_crossdev.comm import any_tensor
 from tf_crossdev.data.feeds import Feed
 from tf_crossdev.data.sources import DividedSource
 from tf_crossdev.errors import MismatchError
@@ -21,6 +23,7 @@ from tf_crossdev.keras.loop.backup import fingerprints
 from tf_crossdev.keras.loop.backup.training_state import Backups, EpochProgress, from_chief
 from tf_crossdev.keras.loop.callback_state import CallbackState
 from tf_crossdev.strategy import consistency
+from tf_crossdev.strategy.saving import writing
 
 _LABEL = "the state for a new worker"
 
@@ -38,9 +41,8 @@ class Joining:
     ) -> None:
         """`callbacks` are those that every worker runs. It must precede their `on_train_begin`."""
         self._model, self._loop, self._backups, self._succession = model, loop, backups, succession
-        extended = model.distribute_strategy.extended
-        extended.fits += 1
-        self._comm, self._number = extended.comm, extended.fits
+        self._comm = model.distribute_strategy.extended.comm
+        self._number = self._comm.begin_loop()
         self._callbacks = {key: CallbackState(x) for key, x in standby.by_key(callbacks).items()}
         self._apart = loop.exit_stack.enter_context(contextlib.ExitStack())
         self.is_entering = False  # Between the two parts of what a newcomer is told.
@@ -73,7 +75,6 @@ class Joining:
     def hand_over(self, steps: int, logs: Any) -> None:
         """Follows every planned change of the workers, after so many `steps` of the epoch."""
         if self._comm.transact(lambda: self._share_position(steps, logs)):
-            self._model.train_function.feed_iterator().offer_again()
             self._comm.transact(self._share_state)
 
     # The newcomer's side
@@ -92,6 +93,9 @@ class Joining:
             return None
         position = self._comm.transact(lambda: self._share_position(0, None))
         self._apart.enter_context(self._comm.apart())
+        self._apart.enter_context(
+            context.setting(writing.is_left_out, True)
+        )  # It has no state yet.
         self._backups.go_to(position, epochs)
         self._loop.is_behind, self.is_entering = position["has_validation"], True
         return EpochProgress(position["logs"], position["metrics"])
@@ -102,12 +106,10 @@ class Joining:
         specs = tf.nest.flatten(source.spec)
         if not shapes or not all(x is None or isinstance(x, tf.TensorSpec) for x in specs):
             return
-        pairs = zip(shapes[0], specs, strict=True)
-        zeros = [
-            None if x is None else tf.zeros(shape, x.dtype) for shape, x in pairs if shape or not x
-        ]
-        if len(zeros) < len(specs):
+        pairs = list(zip(shapes[0], specs, strict=True))
+        if not all(x is None or (shape and None not in shape) for shape, x in pairs):
             return
+        zeros = [None if x is None else tf.zeros(shape, x.dtype) for shape, x in pairs]
         total = len(next(x for x in zeros if x is not None))
         batch = tf.nest.pack_sequence_as(source.spec, zeros)
         step.follow([(own, []) for own in shapes])
@@ -130,13 +132,17 @@ class Joining:
         if self._comm.rank == 0:
             own = self._backups.position(steps, logs) | {
                 "metrics": [variable.numpy() for variable in self._model.metrics_variables],
-                "has_validation": len(self._loop.inputs) > 1,
+                "has_validation": len(self._loop.inputs) > 1 or self._loop.is_behind,
             }
         return from_chief(self._comm, own, _LABEL)
 
     def _share_state(self) -> None:
         model, comm = self._model, self._comm
-        state = from_chief(comm, self._state() if comm.rank == 0 else None, _LABEL)
+        comm.joined_at = comm.moment
+        model.train_function.feed_iterator().offer_again()
+        own = {key: x.changed() for key, x in self._callbacks.items() if comm.is_newcomer}
+        changed = any_tensor.share(comm, own, _LABEL)
+        state = from_chief(comm, self._state(changed) if comm.rank == 0 else None, _LABEL)
         if comm.is_newcomer:
             self._take(state)
         variables.copy_from_chief(model, optimizers.held_by(model))
@@ -148,7 +154,8 @@ class Joining:
         if comm.count([bool(used)], _LABEL)[0] == comm.size:
             consistency.copy_from_chief(comm, used, _LABEL)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, changed: list[dict[str, list[str]]]) -> dict[str, Any]:
+        """Takes, by rank and callback, the attributes that a newcomer has changed."""
         model, functions = self._model, self._functions()
         return {
             "traces": {kind: x.step.random_state(is_always=True) for kind, x in functions.items()},
@@ -156,7 +163,10 @@ class Joining:
             "has_seed": compat.global_seed_state() is not None,
             "is_built": model.optimizer is not None and model.optimizer.built,
             "standbys": self._succession.state(),
-            "callbacks": {key: one.learned() for key, one in self._callbacks.items()},
+            "callbacks": {
+                key: one.learned([name for theirs in changed for name in theirs.get(key, ())])
+                for key, one in self._callbacks.items()
+            },
         }
 
     def _functions(self) -> dict[str, Any]:
@@ -176,4 +186,4 @@ class Joining:
             self._functions()[kind].step.follow(traces)
         self._succession.note_chief_has_come(state["standbys"])
         for key, one in self._callbacks.items():
-            vars(one.callback).update(state["callbacks"].get(key, {}))
+            one.take(state["callbacks"].get(key, {}))

@@ -15,6 +15,7 @@ from tf_crossdev.data.tf_data.shuffles import DrawCounts, Shuffles
 from tf_crossdev.errors import CrossDevError
 from tf_crossdev.keras import compat
 from tf_crossdev.keras.loop.backup import fingerprints
+from tf_crossdev.keras.loop.common_order import CommonOrder
 from tf_crossdev.keras.loop.py_datasets import EpochHooks
 
 _UNREADABLE_SHUFFLE = (
@@ -69,6 +70,7 @@ class Passes:
         self._latest: _Pass | None = None
         self.is_backed_up = self._is_in_a_loop = False
         self.hooks: EpochHooks | None = None
+        self.order: CommonOrder | None = None
         self._counts_at_open: DrawCounts = []  # Before the latest pass.
         self._resumed: Any = None  # The backup's record, until a pass is opened.
         if (loop := current_loop()) is not None:
@@ -90,6 +92,8 @@ class Passes:
 
     def open(self, skip: int) -> FeedIterator:
         """Starts to read the latest pass, after its first `skip` steps."""
+        if self.order is not None:
+            self.order.begin_pass(len(self.served))
         if shuffles := self.shuffles():
             if record := self._resumed:
                 is_continued = len(self.served) == len(record["served"])

@@ -15,6 +15,7 @@ from tf_crossdev.strategy.saving import completion_markers, failed_steps, writer
 
 # Whether this thread is inside `save`, so that what it writes goes into a staging folder already.
 is_saving = contextvars.ContextVar("is_saving", default=False)
+is_left_out = contextvars.ContextVar("is_left_out", default=False)
 _saved_before_joining: set[str] = set()
 
 
@@ -55,6 +56,8 @@ def save(
     returns.
     """
     failed_steps.refuse_half_updated(objects)
+    if is_left_out.get():
+        return False
     writes_directly = is_saving.get() or not is_path(path)
 
     def commit(staged: StagingFolder) -> bool:
