@@ -80,7 +80,7 @@ def test_an_example_learns_on_two_workers(name, arguments, least, on_two_workers
         ("fashion_mnist", ["--examples=32", "--batch_size=16"]),
         exhaustive("image_folder", ["--examples=64", "--folder={}/pictures"]),
         exhaustive("word_embeddings", []),
-        ("two_towers", ["--export={}/queries"]),
+        exhaustive("two_towers", ["--export={}/queries"]),
         ("sharded_embedding", ["--export={}/plain.keras"]),
     ],
 )

@@ -52,7 +52,8 @@ def assert_as_one_process(results, engine, local_ranks):
     parity.assert_identical([result[2] for result in results])
 
 
-@pytest.mark.parametrize("engine", ["gloo", exhaustive("collective")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["gloo", "collective"])
 def test_two_hosts_of_one_worker(hosts, engine):
     assert_as_one_process(hosts.run(lambda _: conform_and_fit(engine), [0, 1]), engine, [0, 0])
 

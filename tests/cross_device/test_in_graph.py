@@ -36,7 +36,7 @@ def connect(spec):
     [
         exhaustive({"all_reduce_spec": ("pscpu/pscpu", 2, -1)}),
         {"num_packs": 2},
-        {"all_reduce_spec": [("pscpu", 1, 0), ("pscpu/pscpu", 2, 5), ("xring", 2, -1)]},
+        exhaustive({"all_reduce_spec": [("pscpu", 1, 0), ("pscpu/pscpu", 2, 5), ("xring", 2, -1)]}),
     ],
     ids=str,
 )

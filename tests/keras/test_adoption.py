@@ -74,6 +74,7 @@ def test_models_stay_local_inside_alone_in_callbacks_and_in_other_threads():
         assert result == ([True, False, False, False], [1 + rank] * 2)
 
 
+@pytest.mark.exhaustive
 def test_a_table_that_every_worker_holds_whole_is_divided_at_the_first_loop():
     ids = np.arange(40).reshape(20, 2) * 1000
 

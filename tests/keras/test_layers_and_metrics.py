@@ -41,6 +41,7 @@ def test_synchronized_statistics_of_3_1_and_0_rows():
     assert_identical(results)
 
 
+@pytest.mark.exhaustive
 def test_synchronized_batch_normalization_under_a_mask():
     def script(scope):
         ids = np.random.default_rng(0).integers(0, 3, [7, 4])
@@ -127,6 +128,7 @@ def test_metrics_with_much_state_and_metrics_made_of_others():
     assert_equals_one_process(script, (2, 2))
 
 
+@pytest.mark.exhaustive
 def test_collectives_do_not_grow_with_variables_or_metrics():
     def work(strategy):
         rounds = []
@@ -242,6 +244,7 @@ def compiled(scope):
     return trained(model, x, y, batch_size=8), model.predict(x, verbose=0)
 
 
+@pytest.mark.exhaustive
 def test_jit_compile(layout):
     assert_equals_one_process(compiled, layout)
 

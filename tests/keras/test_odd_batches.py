@@ -5,6 +5,7 @@ import re
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests import workers
@@ -31,6 +32,7 @@ def test_no_replica_runs_on_no_rows(cluster):
     assert_equals_one_process(ctc, cluster, divided=0.95)
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_has_run_out_adds_nothing_whatever_the_others_shapes():
     generator = np.random.default_rng(0)
     ids = generator.integers(1, 5, [8, 5]) * (np.arange(5) < np.repeat([2, 3, 5, 4], 2)[:, None])

@@ -137,6 +137,7 @@ def test_every_random_layer_of_keras_equals_one_process(names, jit_compile, clus
 
 @pytest.mark.parametrize("jit_compile", [False, exhaustive(True)], ids=["graph", "XLA"])
 @pytest.mark.parametrize("name", [exhaustive("CutMix"), "MixUp", exhaustive("Mosaic")])
+@pytest.mark.exhaustive
 def test_layers_that_pick_other_examples_equal_one_process(name, jit_compile, cluster):
     script = with_layers([name], jit_compile)
     assert_equals_one_process(script, cluster, divided=0)
@@ -177,6 +178,7 @@ def own_sampling(scope):
     return trained(model, *data(16), batch_size=9), model.predict(data(8)[0], verbose=0)
 
 
+@pytest.mark.exhaustive
 def test_a_users_own_sampling_equals_one_process(cluster):
     assert_equals_one_process(own_sampling, cluster, divided=0.5)
 

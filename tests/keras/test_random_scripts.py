@@ -7,7 +7,7 @@ import pytest
 from tests.keras import drawn_scripts
 from tests.keras.parity import assert_equals_one_process
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:2").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:1").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

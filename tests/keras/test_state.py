@@ -30,6 +30,7 @@ class MeanTeacher(keras.Model):
 
 
 @pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.exhaustive
 def test_a_mean_teacher_copies_the_averaged_statistics(cluster, eager):
     def work(strategy):
         with strategy.scope():
@@ -69,6 +70,7 @@ def test_a_slice_that_is_set_from_the_rows(layout):
     assert_equals_one_process(slice_of_rows, layout, divided=0.9)
 
 
+@pytest.mark.exhaustive
 def test_a_weight_that_is_set_at_random_in_a_nested_function(cluster):
     def work(strategy):
         draw = tf.function(lambda: tf.random.normal([3]))

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests.keras.drawn_scripts import Subclassed
@@ -127,6 +128,7 @@ class Rematerialized(keras.Sequential):
         return {"own": loss}
 
 
+@pytest.mark.exhaustive
 def test_gradients_inside_of_gradients_and_loops():
     def script(scope):
         with scope():

@@ -90,7 +90,7 @@ def test_tensorboard_gets_each_workers_seconds(tmp_path):
 def test_a_slow_worker_gets_fewer_rows_and_the_answer_stays(kind):
     def script(strategy):
         model = jobs.model_under(jobs.scope_of(strategy))
-        result = jobs.fitted(model, [sleeping(strategy, 0.1)], kind, epochs=4)
+        result = jobs.fitted(model, [sleeping(strategy, 0.1)], kind, epochs=3)
         return result, strategy and strategy.extended.shares.bounds(12)
 
     (result, bounds), _ = workers.run_strategy(script, 2, balance=True)

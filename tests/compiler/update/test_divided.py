@@ -167,6 +167,7 @@ def test_hosts_of_one_worker_compile_one_trace_twice(hosts):
     assert_close(results[0], script(tf.distribute.get_strategy().scope))
 
 
+@pytest.mark.exhaustive
 def test_a_worker_killed_within_an_update_is_named_and_the_backup_is_whole(tmp_path):
     def make(scope):
         keras.utils.set_random_seed(1)
@@ -207,6 +208,7 @@ def test_a_worker_killed_within_an_update_is_named_and_the_backup_is_whole(tmp_p
     assert_close(resumed, (20, state_of(undisturbed)[-2:]), 1e-3, 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_that_is_read_before_the_optimizer_is_built_reaches_its_state(tmp_path):
     def script(scope):
         with scope():

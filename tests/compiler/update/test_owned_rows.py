@@ -124,7 +124,7 @@ def built_in(name, options):
     [
         pytest.param(built_in("Lamb", {"global_clipnorm": 0.1}), 3, id="Lamb"),
         exhaustive(built_in("Adafactor", {}), 2, id="Adafactor"),
-        pytest.param(lambda: Lars(0.1), 2, id="Lars"),
+        exhaustive(lambda: Lars(0.1), 2, id="Lars"),
         pytest.param(lambda: WithRoots(0.1), 2, id="an op without an instruction"),
         exhaustive(lambda: Lazy(0.1, 0.0, weight_decay=0.1), 2, id="a divisor of 0"),
         exhaustive(lambda: Skipping(0.1), 2, id="a condition"),

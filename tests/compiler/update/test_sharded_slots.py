@@ -76,7 +76,7 @@ def scope_of(strategy):
     return strategy.scope() if strategy else contextlib.nullcontext()
 
 
-@pytest.mark.parametrize("placement", [[0, 1, 1], exhaustive([0, 1]), exhaustive([0, 1, 0, 2])])
+@pytest.mark.parametrize("placement", [exhaustive([0, 1, 1]), [0, 1], exhaustive([0, 1, 0, 2])])
 def test_sharded_state_trains_reads_and_assigns_as_in_one_process(hosts, placement, tmp_path):
     def script(strategy):
         with scope_of(strategy):

@@ -50,7 +50,7 @@ def in_a_function(dataset, _):
 def as_keras_does(dataset, strategy):
     for feed in dataset.feeds(1, None, 0):
         comm = strategy.extended.comm
-        leaves = global_batch(comm, feed, 1, None).whole(comm).leaves
+        leaves = global_batch(comm, feed, strategy.extended.shares, None).whole(comm).leaves
         batch = tf.nest.pack_sequence_as(feed.batches[0], leaves)
         yield as_rows(rows.share_of(batch, strategy.rank, 2))
 

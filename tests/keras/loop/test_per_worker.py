@@ -65,7 +65,7 @@ def train(data, epochs=2, **options):
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        ("PyDataset", (2, 1)),
+        exhaustive("PyDataset", (2, 1)),
         exhaustive("PyDataset", (3, 1)),
         ("arrays", (3, 1)),
         exhaustive("generator", (3, 1)),

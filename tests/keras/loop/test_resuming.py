@@ -64,6 +64,7 @@ def test_a_job_resumes_exactly_from_any_step_on_another_number_of_workers(stoppe
     assert_same_end(run(2, folder, epochs=4, save_freq="epoch"), stopped[1], 3)
 
 
+@pytest.mark.exhaustive
 def test_each_other_kind_of_input_resumes_within_an_epoch(tmp_path):
     def script(scope, root, stops):
         model, results = Restartable(scope), {}
@@ -233,6 +234,7 @@ def test_training_continues_during_a_write_and_a_failed_one_stops_all(tmp_path):
 
 
 @pytest.mark.parametrize("more", [{}, exhaustive({"steps_per_epoch": 3, "shuffle": True})], ids=str)
+@pytest.mark.exhaustive
 def test_a_sequence_that_draws_random_numbers_resumes_exactly(more, tmp_path):
     """One process is no oracle: how far it reads ahead, and so draws, depends on timing."""
 

@@ -81,7 +81,8 @@ def resumed(way, folder, scope):
 
 
 @pytest.mark.parametrize(
-    "way", ["load_model", exhaustive("load_weights"), exhaustive("tf"), "bare", "backup"]
+    "way",
+    ["load_model", exhaustive("load_weights"), exhaustive("tf"), exhaustive("bare"), "backup"],
 )
 def test_training_resumes_from_a_save_with_another_number_of_workers(way, saved, undisturbed):
     results = workers.run_strategy(lambda strategy: resumed(way, saved, strategy.scope), 2)
@@ -345,6 +346,7 @@ class Subclassed(keras.Model):
         return self.head[1](self.head[0](self.look_up.call(words)))
 
 
+@pytest.mark.exhaustive
 def test_a_subclassed_model_unshards_and_exports_and_its_table_lists_its_ids(tmp_path):
     words = [["a", "é"], ["b", "a"], ["c", "d"], ["e", "a"]]
 

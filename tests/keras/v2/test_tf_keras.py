@@ -120,6 +120,7 @@ def test_a_step_of_the_users_own(eager):
     assert_equals_one_process(functools.partial(own_step, eager=eager))
 
 
+@pytest.mark.exhaustive
 def test_a_ranking_model_of_tensorflow_recommenders():
     def script(keras, scope):
         import tensorflow_recommenders as tfrs

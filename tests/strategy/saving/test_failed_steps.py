@@ -12,6 +12,7 @@ import tensorflow as tf
 from tests import workers
 from tests.compiler.update.test_divided import compiled
 from tests.keras.parity import assert_close, data, network, trained
+from tests.marks import exhaustive
 
 
 def die_at(strategy, step, wanted):
@@ -67,7 +68,9 @@ def test_after_a_death_within_a_step_of_strategy_run_every_save_is_refused(tmp_p
     assert {x.name: x.read_text() for x in tmp_path.iterdir()} == {"a.keras": "old"}
 
 
-@pytest.mark.parametrize(("hook", "rows"), [("on_train_batch_begin", 4), ("on_train_batch_end", 8)])
+@pytest.mark.parametrize(
+    ("hook", "rows"), [("on_train_batch_begin", 4), exhaustive("on_train_batch_end", 8)]
+)
 def test_after_a_death_in_fit_the_last_whole_step_is_saved(hook, rows, tmp_path):
     survivor(by_fit(hook), lambda model: model.save(tmp_path / "a.keras"))
     expected = compiled(contextlib.nullcontext)

@@ -103,7 +103,9 @@ void for_each_run(const Task& task, uint64_t begin, uint64_t length, Visit visit
   }
 }
 
-void copy_floats(float* to, const float* from, uint64_t count) { std::memcpy(to, from, count * sizeof(float)); }
+void copy_floats(float* to, const float* from, uint64_t count) {
+  if (count) std::memcpy(to, from, count * sizeof(float));  // An empty array may have no address.
+}
 
 // A block of a sparse gradient as if it were dense. `row` is the first that does not end before it.
 const float* spread(const Task& task, const float* rows, uint64_t row, uint64_t begin, uint64_t n, Block& block) {

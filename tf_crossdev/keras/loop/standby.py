@@ -65,8 +65,8 @@ class Standby(ChiefOnlyCallback):
         """Forgets the calls that the chief has now made too, but for what they have left open."""
         still_open: dict[str, Any] = {}
         for call in self._calls:
-            if call[0].endswith("_end"):
-                still_open.pop(call[0].removesuffix("_end") + "_begin", None)
+            if call[0].endswith("end"):
+                still_open.pop(call[0].removesuffix("end") + "begin", None)
             else:
                 still_open[call[0]] = call
         self._calls = list(still_open.values())

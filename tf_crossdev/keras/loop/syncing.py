@@ -178,7 +178,7 @@ class SyncWorkers(keras.callbacks.Callback):
         )
         label = f"the end of {ended}" + (" and the next input batch" if own.batches else "")
         flat = iter(comm.count(list(itertools.chain(*own)), label))
-        sums = _Sums._make([list(itertools.islice(flat, len(part))) for part in own])
+        sums = _Sums(*(list(itertools.islice(flat, len(part))) for part in own))
         if check:
             check.raise_if_different(sums.variables, when)
         if not comm.is_elastic:

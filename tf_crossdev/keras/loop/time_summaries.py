@@ -11,7 +11,8 @@ import tensorflow as tf
 class TimeSummaries:
     def __init__(self, callbacks: Sequence[Any], earlier: list[dict[str, float]]) -> None:
         boards = [x for x in callbacks if isinstance(x, keras.callbacks.TensorBoard)]
-        self._folders = [os.path.join(str(x.log_dir), "workers") for x in boards]
+        folders = (str(x.log_dir) for x in boards if hasattr(x, "log_dir"))
+        self._folders = [os.path.join(folder, "workers") for folder in folders]
         self._writers: list[Any] = []
         self._earlier = earlier
 
