@@ -161,13 +161,16 @@ def test_two_independent_updates_share_one_collective_and_need_no_copy():
 
 
 def test_between_hosts_the_update_follows_every_collective(hosts):
-    """The first layer's gradient fills the last bucket, and the metrics follow it."""
+    def spread(_, y):
+        """Needs all-reduces after that of the gradients."""
+        for _ in range(3):
+            y = tf.abs(y - tf.reduce_mean(y))
+        return y
 
     def work(strategy):
-        layers = [keras.layers.Dense(units, use_bias=False) for units in (600, 600, 1)]
-        model = keras.Sequential([keras.Input([600]), *layers])
-        model.compile("sgd", "mse", metrics=["mae"])
-        model.fit(np.zeros([8, 600]), np.zeros(8), verbose=0)
+        model = network()
+        model.compile("sgd", "mse", metrics=[spread])
+        model.fit(*data(8), verbose=0)
         (program,) = model.train_function.step._compiled.values()
         ops = program.function.trace.graph.get_operations()
         (update,) = (op for op in ops if op.type == "CrossDevShmUpdate")

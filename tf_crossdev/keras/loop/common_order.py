@@ -1,4 +1,7 @@
-"""Has all workers shuffle arrays alike without a seed, so that an epoch can outlive its chief."""
+"""Has all workers shuffle arrays alike without a seed, so that an epoch can outlive its chief.
+
+The newest Keras does that by itself, and does not call the function that is replaced here.
+"""
 
 import contextlib
 from collections.abc import Iterator
