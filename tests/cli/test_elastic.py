@@ -137,7 +137,7 @@ def test_resize_adds_and_retires_workers_within_the_limits(tmp_path):
         assert status == 1 and re.search(f"{job.pid} +run .*job.py", text)
     finally:
         (tmp_path / "end").touch()
-    assert ending(job) == (0, "")
+    assert ending(job) == (0, "tf-crossdev: retiring [2].\ntf-crossdev: retiring [3].\n")
 
 
 def test_a_workers_child_that_leaves_the_cluster_gets_none_of_the_jobs_options(monkeypatch):

@@ -40,7 +40,7 @@ def test_a_slow_worker_is_named_once_and_shown_in_the_stats_and_the_timeline(tmp
         with workers.logged() as lines:
             more = [sleeping(strategy, 0.1)]
             model.fit(*data(24), batch_size=4, epochs=2, verbose=0, callbacks=more)
-        return lines, strategy.stats()
+        return [x for x in lines if "waiting for" in x], strategy.stats()
 
     timeline = {"TF_CROSSDEV_TIMELINE": str(tmp_path / "trace.json")}
     work = workers.with_strategy(work, 1, {})
@@ -91,8 +91,8 @@ def test_a_slow_worker_gets_fewer_rows_and_the_answer_stays(kind):
     def script(strategy):
         model = jobs.model_under(jobs.scope_of(strategy))
         result = jobs.fitted(model, [sleeping(strategy, 0.1)], kind, epochs=3)
-        return result, strategy and strategy.extended.shares.bounds(12)
+        return result, strategy and (strategy.extended.shares.bounds(12), strategy.stats())
 
-    (result, bounds), _ = workers.run_strategy(script, 2, balance=True)
-    assert bounds[1] > 8
+    (result, (bounds, stats)), _ = workers.run_strategy(script, 2, balance=True)
+    assert bounds[1] > 8 and stats["shares"][0] > 2 / 3
     assert_close(result, jobs.in_one_process(script)[0])

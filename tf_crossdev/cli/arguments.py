@@ -7,7 +7,11 @@ from collections.abc import Callable
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
     def number(text: str) -> int:
-        if not least <= (value := int(text)) <= most:
+        try:
+            value = int(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r:.40}") from None
+        if not least <= value <= most:
             raise argparse.ArgumentTypeError(f"must be from {least} to {most}, not {value}")
         return value
 

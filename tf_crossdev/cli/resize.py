@@ -42,6 +42,6 @@ def _main(arguments: argparse.Namespace) -> int:
         )
     job, count = jobs[0], arguments.workers
     before, is_in_fit = reports.resize(job, count)
-    when = "" if is_in_fit else ", once it runs a fit"
-    print(f"tf-crossdev: job {job} goes from {before} to {count} workers here{when}.")
+    when = "" if is_in_fit or count <= before else ", once it runs a fit"
+    print(f"tf-crossdev: job {job} has {before} of its workers here, and will have {count}{when}.")
     return 0

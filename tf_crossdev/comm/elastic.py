@@ -290,7 +290,9 @@ class ElasticCommunicator:
 
     def _announce(self, before: list[Member], cause: CrossDevError | None) -> None:
         now = self.members.roster
-        names = [f"worker {rank} ({x.address})" for rank, x in enumerate(before) if x not in now]
+        names = [
+            f"worker {rank} ({x.address.host})" for rank, x in enumerate(before) if x not in now
+        ]
         joined = len(now) - len(before) + len(names)
         changes = [f"{'lost' if cause else 'retired'} {', '.join(names)}"] if names else []
         changes += [f"admitted {joined} more"] if joined else []

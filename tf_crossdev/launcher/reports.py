@@ -13,7 +13,7 @@ import psutil
 from tf_crossdev.cluster.control import connections, messages, schemas
 from tf_crossdev.cluster.control.acceptor import Acceptor
 from tf_crossdev.cluster.elastic import membership, tickets
-from tf_crossdev.cluster.spec import MAX_ELASTIC_WORKERS, MAX_WORKERS_PER_HOST
+from tf_crossdev.cluster.spec import MAX_ELASTIC_WORKERS, MAX_WORKERS_PER_HOST, MIN_WORKERS_VARIABLE
 from tf_crossdev.errors import CrossDevError
 
 _HELLO = schemas.one_of(
@@ -82,15 +82,18 @@ class Reports:
 
     def _resize(self, count: int) -> dict[str, Any]:
         latest = self.latest
-        if not latest or self.has_ended:
-            return {"error": "it has no min_workers, or no open strategy."}
+        if self.has_ended:
+            return {"error": "its workers have left their group."}
+        if not latest:
+            why = "" if MIN_WORKERS_VARIABLE in os.environ else ", or it has no min_workers"
+            return {"error": f"it is still starting{why}."}
         if latest["obstacle"]:
             return {"error": f"it uses {latest['obstacle']}."[:900]}
         here = sum(self.rank_of(worker) is not None for worker in list(self._by_worker))
         total = len(latest["roster"]) - here + count
         if not latest["min_workers"] <= total <= MAX_ELASTIC_WORKERS:
             limits = f"{latest['min_workers']} (its min_workers) to {MAX_ELASTIC_WORKERS}"
-            return {"error": f"it would have {total} workers, and needs {limits}."}
+            return {"error": f"on all hosts it would have {total} workers, and needs {limits}."}
         self.wanted = count
         return {"before": here, "is_in_fit": latest["can_grow"]}
 

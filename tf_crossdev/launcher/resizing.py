@@ -119,6 +119,7 @@ class Resizer:
             for worker in staying[count:]:  # The youngest. One that has not joined just ends.
                 self._ending[worker] = float("inf") if worker in members else now
                 self._replaced.add(worker)
+                print(f"tf-crossdev: retiring [{worker}].", file=sys.stderr)
                 os.kill(running[worker], signal.SIGTERM)
         if self._to_start and ticket:
             count, ip = len(staying) + self._to_start, reports.own_host() or self._like.host

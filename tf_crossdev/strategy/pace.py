@@ -63,7 +63,9 @@ class Pace:
         found["seconds_computing"] = max(0.0, time.perf_counter() - self._start - others)
         workers = self.workers if len(self.workers) == self._comm.size else []
         own = {kind: found[kind] for kind in KINDS}
-        return found | {"workers": [own] if self._comm.size == 1 else workers}
+        size = self._comm.size
+        shares = self._shares.weights_in(self._comm.generation) or [1 / size] * size
+        return found | {"workers": [own] if size == 1 else workers, "shares": list(shares)}
 
     def discard_window(self) -> None:
         self._is_void = True
@@ -126,5 +128,9 @@ class Pace:
         lost = self._busy[slowest] - statistics.median(self._busy[others or [slowest]])
         if lost > max(_SLOW_PART * self._wall, _LEAST_SECONDS_LOST) and not self._has_warned:
             self._has_warned = True
-            advice = "" if self._shares.balances else " With balance=True it would get fewer rows."
+            advice = (
+                ""
+                if self._shares.balances
+                else " With --balance, or balance=True, it would get fewer rows."
+            )
             log.job_warning(_SLOW.format(slowest, lost / self._wall, advice), self._comm.rank)

@@ -84,7 +84,7 @@ class Timeline:
         self._spans, self._room = [], self._room - len(spans)
         where = {"pid": self._number, "tid": 0}
         events: list[Any] = [
-            {"name": name, "cat": kind, "ph": "X", **where}
+            {"name": name.partition(";")[0], "cat": kind, "ph": "X", **where}
             | {"ts": round((start + self._offset) * 1e6), "dur": round((end - start) * 1e6)}
             for start, end, name, kind in spans
         ]

@@ -59,7 +59,7 @@ def growing(folder, kind, **compiling):
         model, more = model_under(scope_of(strategy), 128, **compiling), []
         batch = 6 * (strategy.num_replicas_in_sync if strategy else 2)
         model.save_weights(own / "latest.weights.h5")
-        if strategy and not tickets.ticket():
+        if is_first := bool(strategy and not tickets.ticket()):
             steps = 3 if "steps_per_execution" in compiling else 6
             more = [
                 at("on_train_batch_begin", steps, waiting_for(1, strategy, folder)),
@@ -77,7 +77,12 @@ def growing(folder, kind, **compiling):
             "on_epoch_end", 1, lambda: (own / "latest.weights.h5").write_bytes(b"the job's")
         )
         more += [Counting(), callbacks.CSVLogger(own / "log.csv"), writing]
-        return batch, fitted(model, more, kind, epochs=4), jobs.csv_rows(own / "log.csv")
+        try:
+            result = fitted(model, more, kind, epochs=4)
+        finally:  # Of a worker that retires, this neither writes nor raises.
+            model.save_weights(own / f"{is_first}.weights.h5")
+        assert not (strategy and (own / "True.weights.h5").exists())
+        return batch, result, jobs.csv_rows(own / "log.csv")
 
     return script
 

@@ -6,12 +6,16 @@ there as from a backup, and gets the state when its callbacks have seen the job'
 """
 
 import contextlib
+import signal
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev._util import context
+from tf_crossdev._util import context, log
 from tf_crossdev._util.tensors import checksums
+from tf_crossdev.cluster.elastic.membership import JobEndedError
 from tf_crossdev.comm import any_tensor
 from tf_crossdev.data.feeds import Feed
 from tf_crossdev.data.sources import DividedSource
@@ -26,6 +30,16 @@ from tf_crossdev.strategy import consistency
 from tf_crossdev.strategy.saving import writing
 
 _LABEL = "the state for a new worker"
+
+
+@contextlib.contextmanager
+def saving_nothing_after_an_exit() -> Iterator[None]:
+    """A worker that retires or fails to join still runs the script's `finally` blocks."""
+    try:
+        yield
+    except (SystemExit, MismatchError):
+        writing.is_left_out.set(True)
+        raise
 
 
 class Joining:
@@ -81,6 +95,13 @@ class Joining:
 
     def enter(self, epochs: int) -> EpochProgress | None:
         """Returns None if the job is past this `fit`, which the newcomer then runs by itself."""
+        try:
+            return self._enter(epochs)
+        except JobEndedError as ending:
+            log.warning(str(ending))
+            sys.exit(128 + signal.SIGTERM)
+
+    def _enter(self, epochs: int) -> EpochProgress | None:
         if (notice := self._comm.members.await_loop(self._number)) is None:
             return None
         if topics := fingerprints.differences(self._fingerprint(), notice["fingerprint"]):

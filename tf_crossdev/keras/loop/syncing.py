@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 import keras
 
+from tf_crossdev._util import log
 from tf_crossdev.data import random_seeds
 from tf_crossdev.keras.adapters import variables
 from tf_crossdev.keras.loop import passes
 from tf_crossdev.keras.loop.backup.training_state import Backups, from_chief
-from tf_crossdev.keras.loop.joining import Joining
+from tf_crossdev.keras.loop.joining import Joining, saving_nothing_after_an_exit
 from tf_crossdev.keras.loop.standby import Standby, Succession
 from tf_crossdev.keras.loop.time_summaries import TimeSummaries
 from tf_crossdev.strategy.chief_only_callback import ChiefOnlyCallback
 
 _STOP_FLAGS = ("stop_training", "stop_evaluating", "stop_predicting")
+_ALL_STOP = "the job cannot go on without the workers that have got a SIGTERM, so all stop."
 
 
 class _Sums(NamedTuple):
@@ -70,7 +72,8 @@ class SyncWorkers(keras.callbacks.Callback):
         )
         self._summaries = TimeSummaries(self._others, pace.workers)
         if self._joining is not None and self._comm.is_newcomer:
-            function.resumed = self._joining.enter(epochs)
+            with saving_nothing_after_an_exit():
+                function.resumed = self._joining.enter(epochs)
 
     def _sum(self, numbers: list[int], label: str) -> list[int]:
         return list(self._comm.count(numbers, label)) if numbers else []
@@ -110,7 +113,8 @@ class SyncWorkers(keras.callbacks.Callback):
             retires = outcome.can_retire and outcome.is_terminated
             if retires:
                 backups.wait()
-            self._comm.resize(outcome.generation, retires=retires)
+            with saving_nothing_after_an_exit():
+                self._comm.resize(outcome.generation, retires=retires)
             joining.hand_over(batch + 1, logs)
         return None
 
@@ -138,6 +142,8 @@ class SyncWorkers(keras.callbacks.Callback):
 
     def _save_if_due(self, backups: Backups, outcome: _Outcome, steps: int, logs: Any) -> None:
         terminated, *flags = outcome.sums.backups
+        if self._comm.is_elastic and not outcome.can_retire and 0 < terminated < self._comm.size:
+            log.job_warning(_ALL_STOP, self._comm.rank)
         backups.save_if_due([terminated and not outcome.can_retire, *flags], steps, logs)
 
     def _take_over(self) -> None:
