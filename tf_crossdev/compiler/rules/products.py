@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_crossdev.compiler import cpu_matmul, dims
+from tf_crossdev._util.threads import intra_op_threads
+from tf_crossdev.compiler import cpu_einsum, cpu_matmul, dims
 from tf_crossdev.compiler.graph import Node
 from tf_crossdev.compiler.rules.signature import Signature, Site, aligned, rule, shape_of
 
@@ -70,4 +71,14 @@ def _batched_product(node: Node) -> Signature:
 @rule("Einsum")
 def _einsum(node: Node) -> Signature:
     terms, result = node.attr("equation").replace("...", ".").split("->")
-    return _contraction(node, terms.split(","), result)
+    signature = _contraction(node, terms.split(","), result)
+    is_on_one_thread = intra_op_threads() == 1 and not node.in_xla
+    if is_on_one_thread and [x.dtype for x in node.inputs] == [tf.float32] * 2:
+
+        def emit(site: Site) -> list[tf.Tensor]:
+            is_gpu = "GPU" in site.inputs[0].device
+            made = None if is_gpu else cpu_einsum.product(node.attr("equation"), *site.inputs)
+            return site.copy(site.inputs) if made is None else [made]
+
+        signature.emit = emit
+    return signature
