@@ -9,7 +9,7 @@ from tf_crossdev._util.threads import intra_op_threads
 from tf_crossdev.compiler.collectives import Collectives
 from tf_crossdev.cross_device.devices import is_gpu
 
-_IN_THIS_THREAD = "SINGLE_THREADED_EXECUTOR"
+_ON_ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 _NEED_THREADS = ("If", "While", "Case", "PartitionedCall", "PyFunc", "PyFuncStateless")
 
 
@@ -23,7 +23,7 @@ def _executor_for(trace: Any, group: Collectives) -> str:
     suits = (
         is_one_cpu and is_one_host and not any(map(_needs_threads, trace.graph.get_operations()))
     )
-    return _IN_THIS_THREAD if suits else ""
+    return _ON_ONE_THREAD if suits else ""
 
 
 def _needs_threads(op: tf.Operation) -> bool:
