@@ -114,9 +114,7 @@ class Joining:
             return None
         position = self._comm.transact(lambda: self._share_position(0, None))
         self._apart.enter_context(self._comm.apart())
-        self._apart.enter_context(
-            context.setting(writing.is_left_out, True)
-        )  # It has no state yet.
+        self._apart.enter_context(context.setting(writing.is_left_out, True))  # It lacks the state.
         self._backups.go_to(position, epochs)
         self._loop.is_behind, self.is_entering = position["has_validation"], True
         return EpochProgress(position["logs"], position["metrics"])
