@@ -290,9 +290,7 @@ class ElasticCommunicator:
 
     def _announce(self, before: list[Member], cause: CrossDevError | None) -> None:
         now = self.members.roster
-        names = [
-            f"worker {rank} ({x.address.host})" for rank, x in enumerate(before) if x not in now
-        ]
+        names = [x.name(rank) for rank, x in enumerate(before) if x not in now]
         joined = len(now) - len(before) + len(names)
         changes = [f"{'lost' if cause else 'retired'} {', '.join(names)}"] if names else []
         changes += [f"admitted {joined} more"] if joined else []

@@ -29,7 +29,7 @@ class RowShares:
         self._comm, self.devices, self.balances = comm, devices, balances
         self.can_change = balances or comm.is_elastic
         self._weighed: tuple[int, list[float]] | None = None  # The generation, and its weights.
-        self._latest: Any = None, ()
+        self._latest: tuple[Any, tuple[int, ...]] = None, ()
         self._variable: Any = None  # What the input pipelines know of the shares.
 
     def weights_in(self, generation: int) -> list[float] | None:
@@ -52,7 +52,7 @@ class RowShares:
             if fractions and total >= replicas:
                 found = [weighted_bound(total, replicas, i, x) for i, x in enumerate(fractions)]
             self._latest = key, tuple(found)
-        return tuple(self._latest[1])
+        return self._latest[1]
 
     def _fractions(self) -> list[int]:
         weights = [
@@ -64,7 +64,8 @@ class RowShares:
         """Returns where this worker's rows begin and end, and whether every replica has some."""
         first, last, replicas, *fractions = self._own_numbers()
         if isinstance(total, int):
-            return self.bounds(total)[first], self.bounds(total)[last], total >= replicas
+            bounds = self.bounds(total)
+            return bounds[first], bounds[last], total >= replicas
         if not self.can_change:
             return *(even_bound(total, replicas, i) for i in (first, last)), total >= replicas
         if self._variable is None:

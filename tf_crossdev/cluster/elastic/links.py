@@ -43,6 +43,9 @@ class Member(NamedTuple):
     def address(self) -> Address:
         return Address(self.host or "localhost", self.label)
 
+    def name(self, rank: int) -> str:
+        return f"worker {rank} ({self.address.host})"
+
 
 @dataclasses.dataclass(eq=False)
 class Peer:

@@ -71,7 +71,7 @@ class Membership:
         return bool(self._dismissal)
 
     def name(self, member: Member) -> str:
-        return f"worker {self.roster.index(member)} ({member.address.host})"
+        return member.name(self.roster.index(member))
 
     def _peers(self, roster: list[Member]) -> list[Peer]:
         return [self._links.link(member) for member in roster if member != self.me]

@@ -38,11 +38,11 @@ class CallbackState:
         If they lack one that cannot be sent, the rest might not work without it. Then it returns
         only the state of Keras's own callbacks.
         """
-        own, found = vars(self._callback), {}
-        for name in {*self.changed(), *newcomers}.intersection(own):
+        own, changed, found = vars(self._callback), self.changed(), {}
+        for name in {*changed, *newcomers}.intersection(own):
             with contextlib.suppress(TypeError):
                 found[name] = _encoded(own[name])
-        if lacking := [x for x in self.changed() if x not in found and x not in newcomers]:
+        if lacking := [x for x in changed if x not in found and x not in newcomers]:
             log.warning(_NOT_SENT.format(type(self._callback).__name__, lacking[0]))
             stock = [
                 name
